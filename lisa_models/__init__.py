@@ -1,0 +1,1 @@
+"""Linear Stochastic Attention for vision. Importing the package registers its timm models."""

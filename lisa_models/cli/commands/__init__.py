@@ -1,0 +1,1 @@
+"""One module per `lisa` subcommand. Each defines `command`: a function, or a `typer.Typer` group."""

@@ -1,0 +1,5 @@
+"""The error that commands print as one message, without a traceback."""
+
+
+class InputError(ValueError):
+    """Something that the user supplied cannot be used. The message names the cause and the remedy."""

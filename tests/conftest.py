@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that holds imagenette-160, coco-mini, camvid and ade20k-sample."""
+    if "LISA_TEST_DATA" not in os.environ:
+        pytest.skip("LISA_TEST_DATA does not name a folder of real datasets")
+    return Path(os.environ["LISA_TEST_DATA"]).resolve()
