@@ -1,1 +1,7 @@
 """Linear Stochastic Attention for vision. Importing the package registers its timm models."""
+
+from lisa_models import models  # noqa: F401
+from lisa_models.layers.lisa import LiSAAttention
+from lisa_models.ops.backends import use_backend
+
+__all__ = ["LiSAAttention", "use_backend"]

@@ -1,0 +1,38 @@
+"""FLatten's focused linear attention (Han et al., ICCV 2023): LiSA's one-hop baseline."""
+
+from timm.layers import register_notrace_module
+from torch import Tensor
+
+from lisa_models.layers.focused import FocusedLayer
+from lisa_models.ops.features import add_key_positions, focused_features
+from lisa_models.ops.portable import depthwise_conv, merge_heads
+
+
+@register_notrace_module
+class FLattenAttention(FocusedLayer):
+    """One step of linear attention on focused features, plus a depthwise convolution of the values."""
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        self._check_input(x, grid)
+        q, k, merged_v = self.qkv(x).chunk(3, dim=-1)
+        k = add_key_positions(k, self._key_table(grid), self.key_pos_prefix)
+        q, k, v = self._heads(self._features(q)), self._heads(self._features(k)), self._heads(merged_v)
+
+        # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
+        root = x.shape[1] ** -0.5
+        summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
+        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + 1e-6
+        y = merge_heads((q / normaliser).to(v.dtype) @ summary)
+
+        weight, bias = self._conv_parameters()
+        if weight is not None:
+            y = y + depthwise_conv(merged_v, weight, bias, grid, self.num_prefix_tokens)
+        return self.proj(y)
+
+    def _features(self, x: Tensor) -> Tensor:
+        scale = self.scale
+        assert scale is not None
+        return focused_features(x, scale, self.focus_power, self.feature_map == "elu")
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, self.dim // self.num_heads)).transpose(1, 2)

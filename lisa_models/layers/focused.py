@@ -1,0 +1,112 @@
+"""The parameters that LiSA inherits from FLatten: projections, key table, feature map and convolution."""
+
+from typing import Any
+
+import torch
+from timm.layers import to_2tuple
+from torch import Tensor, nn
+
+from lisa_models.layers import options
+from lisa_models.layers.position import resize_table
+from lisa_models.ops.operands import check_grid
+
+MAX_FOCUS_POWER = 64
+
+
+class FocusedLayer(nn.Module):
+    """Owns those parameters; subclasses supply `forward`. An option that is off owns none."""
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        grid_size: int | tuple[int, int] | None = None,
+        num_prefix_tokens: int = 0,
+        *,
+        feature_map: str | None = None,
+        focus_power: float | None = None,
+        dwc_kernel_size: int | None = None,
+        use_key_pos: bool | None = None,
+        lepe: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim = options.whole_number("dim", dim, 0, minimum=1)
+        self.num_heads = options.whole_number("num_heads", num_heads, 0, minimum=1)
+        if dim % num_heads:
+            raise ValueError(f"num_heads must divide dim={dim}, got {num_heads}")
+        if use_key_pos not in (None, True, False):
+            raise ValueError(f"use_key_pos must be True or False, got {use_key_pos!r}")
+        self.num_prefix_tokens = options.whole_number("num_prefix_tokens", num_prefix_tokens, 0, minimum=0)
+        self.feature_map = options.choice("feature_map", feature_map, ("relu", "elu"))
+        self.focus_power = options.number("focus_power", focus_power, 3, 1, MAX_FOCUS_POWER)
+        kernel_size = options.odd_size("dwc_kernel_size", dwc_kernel_size, 5, may_be_zero=True)
+        use_key_pos = use_key_pos is None or bool(use_key_pos)
+        resolved: dict[str, Any] = {
+            "feature_map": self.feature_map,
+            "focus_power": self.focus_power,
+            "dwc_kernel_size": kernel_size,
+            "use_key_pos": use_key_pos,
+        }
+        self.options = resolved
+
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.qkv = nn.Linear(dim, 3 * dim, **place)
+        self.proj = nn.Linear(dim, dim, **place)
+        self.scale: nn.Parameter | None = nn.Parameter(torch.zeros(dim, **place))
+        self.key_pos = nn.Parameter(torch.zeros(*_grid(grid_size), dim, **place)) if use_key_pos else None
+        has_prefix_table = use_key_pos and self.num_prefix_tokens > 0
+        self.key_pos_prefix = (
+            nn.Parameter(torch.zeros(self.num_prefix_tokens, dim, **place)) if has_prefix_table else None
+        )
+        # `lepe`, BiFormer's name, has a filter per channel; `dwc` shares its filters among the heads.
+        filters = dim if lepe else dim // num_heads
+        conv = None
+        if kernel_size:
+            conv = nn.Conv2d(filters, filters, kernel_size, padding=kernel_size // 2, groups=filters, **place)
+        self.dwc, self.lepe = (None, conv) if lepe else (conv, None)
+
+    def reset_parameters(self) -> None:
+        """Zero the layer's own tensors. Its children reset theirs."""
+        for parameter in self.parameters(recurse=False):
+            nn.init.zeros_(parameter)
+
+    def set_grid_size(self, grid_size: int | tuple[int, int]) -> None:
+        """Resize the key table for good, which spares a resize in every forward pass at that size."""
+        grid = _grid(grid_size)
+        if self.key_pos is not None and self.key_pos.shape[:2] != grid:
+            table = resize_table(self.key_pos.detach().float(), grid).to(self.key_pos.dtype).contiguous()
+            self.key_pos = nn.Parameter(table, requires_grad=self.key_pos.requires_grad)
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={value!r}" for name, value in {"num_heads": self.num_heads, **self.options}.items()
+        )
+
+    def _check_input(self, x: Tensor, grid: tuple[int, int]) -> None:
+        if torch.jit.is_tracing():  # sizes are tensors there, and comparing them only raises warnings
+            return
+        if x.ndim != 3 or x.shape[-1] != self.dim:
+            raise ValueError(f"the input must be (batch, tokens, {self.dim}), got {list(x.shape)}")
+        check_grid(x.shape[1], grid, self.num_prefix_tokens)
+
+    def _key_table(self, grid: tuple[int, int]) -> Tensor | None:
+        table = self.key_pos
+        return None if table is None else resize_table(table, grid)
+
+    def _conv_parameters(self) -> tuple[Tensor | None, Tensor | None]:
+        if self.dwc is not None:
+            return self.dwc.weight, self.dwc.bias
+        if self.lepe is not None:
+            return self.lepe.weight, self.lepe.bias
+        return None, None
+
+
+def _grid(grid_size: int | tuple[int, int] | None) -> tuple[int, int]:
+    if grid_size is None or len(to_2tuple(grid_size)) != 2:
+        raise ValueError(
+            f"the key table needs grid_size=(height, width), got {grid_size!r}; give one, or use_key_pos=False"
+        )
+    height, width = (options.whole_number("grid_size", side, 0, minimum=1) for side in to_2tuple(grid_size))
+    return height, width

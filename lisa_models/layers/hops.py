@@ -1,0 +1,124 @@
+"""What LiSA adds to a one-hop attention: the hop weights and the blend with the local branch."""
+
+from typing import Any
+
+import torch
+from timm.layers import Mlp
+from torch import Tensor, nn
+
+from lisa_models.layers import options
+from lisa_models.ops import portable
+from lisa_models.ops.operands import Settings, Weights
+from lisa_models.ops.precision import full_precision, weights_like, widened
+
+
+class HopMixer(nn.Module):
+    """Base of the multi-hop layers. A subclass calls `init_hops` in its constructor."""
+
+    def init_hops(
+        self,
+        head_width: int,
+        *,
+        truncation: int | str | None = None,
+        hop_weighting: str | None = None,
+        beta: float | None = None,
+        alpha: float | None = None,
+        local_window: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> dict[str, Any]:
+        """Create `gate` and `alpha_logit` where they have a use, and return the options that apply."""
+        self.fixed_alpha = None if alpha is None else options.number("alpha", alpha, 0, 0, 1)
+        resolved: dict[str, Any] = {"alpha": self.fixed_alpha}
+        if self.fixed_alpha == 0:
+            options.refuse_given("alpha=0 turns the local branch off", local_window=local_window)
+        else:
+            resolved["local_window"] = options.odd_size("local_window", local_window, 3)
+        if self.fixed_alpha == 1:
+            walk_options = {"truncation": truncation, "hop_weighting": hop_weighting, "beta": beta}
+            options.refuse_given("alpha=1 turns the walk off", **walk_options)
+        else:
+            resolved |= _resolve_walk(truncation, hop_weighting, beta)
+
+        self.local_window: int = resolved.get("local_window", 0)
+        self.beta: float = resolved.get("beta", 0.0)
+        self.infinite: bool = resolved.get("truncation") == "inf"
+        self.hops: int = 0 if self.infinite else resolved.get("truncation", 0)
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        gated = resolved.get("hop_weighting") == "gated" and self.hops > 1  # a single hop has weight 1
+        self.gate = Mlp(2 * head_width, head_width, self.hops, act_layer=nn.ReLU, **place) if gated else None
+        self.alpha_logit = nn.Parameter(torch.zeros(1, **place)) if alpha is None else None
+        return resolved
+
+    def mix(
+        self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int], prefix: int
+    ) -> Tensor:
+        """(1 − α) Yg + α Yl for the transition matrix `left @ right`. Tensors are `(batch, h, n, ·)`."""
+        if not torch.jit.is_scripting():
+            with full_precision(v.device):
+                return self._mix(widened(q), widened(k), widened(v), left, right, grid, prefix).to(v.dtype)
+        return self._mix(widened(q), widened(k), widened(v), left, right, grid, prefix).to(v.dtype)
+
+    def _mix(
+        self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int], prefix: int
+    ) -> Tensor:
+        settings = Settings(
+            v.shape[1], grid[0], grid[1], prefix, self.local_window, 1.0, False, self._infinite_beta()
+        )
+        if self.hops == 0 and not self.infinite:
+            return portable.local_attention(q, k, v, settings)
+        fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
+        hop_weights, alpha = self._fixed_hop_weights(v, v.shape[1], v.shape[2]), self._alpha(v)
+        weights = Weights(
+            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None
+        )
+        return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings)
+
+    def _infinite_beta(self) -> float | None:
+        return self.beta if self.infinite else None
+
+    def _gate_parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        if self.gate is not None:
+            return self.gate.fc1.weight, self.gate.fc1.bias, self.gate.fc2.weight, self.gate.fc2.bias
+        return None, None, None, None
+
+    def _fixed_hop_weights(self, x: Tensor, heads: int, tokens: int) -> Tensor | None:
+        """The geometric weights (1 − β) βᵗ / (1 − βᵀ), where there is a finite walk and no gate."""
+        if self.gate is not None or self.hops == 0:
+            return None
+        powers = torch.pow(self.beta, torch.arange(self.hops, dtype=_wide_dtype(x), device=x.device))
+        return (powers / powers.sum()).expand(x.shape[0], heads, tokens, self.hops)
+
+    def _alpha(self, x: Tensor) -> Tensor | None:
+        """α, or `None` where there is only one branch."""
+        logit, fixed = self.alpha_logit, self.fixed_alpha
+        if logit is not None:
+            return widened(logit).sigmoid()
+        if fixed is not None:  # noqa: SIM102  TorchScript narrows the type only in a test of its own
+            if 0.0 < fixed < 1.0:
+                return torch.full((1,), fixed, dtype=_wide_dtype(x), device=x.device)
+        return None
+
+
+def _wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _resolve_walk(
+    truncation: int | str | None, hop_weighting: str | None, beta: float | None
+) -> dict[str, Any]:
+    weighting = options.choice("hop_weighting", hop_weighting, ("gated", "geometric"))
+    infinite = truncation in ("inf", float("inf"))
+    resolved: dict[str, Any] = {
+        "truncation": "inf" if infinite else options.whole_number("truncation", truncation, 3, minimum=1),
+        "hop_weighting": weighting,
+    }
+    if weighting == "gated":
+        options.refuse_given("the gate weighs the hops unless hop_weighting='geometric'", beta=beta)
+        if infinite:
+            raise ValueError("a gate cannot weigh infinitely many hops; add hop_weighting='geometric'")
+        return resolved
+    resolved["beta"] = options.number("beta", beta, 0.5, 0, 1)
+    if resolved["beta"] in (0, 1):
+        raise ValueError(f"beta must lie strictly between 0 and 1, got {beta!r}")
+    return resolved

@@ -1,0 +1,130 @@
+"""Linear Stochastic Attention."""
+
+import torch
+from timm.layers import register_notrace_module
+from torch import Tensor
+
+from lisa_models.layers.focused import FocusedLayer
+from lisa_models.layers.hops import HopMixer
+from lisa_models.ops import portable
+from lisa_models.ops.attention import attend
+from lisa_models.ops.backends import requested_backend
+from lisa_models.ops.operands import Settings, Weights
+from lisa_models.ops.precision import weights_like, widened
+
+
+@register_notrace_module
+class LiSAAttention(FocusedLayer, HopMixer):
+    """A short random walk over all tokens, blended with attention over each token's neighbours.
+
+    `None` means an option's default. An option that is off owns no parameter, and one that does not apply raises.
+
+    Args:
+        dim: channels, C.
+        num_heads: heads, h, of width d = C / h.
+        grid_size: the key table's grid. Inputs may have any other.
+        num_prefix_tokens: class or register tokens ahead of the grid.
+        truncation: terms of the walk, T (3), or `"inf"` with geometric weights.
+        hop_weighting: `"gated"` (default), learned per token and head, or `"geometric"`.
+        beta: ratio of the geometric weights (0.5).
+        alpha: a fixed share for the local branch, from 0 to 1. Learned by default.
+        local_window: side of the neighbourhood (3).
+        feature_map: `"relu"` (default) or `"elu"`, which is elu + 1.
+        focus_power: FLatten's focusing power (3); 1 turns focusing off.
+        dwc_kernel_size: side of the depthwise convolution (5); 0 turns it off.
+        use_key_pos: whether a learned position table is added to the keys (True).
+        lepe: give the convolution a filter per channel and the name `lepe`, as in BiFormer.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        grid_size: int | tuple[int, int] | None = None,
+        num_prefix_tokens: int = 0,
+        *,
+        truncation: int | str | None = None,
+        hop_weighting: str | None = None,
+        beta: float | None = None,
+        alpha: float | None = None,
+        local_window: int | None = None,
+        feature_map: str | None = None,
+        focus_power: float | None = None,
+        dwc_kernel_size: int | None = None,
+        use_key_pos: bool | None = None,
+        lepe: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            dim,
+            num_heads,
+            grid_size,
+            num_prefix_tokens,
+            feature_map=feature_map,
+            focus_power=focus_power,
+            dwc_kernel_size=dwc_kernel_size,
+            use_key_pos=use_key_pos,
+            lepe=lepe,
+            device=device,
+            dtype=dtype,
+        )
+        self.options |= self.init_hops(
+            dim // num_heads,
+            truncation=truncation,
+            hop_weighting=hop_weighting,
+            beta=beta,
+            alpha=alpha,
+            local_window=local_window,
+            device=device,
+            dtype=dtype,
+        )
+        if self.hops == 1 and self.local_window == 0:  # nothing reads q or k, and unused parameters stop DDP
+            self.scale = self.key_pos = self.key_pos_prefix = None
+        self._forward_backend = "auto"
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        """`x` is `(batch, prefix + H·W, C)` and `grid` is `(H, W)`."""
+        self._check_input(x, grid)
+        qkv = self.qkv(x)
+        fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
+        conv_weight, conv_bias = self._conv_parameters()
+        weights = Weights(
+            self._key_table(grid),
+            self.key_pos_prefix,
+            self.scale,
+            fc1_weight,
+            fc1_bias,
+            fc2_weight,
+            fc2_bias,
+            self._fixed_hop_weights(qkv, self.num_heads, x.shape[1]),
+            self._alpha(qkv),
+            conv_weight,
+            conv_bias,
+        )
+        settings = Settings(
+            self.num_heads,
+            grid[0],
+            grid[1],
+            self.num_prefix_tokens,
+            self.local_window,
+            self.focus_power,
+            self.feature_map == "elu",
+            self._infinite_beta(),
+        )
+        if torch.jit.is_scripting():
+            wide = widened(qkv)
+            y = portable.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
+        else:
+            y = attend(qkv, weights, settings, self._requested_backend())
+        return self.proj(y)
+
+    @torch.jit.unused
+    def _requested_backend(self) -> str:
+        """Gradient checkpointing recomputes during the backward pass, perhaps after `use_backend` has ended."""
+        if torch.compiler.is_compiling():
+            return requested_backend()
+        in_backward_pass = torch._C._current_graph_task_id() != -1
+        if not in_backward_pass and self._forward_backend != requested_backend():
+            self._forward_backend = requested_backend()
+        return self._forward_backend

@@ -1,0 +1,1 @@
+"""The fused backends as PyTorch operators."""

@@ -1,0 +1,5 @@
+UNAVAILABLE: str | None = "the kernel was not built"
+
+
+def describe() -> str:
+    return ""

@@ -1,0 +1,164 @@
+"""LiSA in plain PyTorch, linear in the number of tokens. It scripts, traces and exports.
+
+Per-head tensors are `(batch, h, n, d)`.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from lisa_models.ops.features import add_key_positions, focused_features
+from lisa_models.ops.operands import EPSILON, Settings, Weights
+
+
+def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
+    q, k, merged_v = qkv.chunk(3, dim=-1)
+    k = add_key_positions(k, weights.key_pos, weights.key_pos_prefix)
+    scale = weights.scale
+    if scale is not None:
+        q, k = _features(q, scale, settings), _features(k, scale, settings)
+    heads = settings.num_heads
+    q, k, v = split_heads(q, heads), split_heads(k, heads), split_heads(merged_v, heads)
+    if weights.alpha is None and settings.local_window > 0:
+        y = local_attention(q, k, v, settings)
+    else:
+        left, right = stochastic_factors(q, k)
+        y = mix(q, k, v, left, right, weights, settings)
+    y = merge_heads(y)
+    conv_weight = weights.conv_weight
+    if conv_weight is not None:
+        grid = (settings.height, settings.width)
+        y = y + depthwise_conv(merged_v, conv_weight, weights.conv_bias, grid, settings.num_prefix_tokens)
+    return y
+
+
+def split_heads(x: Tensor, num_heads: int) -> Tensor:
+    # Contiguous, so that each later product does not make and keep a copy of its own.
+    return x.unflatten(-1, (num_heads, x.shape[-1] // num_heads)).transpose(1, 2).contiguous()
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def stochastic_factors(q: Tensor, k: Tensor, epsilon: float = EPSILON) -> tuple[Tensor, Tensor]:
+    """L `(n, d)` and R `(d, n)` with S = L R. Their rows sum to at most 1."""
+    z = k.sum(-2, keepdim=True)
+    # Any positive c cancels, so it can be detached; clamping z itself would bias the gradient of k.
+    c = z.detach().clamp_min(1e-12)
+    return q * c / (q @ z.transpose(-1, -2) + epsilon), (k / c).transpose(-1, -2)
+
+
+def mix(
+    q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, weights: Weights, settings: Settings
+) -> Tensor:
+    """(1 − α) Yg + α Yl for any transition matrix `left @ right`. `q` and `k` feed the gate and Yl."""
+    infinite_beta = settings.infinite_beta
+    if infinite_beta is not None:
+        y = infinite_walk(left, right, v, infinite_beta)
+    else:
+        y = walk(left, right, v, hop_weights(q, k, weights))
+    alpha = weights.alpha
+    if alpha is None:
+        return y
+    return torch.lerp(y, local_attention(q, k, v, settings), alpha)
+
+
+def hop_weights(q: Tensor, k: Tensor, weights: Weights) -> Tensor:
+    given, fc1_weight, fc2_weight = weights.hop_weights, weights.fc1_weight, weights.fc2_weight
+    if given is not None:
+        return given
+    assert fc1_weight is not None and fc2_weight is not None
+    on_query, on_key = fc1_weight.chunk(2, dim=1)  # spares a copy of [q ; k]
+    hidden = F.relu(F.linear(q, on_query, weights.fc1_bias) + F.linear(k, on_key))
+    # A softmax along a last axis of 3 is not vectorised.
+    return F.linear(hidden, fc2_weight, weights.fc2_bias).transpose(-1, -2).softmax(-2).transpose(-1, -2)
+
+
+def walk(left: Tensor, right: Tensor, v: Tensor, beta: Tensor) -> Tensor:
+    """Σₜ βₜ Sᵗ v, where Sᵗ v = L (R L)ᵗ⁻¹ (R v)."""
+    betas = beta.unsqueeze(-1).unbind(-2)
+    y = betas[0] * v
+    if len(betas) == 1:
+        return y
+    summary = right @ v
+    y = torch.addcmul(y, betas[1], left @ summary)
+    if len(betas) > 2:
+        core = right @ left
+        for weight in betas[2:]:
+            summary = core @ summary
+            y = torch.addcmul(y, weight, left @ summary)
+    return y
+
+
+def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float) -> Tensor:
+    """(1 − β) Σₜ βᵗ Sᵗ v, by one solve with the core R L."""
+    core = right @ left
+    identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
+    return (1 - beta) * (v + beta * (left @ torch.linalg.solve(identity - beta * core, right @ v)))
+
+
+def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
+    """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
+    prefix, grid, window = (
+        settings.num_prefix_tokens,
+        (settings.height, settings.width),
+        settings.local_window,
+    )
+    queries = q[:, :, prefix:].unflatten(2, grid)
+    keys = _shifted_views(k[:, :, prefix:].unflatten(2, grid), window)
+    values = _shifted_views(v[:, :, prefix:].unflatten(2, grid), window)
+    inside = torch.stack(_shifted_views(torch.ones_like(queries[:1, :1, :, :, :1]), window)).squeeze(-1)
+    logits = torch.stack([(queries * key).sum(-1) for key in keys]) * q.shape[-1] ** -0.5
+    shares = logits.masked_fill(inside == 0, -math.inf).softmax(0).unsqueeze(-1).unbind(0)
+    y = shares[0] * values[0]
+    for tap in range(1, len(values)):
+        y = torch.addcmul(y, shares[tap], values[tap])
+    y = y.flatten(2, 3)
+    return y if prefix == 0 else torch.cat([v[:, :, :prefix], y], dim=2)
+
+
+def depthwise_conv(
+    v: Tensor, weight: Tensor, bias: Tensor | None, grid: tuple[int, int], num_prefix_tokens: int
+) -> Tensor:
+    """The zero-padded convolution of `v`, `(batch, n, C)`. Fewer than C filters are shared by the heads."""
+    channels = v.shape[-1]
+    copies = channels // weight.shape[0]
+    # Tokens are channels-last images already; dense memory lets the convolution see that.
+    image = v[:, num_prefix_tokens:].contiguous().unflatten(1, grid).permute(0, 3, 1, 2)
+    bias = None if bias is None else bias.repeat(copies)
+    y = F.conv2d(image, weight.repeat(copies, 1, 1, 1), bias, padding=weight.shape[-1] // 2, groups=channels)
+    y = y.permute(0, 2, 3, 1).flatten(1, 2)
+    return y if num_prefix_tokens == 0 else F.pad(y, (0, 0, num_prefix_tokens, 0))
+
+
+def _shifted_views(image: Tensor, window: int) -> list[Tensor]:
+    """One view of `(batch, h, H, W, d)` per position in the window, zero outside the image."""
+    height, width, reach = image.shape[2], image.shape[3], window // 2
+    padded = F.pad(image, (0, 0, reach, reach, reach, reach))
+    views: list[Tensor] = []
+    for row in range(window):
+        strip = padded.narrow(2, row, height)
+        for column in range(window):
+            views.append(strip.narrow(3, column, width))
+    return views
+
+
+def _features(x: Tensor, scale: Tensor, settings: Settings) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if _recomputing_pays(x):
+            power, elu = settings.focus_power, settings.elu
+            return checkpoint(
+                focused_features, x, scale, power, elu, use_reentrant=False, preserve_rng_state=False
+            )
+    return focused_features(x, scale, settings.focus_power, settings.elu)
+
+
+def _recomputing_pays(x: Tensor) -> bool:
+    """φ is cheap and keeps four copies of its input. Tracers and function transforms cannot recompute."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return x.requires_grad and not torch._C._are_functorch_transforms_active()
