@@ -1,0 +1,54 @@
+"""`lisa mm`: set up OpenMMLab, and find its scripts and our configs."""
+
+import enum
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import lisa_models
+from lisa_models.errors import InputError
+
+command = typer.Typer(help="Set up mmsegmentation and mmdetection.", no_args_is_help=True)
+
+
+class Toolbox(enum.StrEnum):
+    mmseg = enum.auto()
+    mmdet = enum.auto()
+
+
+@command.command()
+def install(
+    cuda: Annotated[
+        bool | None,
+        typer.Option(help="Build mmcv's CUDA ops. By default they are built where nvcc and a GPU are found."),
+    ] = None,
+    cache_dir: Annotated[
+        Path | None, typer.Option(help="Where built wheels are kept. By default, ~/.cache/lisa-models/mmcv.")
+    ] = None,
+) -> None:
+    """Install mmengine, mmcv, mmsegmentation and mmdet here. mmcv is compiled once, in about 5 minutes."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    from lisa_models.mm_setup.install import default_cache, install
+
+    columns = SpinnerColumn(), TextColumn("Working"), TimeElapsedColumn()
+    with Progress(*columns, transient=True) as progress:
+        progress.add_task("")
+        install(cache_dir or default_cache(), cuda, lambda text: progress.console.out(text, highlight=False))
+
+
+@command.command()
+def tools(toolbox: Toolbox) -> None:
+    """Print the folder that holds the toolbox's own train.py, test.py and dist_train.sh."""
+    spec = importlib.util.find_spec(toolbox.value)
+    if spec is None or spec.origin is None:
+        raise InputError(f"{toolbox} is not installed. Run `lisa mm install`")
+    typer.echo(Path(spec.origin).parent / ".mim" / "tools")
+
+
+@command.command()
+def configs(toolbox: Toolbox) -> None:
+    """Print the folder that holds the LiSA configs for the toolbox."""
+    typer.echo(Path(lisa_models.__file__).with_name("configs").joinpath(toolbox).resolve())

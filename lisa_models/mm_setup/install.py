@@ -1,0 +1,111 @@
+"""Putting the OpenMMLab stack into the running interpreter's environment."""
+
+import importlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from lisa_models.errors import InputError
+from lisa_models.mm_setup.build import build_wheel, cuda_architectures, has_nvcc, wheel_folder
+from lisa_models.mm_setup.diagnose import OPENCV, RIVALS, Stack, inspect_stack, installed_versions
+from lisa_models.mm_setup.pip import Pip
+from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
+
+Report = Callable[[str], None]
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lisa-models", "mmcv")
+
+
+def install(cache: Path, cuda: bool | None, report: Report) -> None:
+    """Install or repair the stack. `cuda=None` builds the CUDA ops wherever that is possible."""
+    cuda = _choose_cuda(cuda, report)
+    report("Checking what is installed")
+    stack = inspect_stack()
+    enough_ops = stack.has_cuda_ops if cuda else stack.passed("ops")
+    if stack.works and enough_ops:
+        report("The OpenMMLab stack already works, so nothing was changed")
+        return
+
+    cache.mkdir(parents=True, exist_ok=True)
+    pip = Pip(cache / "install.log")
+    keep_mmcv = (
+        enough_ops and stack.versions.get("mmcv") == STACK["mmcv"] and not stack.versions.keys() & RIVALS
+    )
+    mmcv = [] if keep_mmcv else [_mmcv_wheel(wheel_folder(cache, cuda), cuda, pip, report)]
+    _replace_packages(stack, mmcv, pip, report)
+
+    report("Checking the result")
+    importlib.invalidate_caches()
+    if problems := inspect_stack().problems():
+        listed = "".join(f"\n  {problem.cause}. Fix: {problem.fix}" for problem in problems)
+        raise InputError(f"the stack is installed but does not work (pip's output is in {pip.log}):{listed}")
+    report("Installed " + ", ".join(f"{name} {version}" for name, version in STACK.items()))
+
+
+def _choose_cuda(asked: bool | None, report: Report) -> bool:
+    if asked is False:
+        return False
+    if torch.version.cuda is None:
+        obstacle = f"torch {torch.__version__} is not a CUDA build"
+    elif not cuda_architectures():
+        obstacle = "no GPU is visible; to build for one, name it, as in TORCH_CUDA_ARCH_LIST=9.0"
+    elif not has_nvcc():
+        obstacle = f"nvcc was not found; install the CUDA {torch.version.cuda} toolkit or set CUDA_HOME"
+    else:
+        return True
+    if asked:
+        raise InputError(f"cannot build mmcv's CUDA ops: {obstacle}")
+    report(f"Leaving out mmcv's CUDA ops: {obstacle}")
+    return False
+
+
+def _mmcv_wheel(folder: Path, cuda: bool, pip: Pip, report: Report) -> Path:
+    if cached := next(folder.glob(f"mmcv-{STACK['mmcv']}-*.whl"), None):
+        report(f"Using the cached {cached}")
+        return cached
+    return build_wheel(folder, cuda, pip, report)
+
+
+def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) -> None:
+    """Everything is downloaded before anything is removed, so a lost connection breaks nothing."""
+    wanted = [f"{name}=={v}" for name, v in STACK.items() if name != "mmcv" and stack.versions.get(name) != v]
+    unwanted = [name for name in RIVALS if name in stack.versions]
+    if unwanted:  # their files go with them, shared ones included
+        wanted = [f"{name}=={version}" for name, version in STACK.items() if name != "mmcv"]
+    if not stack.passed("opencv"):
+        # mmengine asks for opencv-python, which cannot be imported on a server without libGL.
+        unwanted += [name for name in OPENCV if name in stack.versions]
+        wanted.append("opencv-python-headless")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        pins = Path(scratch, "pins.txt")
+        kept = installed_versions("torch", "torchvision", "timm", "numpy")
+        pins.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
+        if int(kept["numpy"].split(".")[0]) < 2:
+            pins.write_text(pins.read_text() + "opencv-python-headless<4.12\n")  # later ones need NumPy 2
+        report("Downloading the packages")
+        if wanted:
+            pip(
+                "download",
+                "--no-deps",
+                "--only-binary",
+                ":all:",
+                "--constraint",
+                pins,
+                "--dest",
+                scratch,
+                *wanted,
+            )
+        report("Installing their dependencies")
+        pip("install", "--constraint", pins, *DEPENDENCIES)
+        if unwanted:
+            report(f"Replacing {', '.join(unwanted)}")
+            pip("uninstall", "--yes", *unwanted)
+        if wheels := [*mmcv, *Path(scratch).glob("*.whl")]:
+            report("Installing the packages")
+            pip("install", "--no-deps", "--no-index", "--force-reinstall", *wheels)

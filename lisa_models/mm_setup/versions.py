@@ -1,0 +1,12 @@
+"""The OpenMMLab releases that the project is tested with."""
+
+STACK = {"mmengine": "0.10.7", "mmcv": "2.1.0", "mmsegmentation": "1.2.2", "mmdet": "3.3.0"}
+
+# mmcv's setup.py, and mmengine's lookup of `mmseg::` bases, import pkg_resources, which setuptools 82 removed.
+SETUPTOOLS = "setuptools>=77.0.3,<82"
+
+# What the four need besides OpenCV. mmsegmentation imports ftfy and regex without declaring them.
+DEPENDENCIES = (
+    *("addict", "ftfy", "matplotlib", "numpy", "packaging", "pillow", "prettytable", "pycocotools", "pyyaml"),
+    *("regex", "rich", "scipy", "shapely", "six", "termcolor", "terminaltables", "tqdm", "yapf", SETUPTOOLS),
+)
