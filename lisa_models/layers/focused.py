@@ -106,7 +106,7 @@ class FocusedLayer(nn.Module):
 def _grid(grid_size: int | tuple[int, int] | None) -> tuple[int, int]:
     if grid_size is None or len(to_2tuple(grid_size)) != 2:
         raise ValueError(
-            f"the key table needs grid_size=(height, width), got {grid_size!r}; give one, or use_key_pos=False"
+            f"the key table needs grid_size=(height, width), got {grid_size!r}; or pass use_key_pos=False"
         )
     height, width = (options.whole_number("grid_size", side, 0, minimum=1) for side in to_2tuple(grid_size))
     return height, width

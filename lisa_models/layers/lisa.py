@@ -17,7 +17,7 @@ from lisa_models.ops.precision import weights_like, widened
 class LiSAAttention(FocusedLayer, HopMixer):
     """A short random walk over all tokens, blended with attention over each token's neighbours.
 
-    `None` means an option's default. An option that is off owns no parameter, and one that does not apply raises.
+    `None` means the default. An option that is off owns no parameter, and one that does not apply raises.
 
     Args:
         dim: channels, C.
@@ -121,7 +121,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
 
     @torch.jit.unused
     def _requested_backend(self) -> str:
-        """Gradient checkpointing recomputes during the backward pass, perhaps after `use_backend` has ended."""
+        """Checkpointing recomputes during the backward pass, perhaps after `use_backend` has ended."""
         if torch.compiler.is_compiling():
             return requested_backend()
         in_backward_pass = torch._C._current_graph_task_id() != -1

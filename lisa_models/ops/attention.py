@@ -56,7 +56,7 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings, requested: str) ->
     head_width = qkv.shape[-1] // (3 * settings.num_heads)
     backend = choose_backend(requested, qkv.device, qkv.dtype, head_width, settings)
     if backend in ("native", "triton"):
-        return fused.attend(qkv, weights, settings, backend)
+        return fused.attend(qkv, weights, settings, backend, by_name=requested == backend)
     plain = portable if backend == "portable" else reference
     with full_precision(qkv.device):
         wide = widened(qkv)

@@ -1,5 +1,53 @@
-UNAVAILABLE: str | None = "the kernel was not built"
+"""Loading the build of the kernel that suits this processor."""
+
+import ctypes
+import importlib.util
+
+import torch
+
+from lisa_models.ops.operands import Weights
+
+# PyTorch detects the processor, and lets ATEN_CPU_CAPABILITY lower its answer.
+INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(
+    torch.backends.cpu.get_cpu_capability(), "baseline"
+)
+_SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power threads"
+
+
+class Problem(ctypes.Structure):
+    """Mirrors csrc/problem.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _SIZES.split()),
+        *((name, ctypes.c_void_p) for name in ("qkv", "y", "norms", "state")),
+        ("weights", ctypes.c_void_p * len(Weights._fields)),
+        *((name, ctypes.c_void_p) for name in ("grad_y", "grad_qkv")),
+        ("grads", ctypes.c_void_p * len(Weights._fields)),
+    )
+
+
+def _load() -> tuple[ctypes.CDLL | None, str | None]:
+    spec = importlib.util.find_spec(f"{__package__}._kernel_{INSTRUCTION_SET}")
+    if spec is None:
+        return None, "its kernel was not built; install a C++ compiler, then reinstall lisa-models"
+    try:
+        return ctypes.CDLL(spec.origin), None  # after torch, so that both share one OpenMP thread pool
+    except OSError as error:
+        return None, f"its kernel does not load ({error}); reinstall lisa-models on this machine"
+
+
+KERNEL, UNAVAILABLE = _load()
 
 
 def describe() -> str:
-    return ""
+    assert KERNEL is not None
+    threads = f"{torch.get_num_threads()} thread(s)" if KERNEL.lisa_is_threaded() else "built without threads"
+    return f"{INSTRUCTION_SET}, {threads}"
+
+
+def run(entry: str, problem: Problem) -> None:
+    assert KERNEL is not None
+    if getattr(KERNEL, entry)(ctypes.byref(problem)):
+        raise MemoryError(
+            "the native LiSA kernel ran out of memory; use a smaller batch, window or truncation"
+        )

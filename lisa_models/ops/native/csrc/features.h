@@ -1,0 +1,186 @@
+// Reading q, k and v in place. φ is never stored: two numbers per token are, and they give it back cheaply.
+//
+// With t = u / max(u):  φ = tᵖ ‖u‖ / ‖tᵖ‖. `norms` holds 1 / max(u) and ‖u‖ / ‖tᵖ‖.
+#pragma once
+
+#include "parameters.h"
+
+enum Part { QUERY, KEY, VALUE, OUTPUT_GRADIENT };
+
+// One image's tokens.
+template <class Width>
+struct Tokens {
+    const Problem& p;
+    const Width width;
+    const float* const inverse_scale;
+    const Index image;
+    const Index channels = p.channels(), first = image * p.tokens();
+
+    INLINE const float* row(Part part, Index token) const {
+        if (part == OUTPUT_GRADIENT) return p.grad_y + (first + token) * channels;
+        return p.qkv + ((first + token) * 3 + part) * channels;
+    }
+    INLINE float* gradient(Part part, Index token) const { return p.grad_qkv + ((first + token) * 3 + part) * channels; }
+    INLINE float* norms(Part part, Index token) const { return p.norms + (first + token) * 4 + 2 * part; }
+    INLINE const float* position(Part part, Index token) const {
+        if (part != KEY || !p.weights.key_pos) return nullptr;
+        if (token < p.prefix) return p.weights.key_pos_prefix + token * channels;
+        return p.weights.key_pos + (token - p.prefix) * channels;
+    }
+
+    // Channels c… of a head, before the feature map.
+    INLINE Vec raw(const float* row, const float* position, Index head, Index c) const {
+        const Vec x = load_first(row + head * width.real + c, width.real - c);
+        return position ? x + load_first(position + head * width.real + c, width.real - c) : x;
+    }
+    INLINE Vec unfocused(Vec x, Index head, Index c) const {
+        return (relu(x) + EPSILON) * load(inverse_scale + head * width.padded + c);
+    }
+
+    // One head of `count` consecutive tokens, which are all in the prefix or all on the grid.
+    template <Part PART>
+    INLINE void read_run(Rows to, Index head, Index token, Index count) const {
+        const Index stride = PART == OUTPUT_GRADIENT ? channels : 3 * channels, power = p.power;
+        const float *from = row(PART, token), *table = position(PART, token);
+        const float* norm = PART <= KEY && p.weights.scale ? norms(PART, token) : nullptr;
+        for (Index i = 0; i < count; ++i, from += stride) {
+            if (norm) {
+                const float inverse_max = norm[4 * i], length = norm[4 * i + 1];
+                UNROLL FOR_CHANNELS(c) {
+                    const Vec t = unfocused(raw(from, table, head, c), head, c) * inverse_max;
+                    store(to[i] + c, whole_power(t, power) * length);
+                }
+            } else {
+                UNROLL FOR_CHANNELS(c) store(to[i] + c, raw(from, table, head, c));
+            }
+            if (table) table += channels;
+        }
+    }
+
+    template <Part PART>
+    void read(Rows to, const Tile& tile, Index head) const {
+        for (Index i = 0; i < tile.count; i += tile.columns)
+            read_run<PART>({to[i], to.stride}, head, tile.token[i], tile.columns);
+    }
+
+    // The tile and the neighbours that a stencil of side `size` reaches.
+    template <Part PART>
+    void read_halo(float* halo, const Tile& tile, Index head, Index size) const {
+        if (!tile.on_grid) return read<PART>({halo, width.padded}, tile, head);
+        const Index reach = size / 2, span = tile.columns + 2 * reach;
+        const Index begin = std::max<Index>(tile.left - reach, 0);
+        const Index count = std::min(tile.left + tile.columns + reach, p.width) - begin;
+        for (Index r = -reach; r < tile.rows + reach; ++r) {
+            const Rows line{halo + ((r + tile.margin) * tile.pitch + tile.margin - reach) * width.padded, width.padded};
+            const bool inside = tile.top + r >= 0 && tile.top + r < p.height;
+            const Index before = inside ? begin - (tile.left - reach) : span, after = inside ? before + count : span;
+            for (Index i = 0; i < before; ++i) FOR_CHANNELS(c) store(line[i] + c, Vec{});
+            for (Index i = after; i < span; ++i) FOR_CHANNELS(c) store(line[i] + c, Vec{});
+            if (inside)
+                read_run<PART>({line[before], line.stride}, head, p.prefix + (tile.top + r) * p.width + begin, count);
+        }
+    }
+
+    // Fills `norms` for a tile, and adds its φ to `total`, (h, padded), unless that is null.
+    template <Part PART>
+    void measure(const Tile& tile, float* scratch, float* total) const {
+        const Index heads = p.heads, power = p.power;
+        const bool mapped = p.weights.scale;
+        const Rows u{scratch, heads * width.padded};
+        for (Index group = 0; group < tile.count; group += LANES) {
+            const Index count = std::min<Index>(LANES, tile.count - group);
+            Vec maxima[LANES] = {}, squares[LANES] = {}, powered_squares[LANES] = {};
+            for (Index i = 0; i < count; ++i) {
+                const float *from = row(PART, tile.token[group + i]), *table = position(PART, tile.token[group + i]);
+                Vec largest{};
+                for (Index head = 0; head < heads; ++head) {
+                    UNROLL FOR_CHANNELS(c) {
+                        Vec x = raw(from, table, head, c);
+                        if (mapped) x = unfocused(x, head, c);
+                        store(u[i] + head * width.padded + c, x);
+                        largest = larger(largest, x);
+                    }
+                }
+                maxima[i] = largest;
+            }
+            Vec length = splat(1);
+            if (mapped) {
+                const Vec maximum = fold_each([&](int i) LAMBDA { return maxima[i]; }, larger);
+                const Vec inverse_max = 1 / maximum;
+                for (Index i = 0; i < count; ++i) {
+                    Vec plain{}, powered{};
+                    for (Index c = 0; c < u.stride; c += LANES) {
+                        const Vec t = load(u[i] + c) * inverse_max[i], w = whole_power(t, power);
+                        plain += t * t, powered += w * w;
+                        store(u[i] + c, w);
+                    }
+                    squares[i] = plain, powered_squares[i] = powered;
+                }
+                const Vec ratio = sum_each([&](int i) LAMBDA { return squares[i]; }) /
+                                  sum_each([&](int i) LAMBDA { return powered_squares[i]; });
+                length = maximum * square_root(ratio);
+                for (Index i = 0; i < count; ++i) {
+                    float* to = norms(PART, tile.token[group + i]);
+                    to[0] = inverse_max[i], to[1] = length[i];
+                }
+            }
+            for (Index c = 0; total && c < u.stride; c += LANES) {
+                Vec sum{};
+                for (Index i = 0; i < count; ++i) sum += load(u[i] + c) * length[i];
+                add_to(total + c, sum);
+            }
+        }
+    }
+
+    // Turns the gradient of φ, in `grad_qkv`, into that of the input. `extra`, (h, padded), is added to it first.
+    //
+    // With a = 1 / max(u), b = ‖u‖ / ‖tᵖ‖ and s = a (dφ · φ) / ‖t‖²:  du = s t + p a b tᵖ⁻¹ (dφ − s a φ).
+    template <Part PART>
+    void unmap_gradient(const Tile& tile, const float* extra, float* grad_inverse_scale) const {
+        const Index heads = p.heads, power = p.power;
+        const auto incoming = [&](const float* grad, Index head, Index c) LAMBDA {
+            const Vec own = raw(grad, nullptr, head, c);
+            return extra ? own + load(extra + head * width.padded + c) : own;
+        };
+        const auto for_vectors = [&](Index token, const auto& visit) LAMBDA {
+            const float *from = row(PART, token), *table = position(PART, token);
+            float* grad = gradient(PART, token);
+            for (Index head = 0; head < heads; ++head)
+                UNROLL FOR_CHANNELS(c) visit(raw(from, table, head, c), incoming(grad, head, c), head, c, grad + head * width.real + c);
+        };
+        if (!p.weights.scale) {
+            for (Index i = 0; extra && i < tile.count; ++i)
+                for_vectors(tile.token[i], [&](Vec, Vec grad, Index, Index c, float* to) LAMBDA {
+                    store_first(to, grad, width.real - c);
+                });
+            return;
+        }
+        for (Index group = 0; group < tile.count; group += LANES) {
+            const Index count = std::min<Index>(LANES, tile.count - group);
+            Vec products[LANES] = {}, squares[LANES] = {};
+            for (Index i = 0; i < count; ++i) {
+                const float a = norms(PART, tile.token[group + i])[0];
+                Vec product{}, square{};
+                for_vectors(tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float*) LAMBDA {
+                    const Vec t = unfocused(x, head, c) * a;
+                    product += grad * whole_power(t, power), square += t * t;
+                });
+                products[i] = product, squares[i] = square;
+            }
+            const Vec ratio = sum_each([&](int i) LAMBDA { return products[i]; }) /
+                              sum_each([&](int i) LAMBDA { return squares[i]; });
+            for (Index i = 0; i < count; ++i) {
+                const float* norm = norms(PART, tile.token[group + i]);
+                const float a = norm[0], ab = a * norm[1], s = ab * ratio[i];
+                for_vectors(tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float* to) LAMBDA {
+                    const Index channel = head * width.padded + c;
+                    const Vec inverse = load(inverse_scale + channel), floored = relu(x) + EPSILON;
+                    const Vec t = floored * inverse * a, lower = whole_power(t, power - 1);
+                    const Vec grad_u = s * t + (power * ab) * lower * (grad - (s * ab) * lower * t);
+                    add_to(grad_inverse_scale + channel, grad_u * floored);
+                    store_first(to, x <= 0 ? Vec{} : grad_u * inverse, width.real - c);
+                });
+            }
+        }
+    }
+};

@@ -1,0 +1,118 @@
+// Vectors of floats, as wide as the instruction set that this copy is built for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+using Index = int64_t;
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
+INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec relu(Vec x) { return larger(Vec{}, x); }  // in this order a NaN passes through
+
+// Up to `count` floats; the other lanes are zero.
+INLINE Vec load_first(const float* from, Index count) {
+    if (count >= LANES) return load(from);
+    Vec x{};
+    for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+    return x;
+}
+
+INLINE void store_first(float* to, Vec x, Index count) {
+    if (count >= LANES) return store(to, x);
+    for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+
+INLINE Vec square_root(Vec x) {
+    for (int lane = 0; lane < LANES; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+}
+
+INLINE Vec whole_power(Vec x, Index power) {
+    if (power == 3) return x * x * x;
+    if (power == 2) return x * x;
+    Vec result = splat(1);
+    for (Index i = 0; i < power; ++i) result *= x;
+    return result;
+}
+
+// exp(x) for x <= 0: 2^m exp(f) with |f| <= ln(2)/2, and a Taylor series for exp(f).
+INLINE Vec exp_nonpositive(Vec x) {
+    const Vec clamped = larger(splat(-87), x);
+    const IntVec m = __builtin_convertvector(clamped * 1.44269504f - 0.5f, IntVec);
+    const Vec whole = __builtin_convertvector(m, Vec);
+    const Vec f = clamped - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts
+    Vec series = splat(1.f / 5040);
+    UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * f + term;
+    return x < -87 ? Vec{} : series * (Vec)((m + 127) << 23);
+}
+
+// Lane `lane` of a shuffle of two vectors that takes every other element (within groups of four lanes, which
+// is cheap everywhere) or every other group.
+template <bool GROUPS, int ODD>
+constexpr int source_lane(int lane) {
+    if (GROUPS) return (lane / 4 * 2 + ODD) * 4 + lane % 4;
+    return (lane & 2 ? LANES : 0) + lane / 4 * 4 + lane % 2 * 2 + ODD;
+}
+
+template <bool GROUPS, int ODD, int... LANE>
+INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, LANE...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, source_lane<GROUPS, ODD>(LANE)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{source_lane<GROUPS, ODD>(LANE)...});
+#endif
+}
+
+// Lane i of the result folds the lanes of vector(i). Folding LANES vectors at once takes two shuffles for each.
+template <int COUNT = LANES, class Source, class Fold>
+INLINE Vec fold_each(const Source& vector, const Fold& fold, int first = 0) {
+    if constexpr (COUNT == 1) {
+        return vector(first);
+    } else {
+        const Vec a = fold_each<COUNT / 2>(vector, fold, first);
+        const Vec b = fold_each<COUNT / 2>(vector, fold, first + COUNT / 2);
+        constexpr std::make_integer_sequence<int, LANES> lanes;
+        return fold(every_other<(COUNT > 4), 0>(a, b, lanes), every_other<(COUNT > 4), 1>(a, b, lanes));
+    }
+}
+
+template <class Source>
+INLINE Vec sum_each(const Source& vector) {
+    return fold_each(vector, [](Vec a, Vec b) LAMBDA { return a + b; });
+}
+
+// Features at the ReLU floor are near 1e-19, so their products are denormal, and those are very slow.
+struct FlushDenormals {
+#if defined(__SSE__)
+    const unsigned previous = _mm_getcsr();
+    FlushDenormals() { _mm_setcsr(previous | 0x8040); }
+    ~FlushDenormals() { _mm_setcsr(previous); }
+#else
+    FlushDenormals() {}
+#endif
+};
