@@ -1,0 +1,257 @@
+"""timm's model contract, written once for every family."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import timm.models
+from timm.layers import register_notrace_function, trunc_normal_
+from timm.models._features import feature_take_indices
+from timm.models._manipulate import MATCH_PREV_GROUP
+from timm.models.vision_transformer import global_pool_nlc
+from torch import Tensor, nn
+
+from lisa_models.layers.options import whole_number
+from lisa_models.models.blocks import Block, to_map, to_tokens
+
+ImageSize = int | Sequence[int]
+
+
+class Backbone(nn.Module):
+    """A row of levels (a pyramid's stages, or a ViT's blocks), a final norm and a classifier.
+
+    A family calls this constructor, builds its levels and `norm`, calls `_finish`, and supplies `_run_levels`.
+    A level's output is a map `(batch, C, H, W)`, or tokens `(batch, n, C)` where there are prefix tokens.
+    """
+
+    levels_name = "stages"
+    classifier_name = "head"
+    pads_input = False  # whether a partial patch at the border makes a token or is dropped
+
+    def __init__(
+        self, widths: Sequence[int], reductions: Sequence[int], img_size: ImageSize, in_chans: int
+    ) -> None:
+        super().__init__()
+        self.in_chans = whole_number("in_chans", in_chans, 3, minimum=1)
+        self.feature_info = [
+            {"num_chs": width, "reduction": reduction, "module": f"{self.levels_name}.{index}"}
+            for index, (width, reduction) in enumerate(zip(widths, reductions, strict=True))
+        ]
+        self.reductions = list(reductions)
+        self.single_scale = len(set(zip(widths, reductions, strict=True))) == 1
+        self.num_features = self.head_hidden_size = widths[-1]
+        self.img_size = self._checked_size(img_size)
+        self.output_fmt = "NCHW"
+        self.num_prefix_tokens = 0
+        self.has_cls_token = False
+        self.is_pruned = False
+        self.norm: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        """The last level's normalised output, laid out as `output_fmt` says."""
+        none: list[int] = []
+        return self.norm(self._run_levels(x, none, len(self.reductions))[0])
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = self.head_drop(self._after_pool(_pool(x, self.global_pool, self.num_prefix_tokens)))
+        if pre_logits:
+            return x
+        if self.global_pool == "" and self.output_fmt == "NCHW":
+            return self.head(x.movedim(1, -1)).movedim(-1, 1)
+        return self.head(x)
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+        return_prefix_tokens: bool = False,
+    ) -> Any:
+        """The final features and a list of the levels' outputs, or that list alone.
+
+        Args:
+            indices: the levels to take. An integer means the last n, and `None` all.
+            norm: apply the final norm to the outputs that it fits: all of a ViT's, and a pyramid's last.
+            stop_early: skip the levels after the last one taken.
+            output_fmt: `"NCHW"` or `"NLC"`.
+            return_prefix_tokens: give `(output, prefix tokens)` pairs.
+        """
+        if output_fmt not in ("NCHW", "NLC"):
+            raise ValueError(f"output_fmt must be 'NCHW' or 'NLC', got {output_fmt!r}")
+        take, last = feature_take_indices(len(self.reductions), indices)
+        count = last + 1 if stop_early or intermediates_only else len(self.reductions)
+        final, taken = self._run_levels(x, take, count)
+        outputs: list[Any] = []
+        for index in take:
+            tap = self._normalised(taken[index], index) if norm else taken[index]
+            output = self._laid_out(tap, x, output_fmt)
+            if return_prefix_tokens:
+                prefix = tap[:, : self.num_prefix_tokens] if tap.ndim == 3 else to_tokens(tap)[:, :0]
+                outputs.append((output, prefix))
+            else:
+                outputs.append(output)
+        return outputs if intermediates_only else (self._normalised(final, count - 1), outputs)
+
+    def feature_maps(self, x: Tensor, take: list[int], norm: bool, output_fmt: str) -> list[Tensor]:
+        """`forward_intermediates` with one return type, for TorchScript. Indices are absolute."""
+        taken = self._run_levels(x, take, max(take) + 1)[1]
+        return [
+            self._laid_out(self._normalised(taken[i], i) if norm else taken[i], x, output_fmt) for i in take
+        ]
+
+    def prune_intermediate_layers(
+        self, indices: int | Sequence[int] | None = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """Remove all that the given levels do not need, and return their absolute indices."""
+        take, last = feature_take_indices(len(self.reductions), indices)  # type: ignore[arg-type]
+        loses_scale = last < len(self.reductions) - 1 and not self.single_scale
+        self.is_pruned |= prune_norm or last < len(self.reductions) - 1
+        del self.levels()[last + 1 :]
+        self.feature_info, self.reductions = self.feature_info[: last + 1], self.reductions[: last + 1]
+        if prune_norm or loses_scale:
+            self.norm = nn.Identity().train(self.training)
+        if loses_scale:  # the class token lives in a pyramid's last stage, and the head fits only its width
+            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]  # type: ignore[assignment]
+            self.output_fmt, self.num_prefix_tokens, self.has_cls_token = "NCHW", 0, False
+        if prune_head or loses_scale:
+            self._remove_head()
+        return take
+
+    def get_classifier(self) -> nn.Module:
+        return self.get_submodule(self.classifier_name)
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        num_classes = whole_number("num_classes", num_classes, 0, minimum=0)
+        if global_pool is not None:
+            choices = ("token",) * self.has_cls_token + ("avg", "max", "avgmax", "")
+            if global_pool not in choices:
+                raise ValueError(f"global_pool must be one of {choices} for this model, got {global_pool!r}")
+            self.global_pool: str = global_pool
+        self.num_classes = num_classes
+        like = next(self.parameters())
+        classifier: nn.Module = nn.Identity()
+        if num_classes:
+            classifier = nn.Linear(self.num_features, num_classes, device=like.device, dtype=like.dtype)
+            _init_linear(classifier)
+        self.set_submodule(self.classifier_name, classifier.train(self.training))
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        for module in self.modules():
+            if isinstance(module, Block):
+                module.grad_checkpointing = enable
+
+    def set_input_size(self, img_size: ImageSize | None = None) -> None:
+        """Resize the position tables for good. Any size runs without this, at the price of a resize per call."""
+        if img_size is None:
+            return
+        self.img_size = self._checked_size(img_size)
+        for level, grid in zip(self.levels(), self.grids(), strict=True):
+            level.set_grid_size(grid)
+        if record := getattr(getattr(timm.models, "_input", None), "update_model_input_size", None):
+            record(self, self.img_size)  # older releases of timm keep no such record
+
+    def no_weight_decay(self) -> set[str]:
+        """Position tables, tokens, `scale` and `alpha_logit`: all that is no layer's weight or bias."""
+        return {name for name, _ in self.named_parameters() if not name.endswith((".weight", ".bias"))}
+
+    def group_matcher(self, coarse: bool = False, prefix: str = "") -> dict[str, Any]:
+        level = rf"^{prefix}{self.levels_name}\.(\d+)\."
+        levels = [(level, None)] if coarse else [(level + r"blocks\.(\d+)\.", None), (level, (-1,))]
+        return {
+            "stem": rf"^{prefix}(cls_token|reg_token|pos_embed|patch_embed)",
+            "blocks": [*levels, (rf"^{prefix}norm\.", MATCH_PREV_GROUP)],
+        }
+
+    def init_weights(self) -> None:
+        """Reset every tensor, as is needed after `to_empty`."""
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                _init_linear(module)
+            elif reset := getattr(module, "reset_parameters", None):
+                reset()
+
+    def init_non_persistent_buffers(self) -> None:
+        """There are none to rebuild: masks and indices are made in each forward pass, for its own size."""
+
+    def levels(self) -> Any:
+        return getattr(self, self.levels_name)
+
+    def grids(self) -> list[tuple[int, int]]:
+        """Each level's grid at `img_size`."""
+        return [self._grid(self.img_size, reduction) for reduction in self.reductions]
+
+    def resolved_options(self) -> dict[str, Any]:
+        """The keywords that rebuild this model as it now is, defaults included."""
+        return {
+            "img_size": self.img_size,
+            "in_chans": self.in_chans,
+            "num_classes": self.num_classes,
+            "global_pool": self.global_pool,
+            "drop_rate": self.head_drop.p,
+            **self._options,
+        }
+
+    def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
+        """The output of the first `count` levels, and by index those of the levels in `take`."""
+        raise NotImplementedError
+
+    def _after_pool(self, x: Tensor) -> Tensor:
+        return x
+
+    def _remove_head(self) -> None:
+        self.reset_classifier(0, "avg" if self.global_pool == "token" and not self.has_cls_token else None)
+
+    def _finish(self, num_classes: int, global_pool: str | None, drop_rate: float, **options: Any) -> None:
+        """Add the classifier, record the family's own options, and draw the linear layers' weights."""
+        self._options = options
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                _init_linear(module)
+        self.head_drop = nn.Dropout(drop_rate)
+        self.head: nn.Module = nn.Sequential()  # replaced below, except that Swin puts its `fc` inside
+        default_pool = "token" if self.has_cls_token else "avg"
+        self.reset_classifier(num_classes, default_pool if global_pool is None else global_pool)
+
+    def _normalised(self, x: Tensor, index: int) -> Tensor:
+        return self.norm(x) if self.single_scale or index == len(self.reductions) - 1 else x
+
+    def _laid_out(self, x: Tensor, images: Tensor, output_fmt: str) -> Tensor:
+        return _laid_out(x, images, self.reductions[-1], self.num_prefix_tokens, output_fmt)
+
+    def _grid(self, size: tuple[int, int], reduction: int) -> tuple[int, int]:
+        padding = reduction - 1 if self.pads_input else 0
+        return (size[0] + padding) // reduction, (size[1] + padding) // reduction
+
+    def _checked_size(self, img_size: ImageSize) -> tuple[int, int]:
+        sides = tuple(img_size) if isinstance(img_size, list | tuple) else (img_size, img_size)
+        if len(sides) != 2:
+            raise ValueError(f"img_size must be one number or (height, width), got {img_size!r}")
+        smallest = 1 if self.pads_input else self.reductions[-1]
+        height, width = (whole_number("img_size", side, 0, minimum=smallest) for side in sides)
+        return height, width
+
+
+def _init_linear(linear: nn.Linear) -> None:
+    trunc_normal_(linear.weight, std=0.02)
+    if linear.bias is not None:
+        nn.init.zeros_(linear.bias)
+
+
+@register_notrace_function
+def _pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
+    if global_pool == "":
+        return x
+    return global_pool_nlc(to_tokens(x) if x.ndim == 4 else x, global_pool, num_prefix_tokens)
+
+
+@register_notrace_function
+def _laid_out(x: Tensor, images: Tensor, reduction: int, num_prefix_tokens: int, output_fmt: str) -> Tensor:
+    """A level's output without its prefix tokens. Only the last scale, at `reduction`, comes as tokens."""
+    if x.ndim == 3:
+        x = to_map(x[:, num_prefix_tokens:], (images.shape[2] // reduction, images.shape[3] // reduction))
+    return to_tokens(x) if output_fmt == "NLC" else x.contiguous()

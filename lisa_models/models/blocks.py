@@ -1,0 +1,136 @@
+"""The transformer block and the pyramid stage that every family is made of.
+
+Blocks work on tokens `(batch, n, C)` and their grid; stages take and return maps `(batch, C, H, W)`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath, LayerNorm2d, LayerScale, Mlp, register_notrace_function
+from timm.models import checkpoint
+from torch import Tensor, nn
+
+from lisa_models.layers.position import resize_table
+
+
+@register_notrace_function
+def to_tokens(x: Tensor) -> Tensor:
+    return x.flatten(2).transpose(1, 2).contiguous()
+
+
+@register_notrace_function
+def to_map(x: Tensor, grid: tuple[int, int]) -> Tensor:
+    """A channels-last view of the tokens, so that no copy is made between stages."""
+    return x.reshape(x.shape[0], grid[0], grid[1], x.shape[2]).permute(0, 3, 1, 2)
+
+
+@register_notrace_function
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    """A map with zeros added at its right and bottom."""
+    return F.pad(x, (0, padding_to(x.shape[3], multiple), 0, padding_to(x.shape[2], multiple)))
+
+
+def padding_to(side: int, multiple: int) -> int:
+    return (side + multiple - 1) // multiple * multiple - side
+
+
+def resized_parameter(table: Tensor, grid: tuple[int, int]) -> nn.Parameter:
+    resized = resize_table(table.detach().float(), grid).to(table.dtype).contiguous()
+    return nn.Parameter(resized, requires_grad=table.requires_grad)
+
+
+class PatchEmbed(nn.Module):
+    """One token for each whole patch. With `pad`, a partial patch at the border is filled with zeros."""
+
+    def __init__(
+        self, in_chans: int, dim: int, patch_size: int, norm: bool = True, pad: bool = False, **place: Any
+    ) -> None:
+        super().__init__()
+        self.patch_size, self.pad = patch_size, pad
+        self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **place)
+        self.norm = LayerNorm2d(dim, eps=1e-5, **place) if norm else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.proj(pad_to_multiple(x, self.patch_size) if self.pad else x))
+
+
+class Block(nn.Module):
+    """Pre-norm attention and MLP. `conv_position` adds BiFormer's depthwise convolution ahead of them."""
+
+    def __init__(
+        self,
+        dim: int,
+        attn: nn.Module,
+        mlp_ratio: float,
+        drop_path: float,
+        norm_eps: float = 1e-6,
+        init_values: float | None = None,
+        conv_position: bool = False,
+        **place: Any,
+    ) -> None:
+        super().__init__()
+        self.grad_checkpointing = False
+        self.pos_embed = nn.Conv2d(dim, dim, 3, padding=1, groups=dim, **place) if conv_position else None
+        self.norm1 = nn.LayerNorm(dim, eps=norm_eps, **place)
+        self.attn = attn
+        self.ls1 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
+        self.norm2 = nn.LayerNorm(dim, eps=norm_eps, **place)
+        self.mlp = Mlp(dim, int(dim * mlp_ratio), **place)
+        self.ls2 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
+        self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        if self.grad_checkpointing and not torch.jit.is_scripting():
+            return checkpoint(self._residuals, x, grid)
+        return self._residuals(x, grid)
+
+    def set_grid_size(self, grid: tuple[int, int]) -> None:
+        if resize := getattr(self.attn, "set_grid_size", None):
+            resize(grid)
+
+    def _residuals(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        if self.pos_embed is not None:
+            x = x + to_tokens(self.pos_embed(to_map(x, grid)))
+        x = x + self.drop_path(self.ls1(self._attend(self.norm1(x), grid)))
+        return x + self.drop_path(self.ls2(self.mlp(self.norm2(x))))
+
+    def _attend(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        return self.attn(x, grid)
+
+
+class Stage(nn.Module):
+    """One level of a pyramid: downsample, then blocks."""
+
+    def __init__(self, downsample: nn.Module, blocks: Iterable[Block]) -> None:
+        super().__init__()
+        self.downsample = downsample
+        self.blocks: Any = nn.ModuleList(blocks)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.downsample(x)
+        grid = (x.shape[2], x.shape[3])
+        return to_map(self._run_blocks(to_tokens(x), grid), grid)
+
+    def set_grid_size(self, grid: tuple[int, int]) -> None:
+        for block in self.blocks:
+            block.set_grid_size(grid)
+
+    def _run_blocks(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        for block in self.blocks:
+            x = block(x, grid)
+        return x
+
+
+class Stages(nn.Sequential):
+    """Holds the loop over stages, because each family's checkpoints give this container its own name."""
+
+    def run(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
+        taken: dict[int, Tensor] = {}
+        for index, stage in enumerate(self):
+            if index < count:
+                x = stage(x)
+                if index in take:
+                    taken[index] = x
+        return x, taken

@@ -1,0 +1,96 @@
+"""From a registered name and its keywords to a model, its weights and its feature wrapper."""
+
+import logging
+from typing import Any
+
+from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from torch import Tensor, nn
+
+from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
+from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.features import FeatureNet
+
+_logger = logging.getLogger(__name__)
+
+
+def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str, Any]:
+    """The paper's evaluation settings. No source is named, because no weights have been published."""
+    return {
+        "input_size": (3, side, side),
+        "crop_pct": 0.875,
+        "interpolation": "bicubic",
+        "fixed_input_size": False,
+        "first_conv": first_conv,
+        "classifier": "head",
+        "license": "apache-2.0",
+        **fields,
+    }
+
+
+def build(
+    family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], **variant: Any
+) -> nn.Module:
+    """`kwargs` come from `timm.create_model`, and override the `variant`'s own layout."""
+    kwargs = variant | kwargs
+    source = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
+    if pretrained and not (source.has_weights or source.state_dict):
+        raise InputError(
+            f"no pretrained weights have been published for {name}. Pass pretrained=False and train it, open a "
+            "saved model with 'local-dir:FOLDER', or start from a checkpoint of this or the softmax host with "
+            "pretrained_cfg_overlay={'file': PATH}"
+        )
+    if source.file and not pretrained:
+        _logger.warning(
+            "The weights in %s are not loaded, because pretrained=True was not given", source.file
+        )
+    # timm's own loader can neither read a folder through `file` nor keep a head that it did not expect.
+    local_weights = source.file if pretrained and not source.state_dict else None
+    output_stride = kwargs.pop("output_stride", None)
+    if kwargs.get("features_only"):
+        kwargs["num_classes"] = 0
+
+    def construct(**options: Any) -> Backbone:
+        try:
+            model = family(**options)
+        except ValueError as error:
+            raise InputError(f"{name}: {error}") from None
+        if output_stride is not None and output_stride < model.reductions[-1]:
+            raise InputError(
+                f"{name} has no dilated form, so output_stride={output_stride} is impossible; choose a decoder "
+                f"that accepts a stride of {model.reductions[-1]}, such as FPN, U-Net or UPerNet"
+            )
+        if local_weights:
+            load_weights(model, local_weights)
+        return model
+
+    model = build_model_with_cfg(
+        construct,
+        name,
+        pretrained and not local_weights,
+        pretrained_filter_fn=_load_in_full,
+        feature_cfg=_feature_cfg(kwargs),
+        **kwargs,
+    )
+    if len(source.label_names or ()) != getattr(model, "num_classes", 0):  # the names were for another head
+        model.pretrained_cfg.pop("label_names", None)
+    return model
+
+
+def _feature_cfg(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """How `features_only` wraps the model: by default a pyramid's every stage, or a ViT's last three blocks."""
+    levels = len(kwargs["depths"]) if isinstance(kwargs.get("depths"), list | tuple) else 0
+    out_indices = tuple(range(levels)) or min(3, kwargs.get("depth", 3))
+    wrapper = kwargs.pop("feature_cls", "getter")
+    if wrapper == "getter":
+        return {"feature_cls": FeatureNet, "out_indices": out_indices, "output_fmt": "NCHW"}
+    if not levels:
+        raise InputError(f"feature_cls={wrapper!r} would return a ViT's tokens instead of maps; leave it out")
+    flatten = {"flatten_sequential": True} if wrapper in ("list", "dict", "hook") else {}
+    return {"feature_cls": wrapper, "out_indices": out_indices, **flatten}
+
+
+def _load_in_full(state: dict[str, Tensor], model: Backbone) -> dict[str, Tensor]:
+    """timm's checkpoint filter. The checks happen here, because timm's own load is often not strict."""
+    load_weights(model, state)
+    return model.state_dict()

@@ -1,0 +1,57 @@
+"""Checks on the options that a pyramid takes per stage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lisa_models.layers.factory import AttentionFactory
+from lisa_models.layers.options import number, refuse_given, whole_number
+
+DEFAULT_AGENTS = (9, 16, 49, 49)  # as in Agent-PVT
+
+
+def stage_depths(depths: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(depths, list | tuple) or not 1 <= len(depths) <= 4:
+        raise ValueError(
+            f"depths must list the blocks in each of 1 to 4 stages, such as (2, 2, 2, 2); got {depths!r}"
+        )
+    return tuple(whole_number("depths", depth, 0, minimum=1) for depth in depths)
+
+
+def per_stage(
+    name: str, value: Any, default: Sequence[Any], stages: int, whole: bool = True
+) -> tuple[Any, ...]:
+    """One positive number for each stage. A single number serves them all."""
+    if value is None:
+        return tuple(default[:stages])
+    values = value if isinstance(value, list | tuple) else (value,) * stages
+    if len(values) != stages:
+        raise ValueError(f"{name} needs one entry for each of the {stages} stages in depths, got {value!r}")
+    return tuple(
+        whole_number(name, v, 0, minimum=1) if whole else number(name, v, 0, 0.1, 64) for v in values
+    )
+
+
+def stage_heads(num_heads: Any, dims: Sequence[int], default: Sequence[int]) -> tuple[int, ...]:
+    heads = per_stage("num_heads", num_heads, default, len(dims))
+    if any(dim % count for dim, count in zip(dims, heads, strict=True)):
+        raise ValueError(f"num_heads must divide each stage's width, {tuple(dims)}; got {heads}")
+    return heads
+
+
+def linear_layout(
+    factory: AttentionFactory, linear_stages: Sequence[int] | None, stages: int
+) -> tuple[int, ...]:
+    """The stages that the factory fills. The others keep the host's softmax attention."""
+    if factory.is_softmax:
+        refuse_given("attention='softmax' has no linear stages", linear_stages=linear_stages)
+        return ()
+    factory.set_default("num_agents", DEFAULT_AGENTS[:stages])
+    if linear_stages is None:
+        return tuple(range(stages))
+    is_list = isinstance(linear_stages, list | tuple)
+    if not is_list or not linear_stages or any(stage not in range(stages) for stage in linear_stages):
+        raise ValueError(
+            f"linear_stages must list some of the stages 0 to {stages - 1}, got {linear_stages!r}; "
+            "for none, use attention='softmax'"
+        )
+    return tuple(sorted(set(linear_stages)))
