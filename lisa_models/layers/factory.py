@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from lisa_models.layers.agent import AgentAttention, LiSAAgentAttention
+from lisa_models.layers.angular import AngularAttention, LiSAAngularAttention
 from lisa_models.layers.flatten import FLattenAttention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.layers.options import refuse_given
@@ -17,6 +19,10 @@ _LAYERS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "flatten": (FLattenAttention, _FOCUSED),
     "linear": (FLattenAttention, ("feature_map",)),
     "softmax": (None, ()),
+    "agent": (AgentAttention, ("num_agents",)),
+    "lisa_agent": (LiSAAgentAttention, (*_HOPS, "num_agents")),
+    "angular": (AngularAttention, ()),
+    "lisa_angular": (LiSAAngularAttention, _HOPS),
 }
 _WITHOUT_ADD_ONS = {"focus_power": 1, "dwc_kernel_size": 0, "use_key_pos": False}
 

@@ -12,8 +12,6 @@ from timm.layers import DropPath, LayerNorm2d, LayerScale, Mlp, register_notrace
 from timm.models import checkpoint
 from torch import Tensor, nn
 
-from lisa_models.layers.position import resize_table
-
 
 @register_notrace_function
 def to_tokens(x: Tensor) -> Tensor:
@@ -34,11 +32,6 @@ def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
 
 def padding_to(side: int, multiple: int) -> int:
     return (side + multiple - 1) // multiple * multiple - side
-
-
-def resized_parameter(table: Tensor, grid: tuple[int, int]) -> nn.Parameter:
-    resized = resize_table(table.detach().float(), grid).to(table.dtype).contiguous()
-    return nn.Parameter(resized, requires_grad=table.requires_grad)
 
 
 class PatchEmbed(nn.Module):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from timm.layers import calculate_drop_path_rates
+
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import number, refuse_given, whole_number
 
@@ -36,6 +38,11 @@ def stage_heads(num_heads: Any, dims: Sequence[int], default: Sequence[int]) -> 
     if any(dim % count for dim, count in zip(dims, heads, strict=True)):
         raise ValueError(f"num_heads must divide each stage's width, {tuple(dims)}; got {heads}")
     return heads
+
+
+def drop_path_rates(rate: float, depths: Sequence[int]) -> Any:
+    """Each stage's list of rates, which rise linearly over the whole network."""
+    return calculate_drop_path_rates(rate, list(depths), stagewise=True)
 
 
 def linear_layout(

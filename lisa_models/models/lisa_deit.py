@@ -55,6 +55,8 @@ class VisionTransformer(Backbone):
         depth = whole_number("depth", depth, 12, minimum=1)
         embed_dim = whole_number("embed_dim", embed_dim, 192, minimum=1)
         patch_size = whole_number("patch_size", patch_size, 16, minimum=1)
+        if embed_dim % whole_number("num_heads", num_heads, 3, minimum=1):
+            raise ValueError(f"num_heads must divide embed_dim={embed_dim}, got {num_heads}")
         reg_tokens = whole_number("reg_tokens", reg_tokens, 0, minimum=0)
         super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans)
         place: dict[str, Any] = {"device": device, "dtype": dtype}

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import LayerNorm2d, calculate_drop_path_rates, trunc_normal_
+from timm.layers import LayerNorm2d, trunc_normal_
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
 from lisa_models.layers.position import resize_table
+from lisa_models.layers.tables import resized_parameter
 from lisa_models.models.backbone import Backbone, ImageSize
-from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, resized_parameter, to_map, to_tokens
+from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
-from lisa_models.models.layout import linear_layout, per_stage, stage_depths, stage_heads
+from lisa_models.models.layout import drop_path_rates, linear_layout, per_stage, stage_depths, stage_heads
 
 
 class ReducedAttention(nn.Module):
@@ -71,8 +72,7 @@ class PVTStage(Stage):
 
     def set_grid_size(self, grid: tuple[int, int]) -> None:
         super().set_grid_size(grid)
-        if self.pos_embed.shape[:2] != grid:
-            self.pos_embed = resized_parameter(self.pos_embed, grid)
+        self.pos_embed = resized_parameter(self.pos_embed, grid)
 
 
 class PyramidVisionTransformer(Backbone):
@@ -130,7 +130,7 @@ class PyramidVisionTransformer(Backbone):
             return ReducedAttention(dims[s], heads[s], sr_ratio=2 ** (last - s), **place)
 
         self.stages = Stages()
-        drop_paths: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        drop_paths = drop_path_rates(drop_path_rate, depths)
         for s, grid in enumerate(self.grids()):
             downsample = PatchEmbed(dims[s - 1] if s else in_chans, dims[s], 2 if s else patch_size, **place)
             blocks = [

@@ -1,0 +1,77 @@
+"""Castling-ViT's linear-angular attention (You et al., CVPR 2023), and its kernel under LiSA's walk."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from timm.layers import register_notrace_module
+from torch import Tensor, nn
+
+from lisa_models.layers.hops import HopMixer
+from lisa_models.ops.operands import check_grid
+from lisa_models.ops.portable import merge_heads, split_heads
+from lisa_models.ops.precision import widened
+
+CONV_TAPS = 9
+
+
+@register_notrace_module
+class AngularAttention(nn.Module):
+    """The released module, without its optional sparse branch. It is not a transition matrix."""
+
+    def __init__(
+        self, dim: int, num_heads: int, grid_size: tuple[int, int], num_prefix_tokens: int = 0, **place: Any
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.num_prefix_tokens = num_heads, num_prefix_tokens
+        self.options: dict[str, Any] = {}
+        self.qkv = nn.Linear(dim, 3 * dim, **place)
+        self.proj = nn.Linear(dim, dim, **place)
+        # One filter per head, which runs along the flattened tokens.
+        self.dconv = nn.Conv2d(
+            num_heads,
+            num_heads,
+            (CONV_TAPS, 1),
+            padding=(CONV_TAPS // 2, 0),
+            groups=num_heads,
+            bias=False,
+            **place,
+        )
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        check_grid(x.shape[1], grid, self.num_prefix_tokens)
+        q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
+        return self.proj(merge_heads(self._propagate(q, k, v, grid) + self.dconv(v)))
+
+    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        # The result is scaled to unit length, so the sum over tokens can be a mean, which fp16 can hold.
+        root = v.shape[2] ** -0.5
+        summary = (_unit(k) * root).to(v.dtype).transpose(2, 3) @ (v * root)
+        return _unit(widened(v) * (0.5 / v.shape[2]) + _unit(q).to(v.dtype) @ summary / math.pi).to(v.dtype)
+
+
+@register_notrace_module
+class LiSAAngularAttention(AngularAttention, HopMixer):
+    """Walks on the kernel ψ(q)·ψ(k) = 1/2 + q̂·k̂/π, which is positive. The gate and Yl read the raw q and k."""
+
+    def __init__(
+        self, dim: int, num_heads: int, *args: Any, device: Any = None, dtype: Any = None, **hop_options: Any
+    ) -> None:
+        super().__init__(dim, num_heads, *args, device=device, dtype=dtype)
+        self.options |= self.init_hops(dim // num_heads, **hop_options, device=device, dtype=dtype)
+
+    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        queries, keys = _psi(q), _psi(k)
+        left = queries / (queries * keys.mean(2, keepdim=True)).sum(
+            -1, keepdim=True
+        )  # the divisor exceeds 0.18
+        return self.mix(q, k, v, left, keys.transpose(2, 3) / k.shape[2], grid, self.num_prefix_tokens)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return F.normalize(widened(x), dim=-1)
+
+
+def _psi(x: Tensor) -> Tensor:
+    """[1/√2 ; x̂/√π]."""
+    return F.pad(_unit(x) / math.sqrt(math.pi), (1, 0), value=math.sqrt(0.5))

@@ -1,0 +1,179 @@
+"""BiFormer (Zhu et al., 2023). Linear attention takes the place of its bi-level routing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import register_notrace_module
+from timm.models import generate_default_cfgs, register_model
+from torch import Tensor, nn
+
+from lisa_models.layers.factory import AttentionFactory
+from lisa_models.layers.options import refuse_given, whole_number
+from lisa_models.models.backbone import Backbone, ImageSize
+from lisa_models.models.blocks import Block, Stage, Stages, padding_to, to_map, to_tokens
+from lisa_models.models.build import build, pretrained_cfg
+from lisa_models.models.layout import drop_path_rates, linear_layout, per_stage, stage_depths, stage_heads
+from lisa_models.models.windows import from_windows, to_windows
+from lisa_models.ops.portable import merge_heads, split_heads
+
+ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
+
+
+@register_notrace_module
+class RoutedAttention(nn.Module):
+    """The map is cut into `n_win × n_win` regions, and each attends to the `routes` that are most like it."""
+
+    def __init__(self, dim: int, num_heads: int, n_win: int, routes: int, **place: Any) -> None:
+        super().__init__()
+        self.num_heads, self.n_win, self.routes = num_heads, n_win, min(routes, n_win**2)
+        self.scale = dim**-0.5  # as published: the full width, not a head's
+        self.qkv = nn.Linear(dim, 3 * dim, **place)
+        self.proj = nn.Linear(dim, dim, **place)
+        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        height, width = grid
+        padding = (0, 0, 0, padding_to(width, self.n_win), 0, padding_to(height, self.n_win))
+        qkv = self.qkv(F.pad(x.unflatten(1, grid), padding))
+        size = (qkv.shape[1], qkv.shape[2])
+        region = (size[0] // self.n_win, size[1] // self.n_win)
+        q, k, v = to_windows(qkv, region).chunk(3, dim=-1)  # (batch, regions, tokens, C)
+
+        affinity = q.detach().mean(2) @ k.detach().mean(2).transpose(1, 2)
+        routes = affinity.topk(self.routes).indices  # (batch, regions, routes)
+        image = torch.arange(x.shape[0], device=x.device)[:, None, None]
+        k, v = k[image, routes].flatten(2, 3), v[image, routes].flatten(2, 3)
+        y = F.scaled_dot_product_attention(self._heads(q), self._heads(k), self._heads(v), scale=self.scale)
+
+        y = from_windows(y.transpose(1, 2).flatten(2), region, size)
+        y = y + self.lepe(qkv.chunk(3, dim=-1)[2].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return self.proj(y.narrow(1, 0, height).narrow(2, 0, width).flatten(1, 2))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+
+
+class FullAttention(nn.Module):
+    """BiFormer's last stage. As published, `qkv` has no bias and `lepe` reads the input, not the values."""
+
+    def __init__(self, dim: int, num_heads: int, **place: Any) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False, **place)
+        self.proj = nn.Linear(dim, dim, **place)
+        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
+        y = merge_heads(F.scaled_dot_product_attention(q, k, v))
+        return self.proj(y + to_tokens(self.lepe(to_map(x, grid))))
+
+
+def _halve(in_chans: int, dim: int, **place: Any) -> list[nn.Module]:
+    return [nn.Conv2d(in_chans, dim, 3, stride=2, padding=1, **place), nn.BatchNorm2d(dim, **place)]
+
+
+class BiFormer(Backbone):
+    """`n_win` is the regions per side in routed softmax stages: 7, or 8 in the published segmentors."""
+
+    pads_input = True
+
+    def __init__(
+        self,
+        img_size: ImageSize = 224,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str | None = None,
+        depths: Sequence[int] = (2, 2, 8, 2),
+        embed_dims: Sequence[int] | None = None,
+        num_heads: Sequence[int] | None = None,
+        mlp_ratio: float = 3.0,
+        n_win: int | None = None,
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        attention: str | None = None,
+        linear_stages: Sequence[int] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **attention_options: Any,
+    ) -> None:
+        factory = AttentionFactory(attention, attention_options)
+        factory.set_default("use_key_pos", False)
+        depths = stage_depths(depths)
+        count, last = len(depths), len(depths) - 1
+        linear = linear_layout(factory, linear_stages, count)
+        dims = per_stage("embed_dims", embed_dims, (64, 128, 256, 512), count)
+        published = [8 if s == last and s not in linear else max(1, dim // 32) for s, dim in enumerate(dims)]
+        heads = stage_heads(num_heads, dims, published)
+        regions = whole_number("n_win", n_win, 7, minimum=1)
+        routed = [s for s in range(last) if s not in linear]
+        if not routed:
+            refuse_given("no stage routes", n_win=n_win)
+        super().__init__(dims, [4 * 2**s for s in range(count)], img_size, in_chans)
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+
+        def attention_layer(s: int) -> nn.Module:
+            if s in linear:
+                return factory.build(dims[s], heads[s], self.grids()[s], stage=s, lepe=True, **place)
+            if s in routed:
+                return RoutedAttention(dims[s], heads[s], regions, ROUTES[s], **place)
+            return FullAttention(dims[s], heads[s], **place)
+
+        stem = [*_halve(in_chans, dims[0] // 2, **place), nn.GELU(), *_halve(dims[0] // 2, dims[0], **place)]
+        self.stages = Stages()
+        for s, rates in enumerate(drop_path_rates(drop_path_rate, depths)):
+            downsample = nn.Sequential(*(_halve(dims[s - 1], dims[s], **place) if s else stem))
+            blocks = [
+                Block(dims[s], attention_layer(s), mlp_ratio, rate, conv_position=True, **place)
+                for rate in rates
+            ]
+            self.stages.append(Stage(downsample, blocks))
+        self.norm = nn.BatchNorm2d(dims[-1], **place)
+        self._finish(
+            num_classes,
+            global_pool,
+            drop_rate,
+            depths=depths,
+            embed_dims=dims,
+            num_heads=heads,
+            mlp_ratio=mlp_ratio,
+            n_win=regions if routed else None,
+            drop_path_rate=drop_path_rate,
+            linear_stages=linear or None,
+            **factory.options,
+        )
+
+    def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
+        return self.stages.run(images, take, count)
+
+
+default_cfgs = generate_default_cfgs(
+    {
+        f"lisa_biformer_{size}": pretrained_cfg("stages.0.downsample.0", pool_size=(7, 7))
+        for size in ("tiny", "small", "base")
+    }
+)
+
+
+@register_model
+def lisa_biformer_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return build(BiFormer, "lisa_biformer_tiny", pretrained, kwargs, depths=(2, 2, 8, 2))
+
+
+@register_model
+def lisa_biformer_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return build(BiFormer, "lisa_biformer_small", pretrained, kwargs, depths=(4, 4, 18, 4))
+
+
+@register_model
+def lisa_biformer_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return build(
+        BiFormer,
+        "lisa_biformer_base",
+        pretrained,
+        kwargs,
+        depths=(4, 4, 18, 4),
+        embed_dims=(96, 192, 384, 768),
+    )
