@@ -1,0 +1,11 @@
+"""Learn one layer of multi-head linear attention exactly, and certify the result.
+
+After Yau et al., "Learning Linear Attention in Polynomial Time" (arXiv:2410.10101).
+"""
+
+from .certificate import Certificate, Counterexample, certify
+from .errors import InputError
+from .model import MHLA
+from .regressor import MHLARegressor
+
+__all__ = ["MHLA", "Certificate", "Counterexample", "InputError", "MHLARegressor", "certify"]

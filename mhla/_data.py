@@ -1,0 +1,144 @@
+"""Checks on sequences and labels, and their reduction to sufficient statistics in chunks of bounded size."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import InputError
+
+Dataset = np.ndarray | Iterable[ArrayLike]
+Statistics = tuple[np.ndarray, np.ndarray]  # S = Σ z zᵀ (N, d, d) and the last token (N, d)
+
+_CHUNK_ROWS = 1024
+_CHUNK_NUMBERS = 2**22
+
+
+def chunks(count: int, numbers_per_row: int) -> Iterator[slice]:
+    """Slices of `count` rows, each small enough for a work array of `numbers_per_row` columns."""
+    rows = min(_CHUNK_ROWS, max(1, _CHUNK_NUMBERS // max(1, numbers_per_row)))
+    return (slice(start, start + rows) for start in range(0, count, rows))
+
+
+def real_array(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        first = np.size(value[0])
+        for index, row in enumerate(value):
+            if np.size(row) != first:
+                raise InputError(
+                    f"{name}[{index}] has length {np.size(row)}, but {name}[0] has length {first}; "
+                    "give them all the same length"
+                ) from None
+        raise InputError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, but its type is {array.dtype}; convert it to float")
+    return array
+
+
+def require_finite(array: np.ndarray, name: str) -> None:
+    for rows in chunks(len(array), array[:1].size):
+        finite = np.isfinite(array[rows])
+        if not finite.all():
+            position = np.argwhere(~finite)[0]
+            position[0] += rows.start
+            where = ", ".join(map(str, position))
+            raise InputError(f"{name}[{where}] is {array[tuple(position)]}; remove or replace it")
+
+
+def check_sequence(value: ArrayLike, name: str, width: int | None = None) -> np.ndarray:
+    tokens = real_array(value, name)
+    if tokens.size == 0:
+        raise InputError(f"{name} is empty; a sequence needs at least one token of width 1 or more")
+    if tokens.ndim != 2:
+        raise InputError(
+            f"{name} has shape {tokens.shape}, but a sequence is (tokens, width), "
+            "and a dataset is a list of sequences"
+        )
+    if width is not None and tokens.shape[1] != width:
+        raise InputError(f"{name} has width {tokens.shape[1]}, but width {width} is expected")
+    require_finite(tokens, name)
+    return tokens
+
+
+def check_labels(value: ArrayLike, count: int) -> np.ndarray:
+    labels = real_array(value, "y")
+    if labels.ndim not in (1, 2) or 0 in labels.shape[1:]:
+        raise InputError(f"y has shape {labels.shape}; give one label a sequence, as (N,) or (N, outputs)")
+    if len(labels) != count:
+        unmatched = f"X[{len(labels)}] has no label" if len(labels) < count else f"y[{count}] has no sequence"
+        raise InputError(f"X has {count} sequences but y has {len(labels)} labels, so {unmatched}")
+    require_finite(labels, "y")
+    return labels
+
+
+class Sequences:
+    """A checked dataset. It refers to the caller's arrays and copies only one chunk at a time."""
+
+    def __init__(self, X: Dataset, width: int | None = None) -> None:
+        self.items: np.ndarray | list[np.ndarray]
+        if hasattr(X, "shape") and np.asarray(X).dtype != object:
+            self.items = array = _check_array(X, width)
+            self.longest, self.width = array.shape[1:]
+            dtypes = {array.dtype}
+        else:
+            self.items = _check_list(X, width)
+            self.longest, self.width = max(map(len, self.items)), self.items[0].shape[1]
+            dtypes = {tokens.dtype for tokens in self.items}
+        # Half precision counts as single: at its own epsilon, ordinary data would look rank-deficient.
+        coarse = any(dtype.kind == "f" and dtype.itemsize < 8 for dtype in dtypes)
+        self.epsilon = float(np.finfo(np.float32 if coarse else np.float64).eps)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def statistics(self, numbers_per_row: int) -> Iterator[tuple[slice, Statistics]]:
+        """Chunk by chunk, in float64. `numbers_per_row` is the size of what the caller makes of each row."""
+        for rows in chunks(len(self), max(numbers_per_row, self.width * max(self.width, self.longest))):
+            part = self.items[rows]
+            if isinstance(part, np.ndarray):
+                part = part.astype(np.float64, copy=False)
+                yield rows, (np.ascontiguousarray(part.transpose(0, 2, 1)) @ part, part[:, -1])
+            else:
+                part = [tokens.astype(np.float64, copy=False) for tokens in part]
+                yield rows, (np.array([z.T @ z for z in part]), np.array([z[-1] for z in part]))
+
+
+def prefix_statistics(tokens: np.ndarray, numbers_per_row: int) -> Iterator[tuple[slice, Statistics]]:
+    """The statistics of every prefix of one sequence, in time linear in its length."""
+    width = tokens.shape[1]
+    earlier = np.zeros((width, width))
+    for rows in chunks(len(tokens), max(numbers_per_row, width * width)):
+        part = tokens[rows].astype(np.float64, copy=False)
+        moments = earlier + np.cumsum(part[:, :, None] * part[:, None, :], axis=0)
+        earlier = moments[-1]
+        yield rows, (moments, part)
+
+
+def _check_array(X: Any, width: int | None) -> np.ndarray:
+    array = real_array(X, "X")
+    if array.ndim != 3:
+        raise InputError(
+            f"X has shape {array.shape}, but a dataset is (sequences, tokens, width) or a list of sequences; "
+            "for a single sequence pass X[None]"
+        )
+    if 0 in array.shape[1:]:
+        raise InputError(f"X[0] is empty, as X has shape {array.shape}; a sequence needs at least one token")
+    if width is not None and array.shape[2] != width:
+        raise InputError(f"X has width {array.shape[2]}, but width {width} is expected")
+    require_finite(array, "X")
+    return array
+
+
+def _check_list(X: Any, width: int | None) -> list[np.ndarray]:
+    if not np.iterable(X):
+        raise InputError(f"X is {X!r}; pass a (sequences, tokens, width) array or a list of sequences")
+    items = []
+    for index, value in enumerate(X):
+        items.append(check_sequence(value, f"X[{index}]", width))
+        width = items[0].shape[1]
+    if not items:
+        raise InputError("X holds no sequences; pass at least one")
+    return items

@@ -1,0 +1,5 @@
+"""The experiments behind `mhla experiment`. Their Python names are not a public interface.
+
+Each module has `SIZES`, its settings for "quick", "default" and "paper", and four functions:
+`run` yields the result rows of one seed, `count` says how many, `summarise` condenses and `draw` plots them.
+"""
