@@ -1,0 +1,48 @@
+"""`lisa eval`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lisa_models.cli.classifier_options import (
+    AsJson,
+    BatchSize,
+    Device,
+    ImageSize,
+    PrecisionChoice,
+    SavedModel,
+    Workers,
+)
+from lisa_models.training.hardware import Precision, choose_hardware
+
+
+def command(
+    model: SavedModel,
+    data: Annotated[Path, typer.Argument(help="Holds a folder per class, or a val/ that does.")],
+    img_size: ImageSize = None,
+    batch_size: BatchSize = 64,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    precision: PrecisionChoice = Precision.auto,
+    workers: Workers = None,
+) -> None:
+    """Score a saved model on labelled images."""
+    from lisa_models.training.classifier import SavedClassifier
+    from lisa_models.training.progress import Reporter
+
+    hardware = choose_hardware(device, precision, workers)
+    with Reporter() as reporter:
+        scores = SavedClassifier.load(model, hardware, img_size).score(data, batch_size, reporter)
+    if as_json:
+        print(json.dumps(asdict(scores), indent=2))
+        return
+    print(" top-1   images  class")
+    for row in scores.classes:
+        print(f"{row.top1:5.1f}%  {row.images:7,}  {row.name}")
+    print(
+        f"\n{scores.images:,} images: top-1 {scores.top1:.1f}%, top-5 {scores.top5:.1f}%, "
+        f"loss {scores.loss:.3f}"
+    )

@@ -1,0 +1,57 @@
+"""`lisa predict`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lisa_models.cli.classifier_options import (
+    AsJson,
+    BatchSize,
+    Device,
+    ImageSize,
+    PrecisionChoice,
+    SavedModel,
+    Workers,
+)
+from lisa_models.errors import InputError
+from lisa_models.training.hardware import Precision, choose_hardware
+
+
+def command(
+    model: SavedModel,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
+    top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,
+    img_size: ImageSize = None,
+    batch_size: BatchSize = 64,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    precision: PrecisionChoice = Precision.auto,
+    workers: Workers = None,
+) -> None:
+    """Name the likeliest classes of each image."""
+    from lisa_models.training.classifier import SavedClassifier
+    from lisa_models.training.images import gather_images
+    from lisa_models.training.progress import Reporter
+
+    classifier = SavedClassifier.load(model, choose_hardware(device, precision, workers), img_size)
+    paths = gather_images(images)
+    with Reporter() as reporter:
+        results = list(reporter.track(classifier.predict(paths, top_k, batch_size), "Predicting", len(paths)))
+
+    records: list[dict] = []
+    for path, guesses in zip(paths, results, strict=True):
+        if isinstance(guesses, InputError):
+            reporter.say(f"error: {guesses}")
+            records.append({"path": str(path), "error": str(guesses)})
+        elif as_json:
+            classes = [{"class": name, "probability": probability} for name, probability in guesses]
+            records.append({"path": str(path), "predictions": classes})
+        else:
+            listed = ", ".join(f"{name} {probability:.1%}" for name, probability in guesses)
+            print(f"{typer.format_filename(path)}: {listed}")
+    if as_json:
+        print(json.dumps(records, indent=2))
+    if any("error" in record for record in records):
+        raise typer.Exit(1)

@@ -1,0 +1,114 @@
+"""`lisa train`."""
+
+import shlex
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lisa_models.cli.classifier_options import Device, PrecisionChoice, Workers, parse_model_kwargs
+from lisa_models.errors import InputError
+from lisa_models.training.hardware import Precision, join_processes
+from lisa_models.training.recipe import DEFAULT_MODEL, FINE_TUNING_LR, SCRATCH_LR, Augment, Recipe
+
+
+def recipe_option(description: str, default: object, *names: str, **limits: Any) -> Any:
+    """These default to None, so that --resume and --demo can tell which ones were given."""
+    return typer.Option(
+        *names, help=description, show_default=str(default), rich_help_panel="Recipe", **limits
+    )
+
+
+def command(
+    data: Annotated[
+        Path | None,
+        typer.Argument(help="Holds train/ and val/ with a folder per class, or class folders alone."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(help="Where the model and its metrics go.", show_default="a new folder in runs/"),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --output, if any.")] = False,
+    demo: Annotated[bool, typer.Option("--demo", help="Train a small model on packaged images.")] = False,
+    model: Annotated[str | None, recipe_option("A name from lisa list.", DEFAULT_MODEL)] = None,
+    model_kwargs: Annotated[
+        list[str] | None,
+        recipe_option("A model option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"),
+    ] = None,
+    init: Annotated[
+        Path | None, recipe_option("Fine-tune this saved model, or this file of weights for --model.", "none")
+    ] = None,
+    img_size: Annotated[int | None, recipe_option("Input side in pixels.", "the model's", min=1)] = None,
+    epochs: Annotated[int | None, recipe_option("Passes over the images.", Recipe.epochs, min=1)] = None,
+    batch_size: Annotated[
+        int | None, recipe_option("Images per step, over all processes.", Recipe.batch_size, min=1)
+    ] = None,
+    lr: Annotated[
+        float | None, recipe_option("Peak learning rate.", f"{SCRATCH_LR}, or {FINE_TUNING_LR} with --init")
+    ] = None,
+    weight_decay: Annotated[float | None, recipe_option("AdamW's weight decay.", Recipe.weight_decay)] = None,
+    augment: Annotated[
+        Augment | None,
+        recipe_option("light crops and flips; strong also distorts and erases.", Recipe.augment),
+    ] = None,
+    flip: Annotated[
+        bool | None, recipe_option("Whether augmentation mirrors images.", "flip", "--flip/--no-flip")
+    ] = None,
+    val_share: Annotated[
+        float | None, recipe_option("The share held out when there is no val/.", Recipe.val_share)
+    ] = None,
+    seed: Annotated[
+        int | None,
+        recipe_option("Seeds the weights, the batches and the held-out share.", Recipe.seed, min=0),
+    ] = None,
+    device: Device = "auto",
+    precision: PrecisionChoice = Precision.auto,
+    workers: Workers = None,
+) -> None:
+    """Train an image classifier on folders of images."""
+    from lisa_models.training import demo as demo_run
+    from lisa_models.training.progress import Reporter
+    from lisa_models.training.run_folder import RunFolder
+    from lisa_models.training.train import train
+
+    if demo and data:
+        raise InputError(f"--demo brings its own images. Leave out either --demo or {data}.")
+    if not (data or demo or (resume and output)):
+        raise InputError(
+            "name a folder of images, or a run with --resume --output, or try `lisa train --demo`."
+        )
+    given = {
+        "data": data and str(data.resolve()),
+        "model": model,
+        "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
+        "init": init and str(init.resolve()),
+        "img_size": img_size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "augment": augment and augment.value,
+        "flip": flip,
+        "val_share": val_share,
+        "seed": seed,
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+
+    with ExitStack() as stack:
+        hardware = stack.enter_context(join_processes(device, precision, workers))
+        reporter = stack.enter_context(Reporter(quiet=not hardware.is_primary))
+        default_output = Path("runs", data.resolve().name if data else "demo")
+        run = RunFolder(
+            output or hardware.on_primary(lambda: RunFolder.numbered(default_output, resume).path)
+        )
+        hardware.on_primary(lambda: stack.enter_context(run.claim(resume)))
+        last = (demo_run.train_demo if demo else train)(options, run, hardware, reporter)
+    if hardware.is_primary:
+        print(f"Top-1 on held-out images: {last['val_top1']:.1f}%")
+        print(f"The model, metrics.csv and curves.png are in {run.path}")
+        images = "IMAGES"
+        if demo:
+            print(f"A sheet of predictions is in {run.path / demo_run.SHEET_FILE}")
+            images = str(run.path / demo_run.DATA_FOLDER / "val/sneaker/000.png")
+        print("Next:", shlex.join(["lisa", "predict", str(run.path), images]))

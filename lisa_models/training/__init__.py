@@ -1,0 +1,1 @@
+"""What `lisa train`, `lisa eval` and `lisa predict` run. The commands are the public interface."""

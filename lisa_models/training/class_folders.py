@@ -1,0 +1,135 @@
+"""From a folder of class folders to labelled lists of images."""
+
+import hashlib
+import os
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lisa_models.errors import InputError
+from lisa_models.training.images import find_images, in_natural_order, is_hidden, is_image_name
+
+VALIDATION_NAMES = ("val", "valid", "validation")
+LAYOUT = (
+    "Put each class's images in a folder of its own: DATA/CLASS/ or DATA/train/CLASS/ and DATA/val/CLASS/."
+)
+
+Say = Callable[[str], None]
+ImagesByClass = dict[str, list[Path]]
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    paths: list[Path]
+    labels: list[int]
+    class_names: list[str]
+
+    @classmethod
+    def from_classes(cls, images: ImagesByClass, class_names: Sequence[str]) -> "LabelledImages":
+        labelled = [(path, label) for label, name in enumerate(class_names) for path in images.get(name, [])]
+        return cls([path for path, _ in labelled], [label for _, label in labelled], list(class_names))
+
+    def fingerprint(self, root: Path) -> str:
+        """Changes when an image is added, removed or renamed, but not when `root` moves."""
+        names = (os.fsencode(path.relative_to(root).as_posix()) for path in self.paths)
+        return hashlib.sha256(b"\0".join(names)).hexdigest()
+
+
+def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[LabelledImages, LabelledImages]:
+    """The training and validation images. Without a validation folder, a share of each class is held out."""
+    train_folder = _find_split(root, ["train", "training"])
+    val_folder = _find_split(root, VALIDATION_NAMES)
+    if val_folder and not train_folder:
+        raise InputError(f"{root} has {val_folder.name}/ but no class folders in train/. {LAYOUT}")
+    train = _read_classes(train_folder or root, say)
+    if len(train) < 2:
+        raise InputError(
+            f"{train_folder or root} holds one class, {_listed(train)}, and training needs two. {LAYOUT}"
+        )
+    if val_folder:
+        val = _read_classes(val_folder, say)
+        differences = [
+            f"only {folder} has {_listed(extra)}"
+            for folder, extra in ((train_folder, train.keys() - val), (val_folder, val.keys() - train))
+            if extra
+        ]
+        if differences:
+            raise InputError(f"the classes differ: {'; '.join(differences)}. Give both the same classes.")
+    else:
+        train, val = _hold_out(train, val_share, seed)
+        held_out = sum(map(len, val.values()))
+        if not held_out:
+            raise InputError(f"{root} has one image per class, so none can be held out. Add images.")
+        say(
+            f"There are no class folders in val/, so {held_out:,} images are held out "
+            f"({val_share:.0%} of each class, seed {seed})."
+        )
+    return LabelledImages.from_classes(train, list(train)), LabelledImages.from_classes(val, list(train))
+
+
+def read_evaluation_set(
+    root: Path, class_names: Sequence[str] | None, num_classes: int, say: Say
+) -> LabelledImages:
+    """The images of `root/val`, or else of `root`, labelled in the order of a model's classes."""
+    folder = _find_split(root, VALIDATION_NAMES) or root
+    if folder == root and _find_split(root, ["train", "training", "test"]):
+        raise InputError(f"{root} has no val/ folder. Name the split to score, such as {root / 'test'}.")
+    images = _read_classes(folder, say)
+    if not class_names:
+        if len(images) != num_classes:
+            raise InputError(
+                f"the model has {num_classes} unnamed classes and {folder} has {len(images)}. "
+                "Give it one folder per class; they are numbered in sorted order."
+            )
+        class_names = list(images)
+    if unknown := images.keys() - class_names:
+        raise InputError(
+            f"{folder} has classes that the model lacks: {_listed(unknown)}. "
+            f"Name the folders after the model's classes: {_listed(class_names)}."
+        )
+    return LabelledImages.from_classes(images, class_names)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. {LAYOUT}")
+    return in_natural_order(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+
+
+def _find_split(root: Path, names: Sequence[str]) -> Path | None:
+    """A split holds class folders, which tells it from a class of railway pictures called `train`."""
+    for folder in _subfolders(root):
+        if folder.name.lower() in names and any(map(find_images, _subfolders(folder))):
+            return folder
+    return None
+
+
+def _read_classes(folder: Path, say: Say) -> ImagesByClass:
+    found = {subfolder.name: find_images(subfolder) for subfolder in _subfolders(folder)}
+    classes = {name: paths for name, paths in found.items() if paths}
+    names = {name.lower() for name in classes}
+    if not classes or ("train" in names and names <= {"train", "test", *VALIDATION_NAMES}):
+        raise InputError(f"{folder} holds no class folders with images. {LAYOUT}")
+    if empty := found.keys() - classes:
+        say(f"Skipping folders without images in {folder}: {_listed(empty)}.")
+    if loose := [path.name for path in folder.iterdir() if is_image_name(path.name) and path.is_file()]:
+        say(f"Skipping images outside any class folder in {folder}: {_listed(loose)}.")
+    return classes
+
+
+def _hold_out(images: ImagesByClass, share: float, seed: int) -> tuple[ImagesByClass, ImagesByClass]:
+    generator = random.Random(seed)
+    kept, held_out = {}, {}
+    for name, paths in images.items():
+        count = min(max(1, round(share * len(paths))), len(paths) - 1)
+        chosen = set(generator.sample(paths, count))
+        kept[name] = [path for path in paths if path not in chosen]
+        held_out[name] = [path for path in paths if path in chosen]
+    return kept, held_out
+
+
+def _listed(names: Iterable[str], limit: int = 10) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(map(repr, ordered[:limit])) + rest

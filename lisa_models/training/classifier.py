@@ -1,0 +1,150 @@
+"""Building the model that a recipe asks for, and opening a saved one."""
+
+import difflib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data import resolve_data_config
+
+from lisa_models.errors import InputError
+from lisa_models.layers.lisa import LiSAAttention
+from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.folder import load_model_folder, read_model_config
+from lisa_models.ops.backends import explain_choice
+from lisa_models.training.class_folders import Say, read_evaluation_set
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.inference import Scores, evaluate, predict, require_finite
+from lisa_models.training.loading import Preprocessing, evaluation_dataset
+from lisa_models.training.progress import Reporter
+from lisa_models.training.recipe import Augment, Recipe
+
+DECIDED_ELSEWHERE = {
+    "num_classes": "the class folders decide it",
+    "img_size": "use --img-size",
+    "device": "use --device",
+    "dtype": "use --precision",
+    "pretrained": "use --init",
+    "checkpoint_path": "use --init",
+    "features_only": "training needs a classifier",
+}
+_SILENT = logging.Logger("silent", logging.CRITICAL)
+
+Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
+
+
+def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tuple[Any, Preprocessing]:
+    """A fresh model, or `recipe.init` fitted to these classes and this size, and its preprocessing."""
+    if clashes := sorted(recipe.model_kwargs.keys() & DECIDED_ELSEWHERE):
+        raise InputError(f"{clashes[0]} cannot be a model option here: {DECIDED_ELSEWHERE[clashes[0]]}.")
+    saved = read_model_config(recipe.init) if recipe.init and Path(recipe.init).is_dir() else {}
+    name = recipe.model or saved.get("architecture")
+    if name is None:
+        raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
+    # Another attention has other options, so the saved ones would not apply to it.
+    inherits = name == saved.get("architecture") and "attention" not in recipe.model_kwargs
+    options = (saved.get("model_args", {}) if inherits else {}) | recipe.model_kwargs
+    options |= {"num_classes": len(class_names)} | ({"img_size": recipe.img_size} if recipe.img_size else {})
+    torch.manual_seed(recipe.seed)
+    model = create_model(name, options)
+    if recipe.init:
+        say(str(load_weights(model, recipe.init, logger=_SILENT)))
+        if saved.get("label_names") != list(class_names):  # a head of the right size may be for other classes
+            model.reset_classifier(len(class_names))
+            say(f"The head starts afresh, for the {len(class_names)} classes here.")
+    preprocessing = _preprocessing(model, saved.get("pretrained_cfg") or model.pretrained_cfg)
+    if recipe.augment == Augment.none:
+        preprocessing["crop_pct"] = 1.0  # the margin only makes up for the zoom of random crops
+    return model, preprocessing
+
+
+def describe_classifier(model: Any, hardware: Hardware) -> str:
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    layer = next((module for module in model.modules() if isinstance(module, LiSAAttention)), None)
+    backend, reason = explain_choice(hardware.device)
+    if layer is None:
+        backend, reason = "plain PyTorch", "only attention=lisa has kernels"
+    elif layer.options["truncation"] == "inf" and backend in ("native", "triton"):
+        backend, reason = "portable", f"{backend} has no infinite walk"
+    return (
+        f"Model: {model.pretrained_cfg['architecture']} at {model.img_size[0]}x{model.img_size[1]}, "
+        f"{parameters:,} parameters\nDevice: {hardware.describe()}\nBackend: {backend} ({reason})"
+    )
+
+
+@torch.no_grad()
+def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware) -> None:
+    """Move the model and try one image, so that what cannot work fails before any real work is done."""
+    model.to(hardware.device).eval()
+    try:
+        with hardware.autocast():
+            logits = model(torch.zeros(1, *preprocessing["input_size"], device=hardware.device))
+    except RuntimeError as error:
+        raise InputError(f"the model cannot run on {hardware.device}: {error}") from None
+    if logits.shape != (1, model.num_classes):
+        raise InputError(
+            "the model gives features, not one score per class. It needs a head and a global_pool."
+        )
+
+
+@dataclass(frozen=True)
+class SavedClassifier:
+    model: Any
+    preprocessing: Preprocessing
+    class_names: list[str] | None
+    hardware: Hardware
+
+    @classmethod
+    def load(cls, folder: Path, hardware: Hardware, img_size: int | None = None) -> "SavedClassifier":
+        _require_ours(read_model_config(folder)["architecture"])
+        model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
+        preprocessing = _preprocessing(model, model.pretrained_cfg)
+        place_on_device(model, preprocessing, hardware)
+        return cls(model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
+
+    def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
+        images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
+        dataset = evaluation_dataset(images, self.preprocessing)
+        scores = evaluate(self.model, dataset, batch_size, self.hardware, reporter)
+        require_finite(torch.tensor(scores.loss))
+        return scores
+
+    def predict(self, paths: Sequence[Path], top_k: int, batch_size: int) -> Iterator[Guesses | InputError]:
+        """For each file in turn, its likeliest classes or the reason that it cannot be read."""
+        names = self.class_names or [str(index) for index in range(self.model.num_classes)]
+        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
+            if isinstance(result, InputError):
+                yield result
+            else:
+                probabilities, indices = (part.tolist() for part in result.topk(min(top_k, len(names))))
+                yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
+
+
+def _require_ours(name: str) -> None:
+    known = timm.list_models("lisa_*")
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows them all.")
+
+
+def create_model(name: str, options: dict[str, Any]) -> Any:
+    _require_ours(name)
+    try:
+        return timm.create_model(name, **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+
+
+def _preprocessing(model: Any, pretrained_cfg: dict[str, Any]) -> Preprocessing:
+    config = resolve_data_config(pretrained_cfg=pretrained_cfg)
+    config["input_size"] = (model.in_chans, *model.img_size)
+    channels = config["input_size"][0]
+    for statistic in ("mean", "std"):
+        if len(values := config[statistic]) != channels:
+            config[statistic] = (sum(values) / len(values),) * channels
+    return config

@@ -1,0 +1,82 @@
+"""`lisa train --demo`: a small LiSA model on the Fashion-MNIST sample in `demo_data`."""
+
+import random
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lisa_models.errors import InputError
+from lisa_models.training.classifier import SavedClassifier
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.images import find_images, read_image
+from lisa_models.training.plots import plot_predictions
+from lisa_models.training.progress import Reporter
+from lisa_models.training.run_folder import RunFolder, atomic_write
+from lisa_models.training.train import train
+
+CREDIT = "Demo: a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf; Zalando SE, MIT licence)"
+DATA_FOLDER = "fashion-mnist"
+SHEET_FILE = "predictions.png"
+SHEET_IMAGES = 40
+DEMO_OPTIONS: dict[str, Any] = {
+    "model": "lisa_vit_tiny",
+    "model_kwargs": {"patch_size": 4, "embed_dim": 64, "depth": 4, "num_heads": 2, "global_pool": "avg"},
+    "img_size": 28,
+    "epochs": 10,
+    "batch_size": 32,
+    "lr": 2e-3,
+    "augment": "none",
+}
+
+
+def train_demo(
+    options: dict[str, Any], run: RunFolder, hardware: Hardware, reporter: Reporter
+) -> dict[str, float]:
+    """`train` on the sample, then draw a sheet of predictions."""
+    reporter.say(CREDIT)
+    data = run.path.resolve() / DATA_FOLDER
+    hardware.on_primary(lambda: unpack_sample(data))
+    resumes = hardware.on_primary(run.holds_run)  # then the run has its own recipe
+    last = train(
+        (options if resumes else demo_options(options)) | {"data": str(data)}, run, hardware, reporter
+    )
+    if hardware.is_primary:
+        draw_sheet(run.path, hardware)
+    return last
+
+
+def demo_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The demo's recipe, under the options that the user gave. Another model keeps its own layout."""
+    options = dict(DEMO_OPTIONS)
+    if "model" in given or "init" in given:
+        del options["model"], options["model_kwargs"]
+        return options | given
+    return options | given | {"model_kwargs": options["model_kwargs"] | given.get("model_kwargs", {})}
+
+
+def unpack_sample(folder: Path) -> None:
+    """Write the sample as class folders: the demo then runs like any dataset, and shows the layout."""
+    with (files(__package__) / "demo_data/fashion-mnist.npz").open("rb") as packed, np.load(packed) as sample:
+        for split in ("train", "val"):
+            for name, images in zip(sample["class_names"], sample[split], strict=True):
+                (folder / split / name).mkdir(parents=True, exist_ok=True)
+                for number, pixels in enumerate(images):
+                    path = folder / split / name / f"{number:03}.png"
+                    if not path.exists():
+                        with atomic_write(path, durable=False) as file:
+                            Image.fromarray(pixels).save(file, "PNG")
+
+
+def draw_sheet(run: Path, hardware: Hardware) -> None:
+    """Predictions of the saved model for a seeded choice of held-out images."""
+    paths = random.Random(0).sample(find_images(run / DATA_FOLDER / "val"), SHEET_IMAGES)
+    guesses = []
+    for result in SavedClassifier.load(run, hardware).predict(paths, top_k=1, batch_size=SHEET_IMAGES):
+        if isinstance(result, InputError):
+            raise result
+        guesses += result
+    truths = [path.parent.name for path in paths]
+    plot_predictions([read_image(path) for path in paths], guesses, truths, run / SHEET_FILE)

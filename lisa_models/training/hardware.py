@@ -1,0 +1,117 @@
+"""Where a command runs: the device, the precision and, under torchrun, the other processes."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lisa_models.errors import InputError
+
+Result = TypeVar("Result")
+
+
+class Precision(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+    workers: int
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def is_primary(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self) -> torch.autocast:
+        dtype = torch.float16 if self.precision == Precision.fp16 else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, enabled=self.precision != Precision.fp32)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over all processes."""
+        if self.world_size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_primary(self, action: Callable[[], Result]) -> Result:
+        """Run `action` in the first process only, and give every process its result or its refusal."""
+        if self.world_size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.is_primary:
+            try:
+                outcome[0] = action()
+            except (InputError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            place = torch.cuda.get_device_name(self.device)
+        else:
+            threads = torch.get_num_threads()
+            place = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
+        processes = f", in each of {self.world_size} processes" if self.world_size > 1 else ""
+        return f"{place}, {self.precision}{processes}"
+
+
+def choose_hardware(
+    device: str = "auto", precision: Precision = Precision.auto, workers: int | None = None
+) -> Hardware:
+    """One process. `auto` means a GPU and mixed precision where there is one."""
+    chosen = _parse_device(device)
+    on_gpu = chosen.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(chosen)
+    if precision == Precision.auto and on_gpu:
+        precision = (
+            Precision.bf16 if torch.cuda.is_bf16_supported(including_emulation=False) else Precision.fp16
+        )
+    elif precision == Precision.auto:
+        precision = Precision.fp32
+    if workers is None:  # on a CPU they would only take cores from the model
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
+    return Hardware(chosen, precision, workers)
+
+
+@contextmanager
+def join_processes(device: str, precision: Precision, workers: int | None) -> Iterator[Hardware]:
+    """`choose_hardware`, joined with the other processes if torchrun started this one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield choose_hardware(device, precision, workers)
+        return
+    on_gpu = _parse_device(device).type == "cuda"
+    own = choose_hardware(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else device, precision, workers)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    try:
+        yield Hardware(own.device, own.precision, own.workers, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
+
+
+def _parse_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    full_name = "cuda:0" if name == "cuda" else name
+    if full_name not in ("cpu", *gpus):
+        raise InputError(
+            f"there is no device {name!r} here. Give --device one of: {', '.join(['cpu', *gpus])}."
+        )
+    return torch.device(full_name)

@@ -1,0 +1,172 @@
+"""From image files to batches. A batch depends only on the seed and its step, so runs resume anywhere."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import create_transform
+from torch.utils.data import DataLoader, Dataset, default_collate
+from torchvision.transforms import Compose, Grayscale
+
+from lisa_models.errors import InputError
+from lisa_models.training.class_folders import LabelledImages
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.images import read_image
+from lisa_models.training.progress import Reporter
+from lisa_models.training.recipe import Augment
+
+CACHE_BYTES = 2**30
+AUGMENTATIONS: dict[str, dict[str, Any]] = {
+    Augment.light: {"scale": (0.5, 1.0)},
+    Augment.strong: {"scale": (0.25, 1.0), "auto_augment": "rand-m7-mstd0.5-inc1", "re_prob": 0.25},
+}
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
+Preprocessing = dict[
+    str, Any
+]  # timm's data config: input_size, mean, std, crop_pct, crop_mode, interpolation
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+class ImageDataset(Dataset):
+    """`decode` gives the same image every time, so its results can be kept; `finish` may be random."""
+
+    def __init__(
+        self,
+        images: LabelledImages,
+        decode: Callable[[Path], Image.Image],
+        finish: Callable[[Image.Image], torch.Tensor],
+    ) -> None:
+        self.images, self.decode, self.finish = images, decode, finish
+        self.cache: dict[int, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.images.paths)
+
+    def __getitem__(self, draw: Draw) -> tuple[torch.Tensor, int] | InputError:
+        index, seed = draw
+        pixels = self.cache[index] if index in self.cache else self._pixels(index)
+        if isinstance(pixels, InputError):
+            return pixels  # raised in a worker, it would come back wrapped in a traceback
+        if seed is not None:  # timm's transforms draw from all three
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+        return self.finish(Image.fromarray(pixels)), self.images.labels[index]
+
+    def preload(self, reporter: Reporter, check_all: bool) -> list[InputError]:
+        """Keep as many decoded images as fit in `CACHE_BYTES`, and return the failures."""
+        failures, used = [], 0
+        for index, pixels in enumerate(reporter.track(self._decode_all(), "Reading images", len(self))):
+            if isinstance(pixels, InputError):
+                failures.append(pixels)
+            elif (used := used + pixels.nbytes) <= CACHE_BYTES:
+                self.cache[index] = pixels
+            elif not check_all:
+                break
+        return failures
+
+    def _decode_all(self) -> Iterator[np.ndarray | InputError]:
+        chunk = 256  # bounds the memory in flight, and the wait after Ctrl-C
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(self), chunk):
+                yield from pool.map(self._pixels, range(start, min(start + chunk, len(self))))
+
+    def _pixels(self, index: int) -> np.ndarray | InputError:
+        try:
+            return np.asarray(self.decode(self.images.paths[index]))
+        except InputError as error:
+            return error
+
+
+def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
+    """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
+    *resize_and_crop, to_tensor, normalise = create_transform(**preprocessing).transforms
+    finish = [*_channel_steps(preprocessing), to_tensor, normalise]
+    return ImageDataset(images, Compose([read_image, *resize_and_crop]), Compose(finish))
+
+
+def training_dataset(
+    images: LabelledImages, preprocessing: Preprocessing, augment: str, flip: bool
+) -> ImageDataset:
+    if augment == Augment.none:
+        return evaluation_dataset(images, preprocessing)
+    settings = AUGMENTATIONS[augment]
+    crop, distort, normalise = create_transform(
+        **preprocessing, **settings, is_training=True, hflip=0.5 * flip, color_jitter=None, separate=True
+    )
+    # The smallest crop of a square image of this side still fills the input.
+    short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
+    finish = [crop, distort, *_channel_steps(preprocessing), normalise]
+    return ImageDataset(images, partial(read_image, short_side=short_side), Compose(finish))
+
+
+class ShuffledBatches:
+    """A whole run's batches. Processes split each one, and an epoch leaves out its incomplete last batch."""
+
+    def __init__(self, num_images: int, batch_size: int, epochs: int, seed: int) -> None:
+        self.num_images, self.seed = num_images, seed
+        self.batch_size = min(batch_size, num_images)
+        self.steps_per_epoch = num_images // self.batch_size
+        self.total_steps = epochs * self.steps_per_epoch
+
+    def draws(self, first_step: int, hardware: Hardware) -> Iterator[Sequence[Draw]]:
+        for step in range(first_step, self.total_steps):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if position == 0 or step == first_step:
+                generator = np.random.default_rng([self.seed, epoch])
+                order = generator.permutation(self.num_images)
+                seeds = generator.integers(2**32, size=self.num_images)
+            start = position * self.batch_size
+            share = slice(start + hardware.rank, start + self.batch_size, hardware.world_size)
+            yield list(zip(order[share].tolist(), seeds[share].tolist(), strict=True))
+
+
+def ordered_draws(num_images: int, batch_size: int, hardware: Hardware) -> list[Sequence[Draw]]:
+    """This process's share of one pass. No image is repeated to even out the shares."""
+    draws = [(index, None) for index in range(hardware.rank, num_images, hardware.world_size)]
+    return [draws[start : start + batch_size] for start in range(0, len(draws), batch_size)]
+
+
+def load_batches(
+    dataset: ImageDataset, draws: Iterable[Sequence[Draw]], hardware: Hardware
+) -> Iterator[Batch]:
+    for batch in make_loader(dataset, draws, hardware, _collate):
+        if isinstance(batch, InputError):
+            raise batch
+        images, labels = (tensor.to(hardware.device, non_blocking=True) for tensor in batch)
+        yield images, labels
+
+
+def make_loader(
+    dataset: ImageDataset, draws: Iterable[Any], hardware: Hardware, collate: Callable[[list], Any]
+) -> DataLoader:
+    return DataLoader(
+        dataset,
+        batch_sampler=draws,
+        collate_fn=collate,
+        num_workers=hardware.workers,
+        pin_memory=hardware.device.type == "cuda",
+    )
+
+
+def _collate(samples: list) -> Any:
+    failure = next((sample for sample in samples if isinstance(sample, InputError)), None)
+    return failure or default_collate(samples)
+
+
+def _channel_steps(preprocessing: Preprocessing) -> list[Grayscale]:
+    channels = preprocessing["input_size"][0]
+    if channels not in (1, 3):
+        raise InputError(f"the model takes {channels} channels, and image files give 3 (RGB) or 1 (grey).")
+    return [Grayscale()] if channels == 1 else []

@@ -1,0 +1,174 @@
+"""The optimisation loop, and the state that lets it go on after a kill."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
+from timm.utils import distribute_bn
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lisa_models.errors import InputError
+from lisa_models.training.hardware import Hardware, Precision
+from lisa_models.training.inference import evaluate
+from lisa_models.training.loading import ImageDataset, ShuffledBatches, derive_seed, load_batches
+from lisa_models.training.progress import Reporter, format_duration
+from lisa_models.training.recipe import LABEL_SMOOTHING, MAX_GRADIENT_NORM, WARMUP_SHARE, Recipe
+
+CHECKPOINT_SECONDS = 300.0  # within a long epoch
+
+
+@dataclass
+class Position:
+    """How far a run has come. `history` has one row of metrics per finished epoch."""
+
+    step: int = 0
+    seconds: float = 0.0
+    epoch_loss_sum: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+class Trainer:
+    """AdamW under a warm-up and a cosine. Random draws are seeded from the step, so no generator is saved."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_set: ImageDataset,
+        val_set: ImageDataset,
+        recipe: Recipe,
+        hardware: Hardware,
+        reporter: Reporter,
+    ) -> None:
+        self.model = model
+        self.train_set, self.val_set = train_set, val_set
+        self.recipe, self.hardware, self.reporter = recipe, hardware, reporter
+        self.batches = ShuffledBatches(len(train_set), recipe.batch_size, recipe.epochs, recipe.seed)
+        if self.batches.batch_size < hardware.world_size:
+            raise InputError(
+                f"{hardware.world_size} processes cannot share a batch of {self.batches.batch_size}. "
+                "Raise --batch-size, or start fewer processes."
+            )
+        self.optimizer = create_optimizer_v2(
+            model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
+        )
+        warmup_steps = int(WARMUP_SHARE * self.batches.total_steps)
+        self.schedule = CosineLRScheduler(
+            self.optimizer,
+            t_initial=max(2, self.batches.total_steps - warmup_steps),
+            warmup_t=warmup_steps,
+            warmup_lr_init=recipe.lr / (warmup_steps + 1),
+            warmup_prefix=True,
+            t_in_epochs=False,
+        )
+        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == Precision.fp16)
+        self.position = Position()
+
+    @property
+    def finished(self) -> bool:
+        return self.position.step == self.batches.total_steps
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.position.step % self.batches.steps_per_epoch == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "position": asdict(self.position),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # empty unless the run was in fp16
+            self.scaler.load_state_dict(state["scaler"])
+        self.position = Position(**state["position"])
+
+    def fit(self, save: Callable[[], None]) -> None:
+        """Train to the last step. The first process calls `save` after each epoch, and within a long one."""
+        position, batches = self.position, self.batches
+        parallel = DistributedDataParallel(self.model) if self.hardware.world_size > 1 else self.model
+        loader = load_batches(self.train_set, batches.draws(position.step, self.hardware), self.hardware)
+        last_save = time.monotonic()
+        origin = last_save - position.seconds
+        parallel.train()
+        for images, labels in self.reporter.track(loader, "Training", batches.total_steps, position.step):
+            position.epoch_loss_sum += self._step(parallel, images, labels)
+            position.step += 1
+            if self.between_epochs:
+                self._end_epoch(origin)
+                parallel.train()
+            due = self.between_epochs or time.monotonic() - last_save > CHECKPOINT_SECONDS
+            if due and self.hardware.is_primary:  # clocks differ, so saving must involve no other process
+                position.seconds = time.monotonic() - origin
+                save()
+                last_save = time.monotonic()
+
+    def _step(self, parallel: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
+        hardware = self.hardware
+        torch.manual_seed(derive_seed(self.recipe.seed, self.position.step, hardware.rank))
+        self.schedule.step_update(self.position.step)
+        with hardware.autocast():
+            logits = parallel(images).float()
+        total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=LABEL_SMOOTHING)
+        share = total / self.batches.batch_size
+        # DDP averages the gradients of the processes, whose shares of the batch may differ in size.
+        self.scaler.scale(share * hardware.world_size).backward()
+        self.scaler.unscale_(self.optimizer)
+        gradient_norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        loss = hardware.sum(share.detach()).item()
+        if not math.isfinite(loss):
+            self._stop("loss")
+        if not self.scaler.is_enabled() and not gradient_norm.isfinite():  # fp16's scaler skips such a step
+            self._stop("gradient")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return loss
+
+    def _end_epoch(self, origin: float) -> None:
+        position, hardware = self.position, self.hardware
+        if hardware.world_size > 1:
+            distribute_bn(self.model, hardware.world_size)  # score the statistics that get saved
+        batch_size = self.recipe.batch_size // hardware.world_size
+        scores = evaluate(self.model, self.val_set, batch_size, hardware, self.reporter)
+        if not math.isfinite(scores.loss):
+            self._stop("validation loss")
+        epoch, seconds = len(position.history) + 1, time.monotonic() - origin
+        train_loss = position.epoch_loss_sum / self.batches.steps_per_epoch
+        position.epoch_loss_sum = 0.0
+        position.history.append(
+            {
+                "epoch": epoch,
+                "lr": self.optimizer.param_groups[0]["lr"],
+                "train_loss": train_loss,
+                "val_loss": scores.loss,
+                "val_top1": scores.top1,
+                "val_top5": scores.top5,
+                "seconds": seconds,
+            }
+        )
+        epochs = self.recipe.epochs
+        self.reporter.say(
+            f"epoch {epoch:{len(str(epochs))}}/{epochs}  train loss {train_loss:.3f}  "
+            f"val loss {scores.loss:.3f}  top-1 {scores.top1:5.1f}%  "
+            f"{format_duration(seconds / epoch * (epochs - epoch))} left"
+        )
+
+    def _stop(self, quantity: str) -> NoReturn:
+        epochs_done = len(self.position.history)
+        kept = f"The output folder keeps the model of epoch {epochs_done}. " if epochs_done else ""
+        precision = "" if self.hardware.precision == Precision.fp32 else ", or resume with --precision fp32"
+        raise InputError(
+            f"the {quantity} stopped being finite in epoch {epochs_done + 1}. {kept}"
+            f"Start a new run with a lower --lr{precision}."
+        )

@@ -1,0 +1,75 @@
+"""Everything that decides what a run learns. The defaults suit a few thousand images."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from lisa_models.errors import InputError
+
+DEFAULT_MODEL = "lisa_pvt_tiny"
+SCRATCH_LR = 5e-4
+FINE_TUNING_LR = 2e-4
+WARMUP_SHARE = 0.1
+LABEL_SMOOTHING = 0.1
+MAX_GRADIENT_NORM = 1.0
+
+
+class Augment(StrEnum):
+    none = "none"
+    light = "light"
+    strong = "strong"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields are `lisa train`'s options. `None` leaves a choice to the model or to `init`."""
+
+    data: str
+    model: str | None = None
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    init: str | None = None
+    img_size: int | None = None
+    epochs: int = 30
+    batch_size: int = 64
+    lr: float = SCRATCH_LR
+    weight_decay: float = 0.05
+    augment: str = Augment.light.value
+    flip: bool = True
+    val_share: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        # Comparisons are written so that NaN fails them.
+        for name, valid, expected in (
+            ("lr", 0 < self.lr < math.inf, "a positive number"),
+            ("weight_decay", 0 <= self.weight_decay < math.inf, "zero or a positive number"),
+            ("val_share", 0 < self.val_share < 1, "a number between 0 and 1"),
+        ):
+            if not valid:
+                raise InputError(f"{_option(name)} is {getattr(self, name)}; give {expected}.")
+
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> "Recipe":
+        defaults: dict[str, Any] = {"lr": FINE_TUNING_LR} if "init" in options else {"model": DEFAULT_MODEL}
+        return cls(**defaults | options)
+
+    def resumed_with(self, options: dict[str, Any]) -> "Recipe":
+        """Options may be repeated or left out, and folders may have moved. Nothing else may change."""
+        saved = asdict(self)
+        movable = {"data", "init"} if self.init else {"data"}
+        changes = [
+            f"{_option(name)} was {'not given' if saved[name] is None else saved[name]} and is now {value}"
+            for name, value in options.items()
+            if name not in movable and value != saved[name]
+        ]
+        if changes:
+            raise InputError(
+                f"cannot resume with other settings: {'; '.join(changes)}. "
+                "Leave them as they were, or start a new run in another --output."
+            )
+        return Recipe(**saved | options)
+
+
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")

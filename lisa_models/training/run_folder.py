@@ -1,0 +1,138 @@
+"""A run's output folder: one owner at a time, and files that survive a kill at any moment."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from lisa_models.errors import InputError
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "run.json"
+CHECKPOINT_FILE = "checkpoint.pt"
+METRICS_FILE = "metrics.csv"
+CURVES_FILE = "curves.png"
+RESULT_FILES = ("config.json", "model.safetensors", METRICS_FILE, CURVES_FILE)
+# The loader workers of a killed run inherit its lock, and take up to 5 s to notice and exit.
+LOCK_WAIT_SECONDS = 8.0
+
+
+@contextmanager
+def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """`path` keeps its old content until the new is complete; if `durable`, even through a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RunFolder:
+    """Settings are written first, then each checkpoint, then the results that derive from it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def numbered(cls, base: Path, resume: bool) -> "RunFolder":
+        """The first of `base`, `base-2`, `base-3`… that holds no run; to resume, the one before it."""
+        latest = candidate = cls(base)
+        for number in itertools.count(2):
+            if not candidate.holds_run():
+                break
+            latest, candidate = candidate, cls(base.with_name(f"{base.name}-{number}"))
+        return latest if resume else candidate
+
+    def holds_run(self) -> bool:
+        return self._holds(SETTINGS_FILE, CHECKPOINT_FILE, *RESULT_FILES)
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Keep other processes out, and refuse a folder in which going on would overwrite something."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --output a folder.")
+        self._refuse_overwriting(resume)
+        created = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=LOCK_WAIT_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"another process is writing to {self.path}. Stop it, or choose another --output."
+            ) from None
+        try:
+            self._refuse_overwriting(resume)  # a run may have come and gone while we waited
+            if (
+                not resume and self.load_settings() is not None
+            ):  # of a run that ended before it saved anything
+                (self.path / SETTINGS_FILE).unlink()
+            yield
+        finally:
+            lock.release()
+            if created and not self.holds_run():
+                (self.path / ".lock").unlink(missing_ok=True)
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def save_settings(self, settings: dict[str, Any]) -> None:
+        with atomic_write(self.path / SETTINGS_FILE) as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2).encode() + b"\n")
+
+    def load_settings(self) -> dict[str, Any] | None:
+        return self._load(SETTINGS_FILE, lambda path: json.loads(path.read_bytes()))
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        with atomic_write(self.path / CHECKPOINT_FILE) as file:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        return self._load(CHECKPOINT_FILE, lambda path: torch.load(path, "cpu", weights_only=True))
+
+    def _holds(self, *names: str) -> bool:
+        return any((self.path / name).exists() for name in names)
+
+    def _refuse_overwriting(self, resume: bool) -> None:
+        if not self._holds(CHECKPOINT_FILE, *RESULT_FILES):
+            return
+        if not self._holds(SETTINGS_FILE) or (
+            self._holds(*RESULT_FILES) and not self._holds(CHECKPOINT_FILE)
+        ):
+            raise InputError(
+                f"{self.path} holds another run or model, without the {SETTINGS_FILE} and {CHECKPOINT_FILE} "
+                "that resuming needs. Choose another --output."
+            )
+        if not resume:
+            raise InputError(
+                f"{self.path} holds another run. Add --resume to go on with it, or choose another --output."
+            )
+
+    def _load(self, name: str, parse: Callable[[Path], Any]) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            content = parse(path)
+            version = content.pop("format_version")
+        except Exception as error:  # torch.load raises many types on a damaged file
+            raise InputError(
+                f"{path} is damaged or is not from lisa ({type(error).__name__}). "
+                "Restore it, or start again in another --output."
+            ) from None
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade lisa-models."
+            )
+        return content

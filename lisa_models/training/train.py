@@ -1,0 +1,127 @@
+"""One training run, from a folder of images to a saved model."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lisa_models.errors import InputError
+from lisa_models.models.folder import save_model_folder
+from lisa_models.training.class_folders import read_splits
+from lisa_models.training.classifier import (
+    build_classifier,
+    create_model,
+    describe_classifier,
+    place_on_device,
+)
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.loading import ImageDataset, evaluation_dataset, training_dataset
+from lisa_models.training.loop import Trainer
+from lisa_models.training.plots import plot_curves
+from lisa_models.training.progress import Reporter, format_duration
+from lisa_models.training.recipe import Recipe
+from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, atomic_write
+
+MAX_FAILURES_LISTED = 20
+
+
+def train(
+    options: dict[str, Any], run: RunFolder, hardware: Hardware, reporter: Reporter
+) -> dict[str, float]:
+    """Train with the `Recipe` fields in `options`, or go on with the run in `run`. Returns the last metrics.
+
+    The caller has claimed `run`. Only the first process touches it, so machines need not share it.
+    """
+    saved, checkpoint = hardware.on_primary(lambda: (run.load_settings(), run.load_checkpoint()))
+    if not saved and "data" not in options:
+        raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
+    recipe = Recipe(**saved["recipe"]).resumed_with(options) if saved else Recipe.from_options(options)
+    root = Path(recipe.data)
+    train_images, val_images = read_splits(root, recipe.val_share, recipe.seed, reporter.say)
+    fingerprints = {"train": train_images.fingerprint(root), "val": val_images.fingerprint(root)}
+    if saved and checkpoint and saved["images"] != fingerprints:
+        raise InputError(
+            f"the images in {root} are not those that {run.path} began with. Restore them, "
+            f"or carry the model into a new run with --init {run.path} and another --output."
+        )
+
+    class_names = train_images.class_names
+    if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
+        model, preprocessing = create_model(**saved["model"]), saved["preprocessing"]
+    else:
+        model, preprocessing = build_classifier(recipe, class_names, reporter.say)
+    place_on_device(model, preprocessing, hardware)
+    train_set = training_dataset(train_images, preprocessing, recipe.augment, recipe.flip)
+    val_set = evaluation_dataset(val_images, preprocessing)
+    trainer = Trainer(model, train_set, val_set, recipe, hardware, reporter)
+    reporter.say(
+        f"Data: {len(class_names)} classes, {len(train_set):,} training and {len(val_set):,} held-out images"
+    )
+    reporter.say(describe_classifier(model, hardware))
+
+    def publish() -> None:
+        if history := trainer.position.history:
+            save_model_folder(model, run.path, class_names=class_names, preprocessing=preprocessing)
+            _write_metrics(history, run.path / METRICS_FILE)
+            plot_curves(
+                history, f"{model.pretrained_cfg['architecture']} on {root.name}", run.path / CURVES_FILE
+            )
+
+    def save() -> None:
+        run.save_checkpoint(trainer.state_dict())
+        if trainer.between_epochs:
+            publish()
+
+    if checkpoint:
+        trainer.load_state_dict(checkpoint)
+        del checkpoint
+        if trainer.between_epochs:
+            hardware.on_primary(publish)  # the kill may have come just after the checkpoint
+        reporter.say(
+            f"Resuming {run.path} after step {trainer.position.step:,} of {trainer.batches.total_steps:,}"
+        )
+    if not trainer.finished:
+        _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
+        settings = {
+            "recipe": asdict(recipe),
+            "images": fingerprints,
+            "model": {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()},
+            "preprocessing": preprocessing,
+        }
+        hardware.on_primary(lambda: run.save_settings(settings))
+        reporter.say(f"Output: {run.path}")
+        try:
+            trainer.fit(save)
+        except KeyboardInterrupt:
+            reporter.say(f"Stopped. To go on, add --resume --output {run.path}")
+            raise
+        except torch.OutOfMemoryError:
+            raise InputError(
+                f"{hardware.device} ran out of memory. Lower --batch-size or --img-size."
+            ) from None
+    last = trainer.position.history[-1]
+    reporter.say(f"Finished in {format_duration(last['seconds'])}.")
+    return last
+
+
+def _preload(datasets: Sequence[ImageDataset], reporter: Reporter, check_all: bool) -> None:
+    """Name every unreadable image now, instead of one per attempt."""
+    failures = [failure for dataset in datasets for failure in dataset.preload(reporter, check_all)]
+    if failures:
+        lines = [f"  {failure}" for failure in failures[:MAX_FAILURES_LISTED]]
+        if len(failures) > len(lines):
+            lines.append(f"  and {len(failures) - len(lines):,} more")
+        raise InputError("\n".join(["remove or replace the images that cannot be read:", *lines]))
+
+
+def _write_metrics(history: Sequence[dict[str, float]], path: Path) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, history[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
+    with atomic_write(path) as file:
+        file.write(text.getvalue().encode())

@@ -1,0 +1,65 @@
+"""Running `lisa` as a user would, on a model small enough to train in a second."""
+
+import contextlib
+import csv
+import io
+import sys
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+
+from lisa_models.cli.app import main
+
+TINY_LAYOUT = {"depths": [1, 1], "embed_dims": [16, 32], "drop_path_rate": 0.2}
+TINY = [
+    *("--model", "lisa_pvt_tiny", "--img-size", "16", "--epochs", "4", "--batch-size", "7", "--lr", "0.003"),
+    *(f"--model-kwargs={key}={value}" for key, value in TINY_LAYOUT.items()),
+    *("--device", "cpu"),
+]
+
+
+class Outcome(NamedTuple):
+    status: int | str  # a refusal's status is its message
+    out: str
+    err: str
+
+
+def run_lisa(*arguments):
+    """In this process, which saves importing torch. An exception here is a traceback for a user."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    argv = patch.object(sys, "argv", ["lisa", *map(str, arguments)])
+    with argv, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code or 0
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def lisa(*arguments):
+    outcome = run_lisa(*arguments)
+    assert outcome.status == 0, outcome
+    return outcome
+
+
+def refusal(*arguments):
+    message = run_lisa(*arguments).status
+    assert isinstance(message, str) and message.startswith("error: "), message
+    return message
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def metrics(run):
+    """Without the times, which differ between equal runs."""
+    with (run / "metrics.csv").open() as file:
+        return [{k: float(v) for k, v in row.items() if k != "seconds"} for row in csv.DictReader(file)]
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+    assert metrics(first) == metrics(second)

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.training import two_ranks
+from tests.training.commands import TINY, assert_same_run, lisa, metrics
+
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run"),
+    *("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"),
+]
+
+
+def torchrun(*arguments):
+    return subprocess.run([*TORCHRUN, *arguments], capture_output=True, text=True)
+
+
+def test_two_ranks_learn_what_one_does(colours, tmp_path):
+    """Batches of 7 and 9 validation images both split unevenly."""
+    arguments = ["train", colours, *TINY, "--model-kwargs", "drop_path_rate=0", "--output"]
+    result = torchrun("-m", "lisa_models", *arguments, tmp_path / "two")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("in each of 2 processes") == result.stdout.count("Top-1") == 1
+    lisa(*arguments, tmp_path / "one")
+    for two, one in zip(metrics(tmp_path / "two"), metrics(tmp_path / "one"), strict=True):
+        assert two == pytest.approx(one, rel=1e-3)
+
+
+def test_every_trainable_tensor_gets_a_gradient(colours):
+    result = torchrun(two_ranks.__file__, colours)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("passed") == len(two_ranks.HOSTS) * len(two_ranks.VARIANTS)
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_exactly_and_refuse_together(colours, tmp_path):
+    arguments = ["-m", "lisa_models", "train", colours, *TINY, "--epochs", "10", "--output"]
+    assert torchrun(*arguments, tmp_path / "left-alone").returncode == 0
+    refused = torchrun(*arguments, tmp_path / "left-alone")
+    assert refused.returncode != 0 and "holds another run" in refused.stderr
+
+    with subprocess.Popen(
+        [*TORCHRUN, *arguments, tmp_path / "stopped"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        for line in process.stderr:
+            if line.startswith("epoch  3/"):
+                process.terminate()  # torchrun passes it on to both ranks, which die at once
+    assert len(metrics(tmp_path / "stopped")) < 10
+    assert torchrun(*arguments, tmp_path / "stopped", "--resume").returncode == 0
+    assert_same_run(tmp_path / "stopped", tmp_path / "left-alone")

@@ -1,0 +1,58 @@
+"""What each process of test_distributed.py runs: three steps of each model, with no unused parameter."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from lisa_models.training.class_folders import read_splits
+from lisa_models.training.classifier import build_classifier
+from lisa_models.training.hardware import Precision, join_processes
+from lisa_models.training.loading import evaluation_dataset
+from lisa_models.training.loop import Trainer
+from lisa_models.training.progress import Reporter
+from lisa_models.training.recipe import Recipe
+
+HOSTS = {
+    "lisa_deit_tiny": {"depth": 2, "embed_dim": 24, "patch_size": 4},
+    "lisa_pvt_tiny": {"depths": [1, 1], "embed_dims": [16, 32]},
+    "lisa_swin_tiny": {"depths": [1, 1], "embed_dim": 16},
+    "lisa_biformer_tiny": {"depths": [1, 1], "embed_dims": [16, 32]},
+}
+VARIANTS = {
+    "default": {},
+    "frozen first level": {},
+    "one hop": {"truncation": 1},
+    "global only": {"alpha": 0},
+    "local only": {"alpha": 1},
+    "one hop, global only": {"truncation": 1, "alpha": 0},
+}
+
+
+def check(data, host, variant, hardware):
+    options = HOSTS[host] | VARIANTS[variant]
+    recipe = Recipe(data, model=host, model_kwargs=options, img_size=16, epochs=1, batch_size=8)
+    train, val = read_splits(Path(data), 0.2, 0, print)
+    model, preprocessing = build_classifier(recipe, train.class_names, print)
+    if variant == "frozen first level":
+        model.levels()[0].requires_grad_(False)
+    datasets = (evaluation_dataset(images, preprocessing) for images in (train, val))
+    trainer = Trainer(model, *datasets, recipe, hardware, Reporter(quiet=True))
+    trainer.fit(save=lambda: None)
+
+    for name, parameter in model.named_parameters():
+        steps_with_a_gradient = trainer.optimizer.state[parameter].get("step", 0)
+        assert steps_with_a_gradient == 3 * parameter.requires_grad, (host, variant, name)
+    states = [None, None]
+    dist.all_gather_object(states, dict(model.named_parameters()))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+if __name__ == "__main__":
+    with join_processes("cpu", Precision.fp32, 0) as hardware:
+        for host in HOSTS:
+            for variant in VARIANTS:
+                check(sys.argv[1], host, variant, hardware)
+                if hardware.is_primary:
+                    print(f"passed: {host}, {variant}")
