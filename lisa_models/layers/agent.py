@@ -100,7 +100,7 @@ class AgentAttention(nn.Module):
         return left @ (right @ v)
 
     def _pool(self, q: Tensor, grid: tuple[int, int]) -> Tensor:
-        """Adaptive average pooling as two products, which export at any size and are deterministic on a GPU."""
+        """Adaptive average pooling as two products, which export at any size and are deterministic."""
         image = q[:, :, self.num_prefix_tokens :].unflatten(2, grid)
         narrow = _averages(grid[1], self.agents_per_side, q) @ image
         pooled = _averages(grid[0], self.agents_per_side, q) @ narrow.flatten(3)
@@ -109,7 +109,7 @@ class AgentAttention(nn.Module):
 
 @register_notrace_module
 class LiSAAgentAttention(AgentAttention, HopMixer):
-    """L and R are stochastic already, so the walk needs no normaliser. The gate and Yl read the raw q and k."""
+    """L and R are stochastic already, so need no normaliser. The gate and Yl read the raw q and k."""
 
     def __init__(
         self,
@@ -125,6 +125,10 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
         self.options |= self.init_hops(dim // num_heads, **hop_options, device=device, dtype=dtype)
         if self.hops <= 1 and not self.infinite:  # nothing reads L or R, and unused parameters stop DDP
             self.key_bias = self.query_bias = None
+
+    def reset_parameters(self) -> None:
+        if self.alpha_logit is not None:
+            nn.init.zeros_(self.alpha_logit)
 
     def _propagate(
         self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]

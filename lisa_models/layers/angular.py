@@ -52,13 +52,17 @@ class AngularAttention(nn.Module):
 
 @register_notrace_module
 class LiSAAngularAttention(AngularAttention, HopMixer):
-    """Walks on the kernel ψ(q)·ψ(k) = 1/2 + q̂·k̂/π, which is positive. The gate and Yl read the raw q and k."""
+    """Walks on the positive kernel ψ(q)·ψ(k) = 1/2 + q̂·k̂/π. The gate and Yl read the raw q and k."""
 
     def __init__(
         self, dim: int, num_heads: int, *args: Any, device: Any = None, dtype: Any = None, **hop_options: Any
     ) -> None:
         super().__init__(dim, num_heads, *args, device=device, dtype=dtype)
         self.options |= self.init_hops(dim // num_heads, **hop_options, device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        if self.alpha_logit is not None:
+            nn.init.zeros_(self.alpha_logit)
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         queries, keys = _psi(q), _psi(k)

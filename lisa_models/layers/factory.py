@@ -39,7 +39,7 @@ class AttentionFactory:
             raise ValueError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
         if unknown := [name for name in options if name not in ATTENTION_OPTIONS]:
             raise TypeError(
-                f"unknown model option {unknown[0]!r}; the attention options are {', '.join(ATTENTION_OPTIONS)}"
+                f"unknown model option {unknown[0]!r}; attention takes {', '.join(ATTENTION_OPTIONS)}"
             )
         self._layer, self._accepted = _LAYERS[self.name]
         refuse_given(

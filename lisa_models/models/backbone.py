@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import timm.models
-from timm.layers import register_notrace_function, trunc_normal_
+import torch
+from timm.layers import trunc_normal_
 from timm.models._features import feature_take_indices
 from timm.models._manipulate import MATCH_PREV_GROUP
 from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
-from lisa_models.layers.options import whole_number
+from lisa_models.layers.options import number, whole_number
 from lisa_models.models.blocks import Block, to_map, to_tokens
 
 ImageSize = int | Sequence[int]
@@ -19,8 +20,9 @@ ImageSize = int | Sequence[int]
 class Backbone(nn.Module):
     """A row of levels (a pyramid's stages, or a ViT's blocks), a final norm and a classifier.
 
-    A family calls this constructor, builds its levels and `norm`, calls `_finish`, and supplies `_run_levels`.
-    A level's output is a map `(batch, C, H, W)`, or tokens `(batch, n, C)` where there are prefix tokens.
+    A family calls this constructor, builds its levels and `norm`, and calls `_finish`; it also supplies
+    `_run_levels`. A level's output is a map `(batch, C, H, W)`, or tokens `(batch, n, C)` in a ViT and
+    wherever there is a class token.
     """
 
     levels_name = "stages"
@@ -32,7 +34,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.in_chans = whole_number("in_chans", in_chans, 3, minimum=1)
-        self.feature_info = [
+        self.feature_info: list[dict[str, Any]] = [
             {"num_chs": width, "reduction": reduction, "module": f"{self.levels_name}.{index}"}
             for index, (width, reduction) in enumerate(zip(widths, reductions, strict=True))
         ]
@@ -116,7 +118,7 @@ class Backbone(nn.Module):
         if prune_norm or loses_scale:
             self.norm = nn.Identity().train(self.training)
         if loses_scale:  # the class token lives in a pyramid's last stage, and the head fits only its width
-            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]  # type: ignore[assignment]
+            self.num_features = self.head_hidden_size = self.feature_info[last]["num_chs"]
             self.output_fmt, self.num_prefix_tokens, self.has_cls_token = "NCHW", 0, False
         if prune_head or loses_scale:
             self._remove_head()
@@ -146,7 +148,7 @@ class Backbone(nn.Module):
                 module.grad_checkpointing = enable
 
     def set_input_size(self, img_size: ImageSize | None = None) -> None:
-        """Resize the position tables for good. Any size runs without this, at the price of a resize per call."""
+        """Resize the position tables for good, which spares a resize in every forward pass at that size."""
         if img_size is None:
             return
         self.img_size = self._checked_size(img_size)
@@ -163,7 +165,7 @@ class Backbone(nn.Module):
         level = rf"^{prefix}{self.levels_name}\.(\d+)\."
         levels = [(level, None)] if coarse else [(level + r"blocks\.(\d+)\.", None), (level, (-1,))]
         return {
-            "stem": rf"^{prefix}(cls_token|reg_token|pos_embed|patch_embed)",
+            "stem": rf"^{prefix}(?:cls_token|reg_token|pos_embed|patch_embed)",
             "blocks": [*levels, (rf"^{prefix}norm\.", MATCH_PREV_GROUP)],
         }
 
@@ -212,7 +214,7 @@ class Backbone(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 _init_linear(module)
-        self.head_drop = nn.Dropout(drop_rate)
+        self.head_drop = nn.Dropout(number("drop_rate", drop_rate, 0, 0, 1))
         self.head: nn.Module = nn.Sequential()  # replaced below, except that Swin puts its `fc` inside
         default_pool = "token" if self.has_cls_token else "avg"
         self.reset_classifier(num_classes, default_pool if global_pool is None else global_pool)
@@ -237,19 +239,21 @@ class Backbone(nn.Module):
 
 
 def _init_linear(linear: nn.Linear) -> None:
+    if linear.weight.is_meta:  # there is nothing to fill, and pretending to is slow
+        return
     trunc_normal_(linear.weight, std=0.02)
     if linear.bias is not None:
         nn.init.zeros_(linear.bias)
 
 
-@register_notrace_function
+@torch.fx.wrap
 def _pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
     if global_pool == "":
         return x
     return global_pool_nlc(to_tokens(x) if x.ndim == 4 else x, global_pool, num_prefix_tokens)
 
 
-@register_notrace_function
+@torch.fx.wrap
 def _laid_out(x: Tensor, images: Tensor, reduction: int, num_prefix_tokens: int, output_fmt: str) -> Tensor:
     """A level's output without its prefix tokens. Only the last scale, at `reduction`, comes as tokens."""
     if x.ndim == 3:

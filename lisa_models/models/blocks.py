@@ -12,6 +12,8 @@ from timm.layers import DropPath, LayerNorm2d, LayerScale, Mlp, register_notrace
 from timm.models import checkpoint
 from torch import Tensor, nn
 
+from lisa_models.layers.options import number
+
 
 @register_notrace_function
 def to_tokens(x: Tensor) -> Tensor:
@@ -64,13 +66,14 @@ class Block(nn.Module):
         **place: Any,
     ) -> None:
         super().__init__()
+        hidden = max(1, int(dim * number("mlp_ratio", mlp_ratio, 4, 0.1, 64)))
         self.grad_checkpointing = False
         self.pos_embed = nn.Conv2d(dim, dim, 3, padding=1, groups=dim, **place) if conv_position else None
         self.norm1 = nn.LayerNorm(dim, eps=norm_eps, **place)
         self.attn = attn
         self.ls1 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
         self.norm2 = nn.LayerNorm(dim, eps=norm_eps, **place)
-        self.mlp = Mlp(dim, int(dim * mlp_ratio), **place)
+        self.mlp = Mlp(dim, hidden, **place)
         self.ls2 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
 

@@ -10,6 +10,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.features import FeatureNet
+from lisa_models.models.folder import read_model_config
 
 _logger = logging.getLogger(__name__)
 
@@ -32,19 +33,22 @@ def build(
     family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], **variant: Any
 ) -> nn.Module:
     """`kwargs` come from `timm.create_model`, and override the `variant`'s own layout."""
-    kwargs = variant | kwargs
+    # A saved folder brings None for an option that was left at its default.
+    kwargs = variant | {key: value for key, value in kwargs.items() if value is not None}
     source = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
     if pretrained and not (source.has_weights or source.state_dict):
         raise InputError(
-            f"no pretrained weights have been published for {name}. Pass pretrained=False and train it, open a "
-            "saved model with 'local-dir:FOLDER', or start from a checkpoint of this or the softmax host with "
-            "pretrained_cfg_overlay={'file': PATH}"
+            f"no pretrained weights have been published for {name}. Pass pretrained=False and train it, "
+            "open a saved model with 'local-dir:FOLDER', or start from a checkpoint of this model or its "
+            "softmax host with pretrained_cfg_overlay={'file': PATH}"
         )
     if source.file and not pretrained:
-        _logger.warning(
-            "The weights in %s are not loaded, because pretrained=True was not given", source.file
-        )
-    # timm's own loader can neither read a folder through `file` nor keep a head that it did not expect.
+        _logger.warning("The weights in %s are not loaded: pretrained=True was not given", source.file)
+    subject = name
+    if source.source == "local-dir":
+        read_model_config(str(source.file))  # refuses a newer format before its options can confuse us
+        subject = f"{name} with the options saved in {source.file}"
+    # Left to timm, a folder could not be given as `file`, and a head of the right size might be dropped.
     local_weights = source.file if pretrained and not source.state_dict else None
     output_stride = kwargs.pop("output_stride", None)
     if kwargs.get("features_only"):
@@ -54,11 +58,11 @@ def build(
         try:
             model = family(**options)
         except ValueError as error:
-            raise InputError(f"{name}: {error}") from None
+            raise InputError(f"{subject}: {error}") from None
         if output_stride is not None and output_stride < model.reductions[-1]:
             raise InputError(
-                f"{name} has no dilated form, so output_stride={output_stride} is impossible; choose a decoder "
-                f"that accepts a stride of {model.reductions[-1]}, such as FPN, U-Net or UPerNet"
+                f"{name} has no dilated form, so output_stride={output_stride} is impossible; choose a "
+                f"decoder that accepts a stride of {model.reductions[-1]}, such as FPN, U-Net or UPerNet"
             )
         if local_weights:
             load_weights(model, local_weights)
@@ -78,9 +82,9 @@ def build(
 
 
 def _feature_cfg(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """How `features_only` wraps the model: by default a pyramid's every stage, or a ViT's last three blocks."""
+    """How `features_only` wraps the model. It takes every stage of a pyramid, or a ViT's last 3 blocks."""
     levels = len(kwargs["depths"]) if isinstance(kwargs.get("depths"), list | tuple) else 0
-    out_indices = tuple(range(levels)) or min(3, kwargs.get("depth", 3))
+    out_indices = tuple(range(levels)) or (kwargs["depth"] if kwargs.get("depth") in (1, 2) else 3)
     wrapper = kwargs.pop("feature_cls", "getter")
     if wrapper == "getter":
         return {"feature_cls": FeatureNet, "out_indices": out_indices, "output_fmt": "NCHW"}

@@ -26,12 +26,21 @@ from lisa_models.models.published import translate
 
 _logger = logging.getLogger(__name__)
 
-_HEAD = re.compile(r"head\.")
 # What may differ between two models of one host: the head, the final norm, PVT's class token, and all of
 # an attention layer but its projections (the last stage of softmax BiFormer has no bias on `qkv`).
 _OPTIONAL = re.compile(
     r"(head|norm|fc_norm)\.|stages\.\d\.(cls_token|pos_embed_prefix)$"
     r"|.+\.attn\.(qkv\.bias|(?!(q|kv|qkv|proj)\.))"
+)
+# These can change what a model computes and leave its tensors' shapes alone.
+_INVISIBLE_OPTIONS = (
+    "num_heads",
+    "feature_map",
+    "focus_power",
+    "local_window",
+    "alpha",
+    "beta",
+    "truncation",
 )
 _GRID_TABLES = (".key_pos", ".pos_embed", "_bias.rows", "_bias.columns")
 # Training scripts store their settings beside the weights. Swin's and FLatten's are read as plain mappings.
@@ -47,6 +56,7 @@ class LoadReport:
     resized: tuple[str, ...]  # those of `loaded` that were fitted to another size
     fresh: tuple[str, ...]  # in the model, and left as they were
     unused: tuple[str, ...]  # in the checkpoint, with no place in the model
+    other_options: tuple[str, ...]  # as `name=value`, where a folder's differ from the model's
 
     def __str__(self) -> str:
         parts = [
@@ -55,6 +65,8 @@ class LoadReport:
         for label, names in (("resized", self.resized), ("fresh", self.fresh), ("unused", self.unused)):
             if names:
                 parts.append(f"{len(names)} {label} ({_kinds(names)})")
+        if self.other_options:
+            parts.append(f"unlike this model, it was saved with {', '.join(self.other_options)}")
         return "; ".join(parts)
 
 
@@ -79,14 +91,14 @@ def load_weights(
     if not isinstance(backbone, Backbone):
         raise InputError(f"load_weights takes a lisa_* model, not a {type(model).__name__}")
     label = "the given weights" if isinstance(source, Mapping) else str(source)
-    checkpoint, saved_size = (source, None) if isinstance(source, Mapping) else _read(Path(source))
+    checkpoint, saved = (source, {}) if isinstance(source, Mapping) else _read(Path(source))
     state, is_ema = _weights_in(checkpoint, use_ema, prefix, label)
     target = backbone.state_dict()
-    state = translate(state, target)
+    state = {name: t for name, t in translate(state, target).items() if not _was_pruned(name, backbone)}
 
     fitted, resized = {}, []
     for name in (name for name in target if name in state):
-        tensor = _fit(name, state, target[name], backbone, saved_size)
+        tensor = _fit(name, state, target[name], backbone, saved.get("img_size"))
         if tensor.shape == target[name].shape:
             fitted[name] = tensor
             resized += [name] if tensor is not state[name] else []
@@ -96,26 +108,27 @@ def load_weights(
 
     backbone.load_state_dict(target | fitted)
     label += " (EMA)" if is_ema else ""
-    report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused))
-    is_warm_start = any(not _HEAD.match(name) for name in fresh)
+    others = _other_options(saved, backbone.resolved_options())
+    report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused), others)
+    is_warm_start = others or any(not name.startswith("head.") for name in fresh)
     logger.log(logging.WARNING if is_warm_start else logging.INFO, "%s", report)
     return report
 
 
-def _read(path: Path) -> tuple[Any, Any]:
-    """A file's content, and the image size that its model was built for, where that was saved."""
-    saved_size = None
+def _read(path: Path) -> tuple[Any, dict[str, Any]]:
+    """A file's content, and the options that a folder's model was saved with."""
+    saved = {}
     if path.is_dir():
-        config = read_model_config(path)
-        saved_size = (config.get("model_args") or {}).get("img_size")
-        path /= WEIGHTS_FILE
+        saved = read_model_config(path).get("model_args", {})
+        pickled = path / "pytorch_model.bin"  # what timm's `save_for_hf` may write instead
+        path = pickled if pickled.is_file() and not (path / WEIGHTS_FILE).exists() else path / WEIGHTS_FILE
     if not path.is_file():
         raise InputError(f"there are no weights at {path}; give a model folder or a checkpoint file")
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path), saved_size
+            return safetensors.torch.load_file(path), saved
         with torch.serialization.safe_globals(_HARMLESS_GLOBALS):
-            return torch.load(path, map_location="cpu", weights_only=True), saved_size
+            return torch.load(path, map_location="cpu", weights_only=True), saved
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} cannot be loaded safely: it is no checkpoint, or it holds Python objects besides tensors. "
@@ -128,7 +141,7 @@ def _read(path: Path) -> tuple[Any, Any]:
 
 
 def _weights_in(checkpoint: Any, use_ema: bool, prefix: str, label: str) -> tuple[dict[str, Tensor], bool]:
-    """The state dict inside a checkpoint, without wrappers' prefixes, and whether it is the averaged one."""
+    """A checkpoint's state dict, without wrappers' prefixes, and whether it is the averaged one."""
     checkpoint = checkpoint if isinstance(checkpoint, Mapping) else {}
     places = ("state_dict_ema", "model_ema") * use_ema + ("state_dict", "model")
     place = next((place for place in places if isinstance(checkpoint.get(place), Mapping)), "")
@@ -154,7 +167,7 @@ def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, sav
     if name.endswith(".relative_position_bias_table") and tensor.shape[1] == like.shape[1]:
         window = (math.isqrt(len(like)) + 1) // 2
         return resize_rel_pos_bias_table(tensor.float(), (window, window), tuple(like.shape))
-    first_conv = next(module for module in model.named_modules() if isinstance(module[1], nn.Conv2d))[0]
+    first_conv = next(path for path, module in model.named_modules() if isinstance(module, nn.Conv2d))
     if name == f"{first_conv}.weight" and tensor.shape[1] in (1, 3):
         # A grey filter is an RGB filter that weighs the colours alike.
         colour = tensor.expand(-1, 3, -1, -1) / 3 if tensor.shape[1] == 1 else tensor
@@ -168,31 +181,32 @@ def _fit_flat_table(state: dict[str, Tensor], model: Any, saved_size: Any) -> Te
     cells = table.shape[1] - model.num_prefix_rows
     candidates = [tuple(side // model.patch_size for side in to_2tuple(saved_size))] if saved_size else []
     candidates += [tuple(t.shape[:2]) for name, t in state.items() if name == "blocks.0.attn.key_pos"]
-    candidates += [model.grids()[0], (math.isqrt(max(cells, 0)),) * 2]
+    candidates += [model.table_grid, (math.isqrt(max(cells, 0)),) * 2]
     grid = next((grid for grid in candidates if math.prod(grid) == cells > 0), None)
-    return (
-        table if grid in (None, model.grids()[0]) else model.resized_positions(table, grid, model.grids()[0])
-    )
+    return table if grid is None else model.resized_positions(table, grid, model.table_grid)
+
+
+def _was_pruned(name: str, model: Backbone) -> bool:
+    level = re.match(rf"{model.levels_name}\.(\d+)\.", name)
+    return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
+
+
+def _other_options(saved: dict[str, Any], ours: dict[str, Any]) -> tuple[str, ...]:
+    shared = [name for name in _INVISIBLE_OPTIONS if name in saved and name in ours]
+    as_saved = {name: list(value) if isinstance(value, tuple) else value for name, value in ours.items()}
+    return tuple(f"{name}={saved[name]}" for name in shared if saved[name] != as_saved[name])
 
 
 def _refuse_mismatch(
     model: Backbone, state: dict[str, Tensor], fresh: list[str], unused: list[str], label: str
 ) -> None:
-    def was_pruned(name: str) -> bool:
-        level = re.match(rf"{model.levels_name}\.(\d+)\.", name)
-        return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
-
-    # A tensor that other blocks of the same stage have is lost, not left out by design.
-    in_siblings = {_any_block(name) for name in state}
+    parts = {_part(name) for name in state}
     absent = [name for name in fresh if name not in state]
     faults = {
-        "it lacks": [name for name in absent if not _OPTIONAL.match(name) or _any_block(name) in in_siblings],
+        # An optional part is left out whole. If some of it is there, the rest was lost.
+        "it lacks": [name for name in absent if not _OPTIONAL.match(name) or _part(name) in parts],
         "it has other shapes for": [name for name in fresh if name in state and not _OPTIONAL.match(name)],
-        "the model has no place for": [
-            name
-            for name in unused
-            if name not in fresh and not _OPTIONAL.match(name) and not was_pruned(name)
-        ],
+        "the model has no place for": [n for n in unused if n not in fresh and not _OPTIONAL.match(n)],
     }
     if found := [f"{fault} {_some(names)}" for fault, names in faults.items() if names]:
         raise InputError(
@@ -201,7 +215,10 @@ def _refuse_mismatch(
         )
 
 
-def _any_block(name: str) -> str:
+def _part(name: str) -> str:
+    """The same for one tensor in all the blocks of a stage, and for all tensors of the head or final norm."""
+    if name.startswith(("head.", "norm.", "fc_norm.")):
+        return name.partition(".")[0]
     return re.sub(r"blocks\.\d+\.", "blocks.*.", name)
 
 
@@ -210,7 +227,7 @@ def _some(names: list[str]) -> str:
 
 
 def _kinds(names: Iterable[str]) -> str:
-    """Short names for a report: an attention's part in any block, a whole level, or the module itself."""
+    """Short names for a report: an attention's part in any block, or else the module."""
 
     def kind(name: str) -> str:
         if found := re.search(r"attn\.(qkv\.bias|\w+)", name):

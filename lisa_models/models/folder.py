@@ -77,8 +77,11 @@ def read_model_config(folder: str | os.PathLike) -> dict[str, Any]:
     version = config.get("format_version", FORMAT_VERSION)  # timm's `save_for_hf` writes none
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, and this lisa-models reads up to {FORMAT_VERSION}; upgrade it"
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade lisa-models"
         )
+    if not isinstance(config.get("model_args", {}), dict):
+        raise InputError(f"{path} is damaged: model_args is not a mapping")
     if not timm.is_model(str(config.get("architecture"))):
         raise InputError(
             f"{path} names the unknown model {config.get('architecture')!r}; `lisa list` shows ours"

@@ -1,4 +1,4 @@
-"""Checks on the options that a pyramid takes per stage."""
+"""Resolving and checking the options that vary by stage."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +42,7 @@ def stage_heads(num_heads: Any, dims: Sequence[int], default: Sequence[int]) -> 
 
 def drop_path_rates(rate: float, depths: Sequence[int]) -> Any:
     """Each stage's list of rates, which rise linearly over the whole network."""
-    return calculate_drop_path_rates(rate, list(depths), stagewise=True)
+    return calculate_drop_path_rates(number("drop_path_rate", rate, 0, 0, 1), list(depths), stagewise=True)
 
 
 def linear_layout(

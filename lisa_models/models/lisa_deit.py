@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import calculate_drop_path_rates, register_notrace_function, trunc_normal_
+from timm.layers import trunc_normal_
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
@@ -15,6 +15,7 @@ from lisa_models.layers.softmax import SoftmaxAttention
 from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, PatchEmbed, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
+from lisa_models.models.layout import drop_path_rates
 
 
 class VisionTransformer(Backbone):
@@ -84,7 +85,7 @@ class VisionTransformer(Backbone):
         self.patch_embed = PatchEmbed(in_chans, embed_dim, patch_size, norm=False, **place)
         self.blocks = nn.ModuleList(
             Block(embed_dim, attention_layer(), mlp_ratio, rate, norm_eps, init_values, **place)
-            for rate in calculate_drop_path_rates(drop_path_rate, depth)
+            for rate in drop_path_rates(drop_path_rate, [depth])[0]
         )
         if fc_norm is None:  # timm's rule: pooling over patches comes before the final norm
             fc_norm = global_pool in ("avg", "max", "avgmax") or (global_pool is None and not class_token)
@@ -158,7 +159,7 @@ class VisionTransformer(Backbone):
         super()._remove_head()
 
 
-@register_notrace_function
+@torch.fx.wrap
 def _resize_flat_table(
     table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str
 ) -> Tensor:

@@ -1,0 +1,1 @@
+"""Looking at models: what they cost and how fast they run."""

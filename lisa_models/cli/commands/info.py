@@ -1,0 +1,83 @@
+"""`lisa info`"""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import timm
+from typer import Argument, Option
+
+from lisa_models.analysis.counts import count_model
+from lisa_models.analysis.paper import paper_row
+from lisa_models.cli.classifier_options import AsJson, parse_model_kwargs
+from lisa_models.errors import InputError
+from lisa_models.models.folder import read_model_config
+
+MAX_SIDE = 65_536
+
+
+def command(
+    model: Annotated[str, Argument(help="A name from lisa list, or a saved model's folder.")],
+    img_size: Annotated[
+        str | None, Option(help="Input pixels, as 384 or 800x1344.", show_default="the model's")
+    ] = None,
+    model_kwargs: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="A model option, such as attention=flatten. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's options, parameters and multiply-accumulates, beside the paper's figures."""
+    name, options = _name_and_saved_options(model)
+    options |= parse_model_kwargs(model_kwargs or [])
+    if "features_only" in options:
+        raise InputError("lisa info counts whole models; for features_only, give num_classes=0 instead")
+    if img_size is not None:
+        options["img_size"] = parse_size(img_size)
+    try:
+        built: Any = timm.create_model(name, **options, device="meta")
+    except TypeError as error:
+        raise InputError(f"{name}: {error}") from None
+    counts, paper = count_model(built), paper_row(built)
+
+    if as_json:
+        figures = {
+            "parameters": counts.parameters,
+            "macs": counts.macs,
+            "macs_without_norms": counts.products,
+        }
+        papers = None if paper is None else paper._asdict()
+        print(json.dumps({"model": name, **figures, "paper": papers, "options": built.resolved_options()}))
+        return
+    print(f"{name} at {built.img_size[0]}x{built.img_size[1]}")
+    print(f"Parameters: {counts.parameters:,}")
+    print(
+        f"Multiply-accumulates: {counts.macs / 1e9:.3f} G ({counts.products / 1e9:.3f} G without LayerNorm)"
+    )
+    if paper is None:
+        print("The paper has no row for this model with these options.")
+    else:
+        cost = "" if paper.gmacs is None else f", {paper.gmacs} G"
+        size = f"{paper.millions_of_parameters} M parameters"
+        print(f"The paper's figures: {size}{cost}, {paper.top1}% ImageNet top-1")
+    print("Options:", *(f"{key}={value!r}" for key, value in built.resolved_options().items()), sep="\n  ")
+
+
+def _name_and_saved_options(model: str) -> tuple[str, dict[str, Any]]:
+    name, options = model, {}
+    if not timm.is_model(model) and Path(model).is_dir():
+        config = read_model_config(model)
+        name, options = config["architecture"], config.get("model_args") or {}
+    if name not in timm.list_models("lisa_*"):
+        raise InputError(
+            f"{model!r} is neither one of our models nor a folder that holds one; see `lisa list`"
+        )
+    return name, options
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})(?:x(\d{1,9}))?", text.lower())
+    if not found or max(sides := (int(found[1]), int(found[2] or found[1]))) > MAX_SIDE:
+        raise InputError(f"--img-size takes pixels as 384 or 800x1344, up to {MAX_SIDE} a side; got {text!r}")
+    return sides
