@@ -101,7 +101,7 @@ class Stack:
     def _explain_missing(self, module: str) -> Problem | None:
         if module in ("pkg_resources", "distutils"):
             return Problem(
-                f"OpenMMLab needs {module}, and setuptools {self.versions.get('setuptools', '(absent)')} lacks it",
+                f"OpenMMLab imports {module}, which only an older setuptools supplies",
                 f'pip install "{SETUPTOOLS}"',
             )
         if module in ("ftfy", "regex"):

@@ -2,8 +2,9 @@
 
 STACK = {"mmengine": "0.10.7", "mmcv": "2.1.0", "mmsegmentation": "1.2.2", "mmdet": "3.3.0"}
 
-# mmcv's setup.py, and mmengine's lookup of `mmseg::` bases, import pkg_resources, which setuptools 82 removed.
-SETUPTOOLS = "setuptools>=77.0.3,<82"
+# mmcv's setup.py, and mmengine's lookup of `mmseg::` bases, import pkg_resources.
+# setuptools 82 removed it, and from 80.9 it prints a warning at each lookup.
+SETUPTOOLS = "setuptools>=77.0.3,<80.9"
 
 # What the four need besides OpenCV. mmsegmentation imports ftfy and regex without declaring them.
 DEPENDENCIES = (

@@ -42,13 +42,17 @@ def install(
 @command.command()
 def tools(toolbox: Toolbox) -> None:
     """Print the folder that holds the toolbox's own train.py, test.py and dist_train.sh."""
-    spec = importlib.util.find_spec(toolbox.value)
-    if spec is None or spec.origin is None:
-        raise InputError(f"{toolbox} is not installed. Run `lisa mm install`")
-    typer.echo(Path(spec.origin).parent / ".mim" / "tools")
+    typer.echo(tools_folder(toolbox))
 
 
 @command.command()
 def configs(toolbox: Toolbox) -> None:
     """Print the folder that holds the LiSA configs for the toolbox."""
     typer.echo(Path(lisa_models.__file__).with_name("configs").joinpath(toolbox).resolve())
+
+
+def tools_folder(toolbox: Toolbox) -> Path:
+    spec = importlib.util.find_spec(toolbox.value)
+    if spec is None or spec.origin is None:
+        raise InputError(f"{toolbox} is not installed. Run `lisa mm install`")
+    return Path(spec.origin).parent / ".mim" / "tools"

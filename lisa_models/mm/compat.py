@@ -1,0 +1,135 @@
+"""Repairs that mmengine 0.10.7 needs on current PyTorch. They last for the process; no file is edited."""
+
+import functools
+import itertools
+import math
+import os
+import pickle
+import sys
+from typing import Any
+
+import mmengine.analysis
+import mmengine.dist.utils
+import numpy as np
+import torch
+from mmengine.analysis import complexity_analysis
+from mmengine.analysis.jit_handles import get_shape
+from mmengine.dataset import InfiniteSampler
+from mmengine.device import get_device
+from mmengine.logging import HistoryBuffer
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.runner import CheckpointLoader, IterBasedTrainLoop, Runner
+
+
+@functools.cache
+def apply() -> None:
+    _load_checkpoints_safely()
+    _allow_cpu_ranks()
+    _resume_without_replay()
+    _count_attention()
+    _mend_get_flops_script()
+
+
+def checkpoint_globals() -> torch.serialization.safe_globals:
+    """A context in which torch's safe loader accepts the logs that mmengine saves beside the weights."""
+
+    def history_statistic(owner: type, name: str) -> Any:
+        # The file asks for `getattr`. The real one would let it reach any code at all.
+        if owner is not HistoryBuffer or name not in ("min", "max", "mean", "current"):
+            raise pickle.UnpicklingError(
+                f"the checkpoint asks for {owner!r}.{name}, which is not safe to load"
+            )
+        return getattr(HistoryBuffer, name)
+
+    builders = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
+    return torch.serialization.safe_globals(
+        [
+            HistoryBuffer,
+            *((history_statistic, f"{module}.getattr") for module in ("builtins", "__builtin__")),
+            # NumPy 2 moved them, and a checkpoint names the place that it was saved with.
+            *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")),
+            np.ndarray,
+            np.dtype,
+            *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint8", "bool")),
+        ]
+    )
+
+
+def _load_checkpoints_safely() -> None:
+    """Since torch 2.6, `--resume`, test.py and the inferencers end in "Weights only load failed"."""
+
+    def load(filename: str, map_location: Any) -> Any:
+        with checkpoint_globals():
+            return torch.load(os.path.expanduser(filename), map_location=map_location, weights_only=True)
+
+    CheckpointLoader.register_scheme("", load, force=True)
+
+
+def _allow_cpu_ranks() -> None:
+    """Without a GPU, dist_train.sh still selects one, hands it to DDP and keeps SyncBN, which needs one."""
+    if get_device() != "cpu":
+        return
+    wrap_model = Runner.wrap_model
+
+    def start_gloo(backend: str, init_backend: str = "torch", **options: Any) -> None:
+        torch.distributed.init_process_group("gloo", **options)
+
+    def wrap_on_cpu(self: Runner, model_wrapper_cfg: dict | None, model: torch.nn.Module) -> torch.nn.Module:
+        if self.distributed and not is_model_wrapper(model):
+            unused = self.cfg.get("find_unused_parameters", False)
+            settings = model_wrapper_cfg or {"broadcast_buffers": False, "find_unused_parameters": unused}
+            model_wrapper_cfg, model = {**settings, "device_ids": None}, revert_sync_batchnorm(model)
+        return wrap_model(self, model_wrapper_cfg, model)
+
+    mmengine.dist.utils._init_dist_pytorch = start_gloo
+    Runner.wrap_model = wrap_on_cpu  # type: ignore[method-assign]
+
+
+def _resume_without_replay() -> None:
+    """A resumed run loads and discards every batch that it has trained on, for hours. Skip their indices."""
+    run = IterBasedTrainLoop.run
+
+    def skip_and_run(self: IterBasedTrainLoop) -> Any:
+        loader = self.dataloader
+        if self.iter > 0 and type(loader.sampler) is InfiniteSampler and loader.batch_size:
+            seen = self.iter * loader.batch_size
+            loader.sampler.indices = itertools.islice(loader.sampler._indices_of_rank(), seen, None)
+            del self.dataloader_iterator  # stops its workers, which have read ahead from the start
+            self.dataloader_iterator = itertools.chain(itertools.repeat(None, self.iter), iter(loader))
+        return run(self)
+
+    IterBasedTrainLoop.run = skip_and_run  # type: ignore[method-assign]
+
+
+def _count_attention() -> None:
+    """The counter skips fused softmax attention, and the elementwise products of LiSA's local branch."""
+
+    def fused_attention(inputs: list[Any], outputs: list[Any]) -> int:
+        query, key, value = map(get_shape, inputs[:3])
+        return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+    def dot_product(inputs: list[Any], outputs: list[Any]) -> int:
+        return math.prod(get_shape(inputs[0])) if inputs[0].node().kind() == "aten::mul" else 0
+
+    complexity_analysis._DEFAULT_SUPPORTED_FLOP_OPS.update(
+        {
+            "aten::scaled_dot_product_attention": fused_attention,
+            "aten::sum": dot_product,
+            "aten::addcmul": lambda inputs, outputs: math.prod(get_shape(outputs[0])),
+        }
+    )
+
+
+def _mend_get_flops_script() -> None:
+    """mmseg's get_flops.py passes both a shape and inputs, which mmengine refuses, whatever the model."""
+    count = mmengine.analysis.get_model_complexity_info
+
+    def count_inputs(
+        model: torch.nn.Module, input_shape: Any = None, inputs: Any = None, **options: Any
+    ) -> Any:
+        return count(model, input_shape if inputs is None else None, inputs, **options)
+
+    # The script has imported the function by the time that it reads the config.
+    script = vars(sys.modules["__main__"])
+    if script.get(count.__name__) is count:
+        script[count.__name__] = count_inputs

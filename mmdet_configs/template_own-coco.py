@@ -1,0 +1,36 @@
+# Mask R-CNN on your own data in COCO's format. Copy this file anywhere and edit the first block.
+_base_ = [
+    "mmdet::_base_/models/mask-rcnn_r50_fpn.py",
+    "mmdet::_base_/datasets/coco_instance.py",
+    "mmdet::_base_/schedules/schedule_1x.py",
+    "mmdet::_base_/default_runtime.py",
+]
+
+data_root = "data/my_dataset"
+classes = ["cat", "dog"]  # as the annotation files spell and order them
+train = dict(ann_file="train.json", data_prefix=dict(img="train/"))  # both are under data_root
+val = dict(ann_file="val.json", data_prefix=dict(img="val/"))
+checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
+
+custom_imports = dict(imports=["lisa_models.mm"])
+custom_hooks = [dict(type="InputCheckHook")]
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="LiSABackbone",
+        model_name="lisa_pvt_tiny",
+        drop_path_rate=0.1,
+        init_cfg=dict(type="Pretrained", checkpoint=checkpoint),
+    ),
+    neck=dict(in_channels=[64, 128, 320, 512]),
+    roi_head=dict(bbox_head=dict(num_classes=len(classes)), mask_head=dict(num_classes=len(classes))),
+)
+
+dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
+train_dataloader = dict(dataset=dict(dataset, **train))
+val_dataloader = test_dataloader = dict(dataset=dict(dataset, **val))
+val_evaluator = test_evaluator = dict(ann_file=f"{data_root}/{val['ann_file']}")
+
+optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=1e-4, weight_decay=1e-4))
+default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))

@@ -1,0 +1,25 @@
+import logging
+
+import pytest
+from mmengine.logging import MMLogger
+
+
+@pytest.fixture
+def mm_log():
+    """The records of a fresh current logger. mmengine's loggers do not propagate, so caplog misses them."""
+    records = []
+    handler = logging.Handler()
+    handler.emit = records.append
+    MMLogger.get_instance(f"test-{id(records)}-{len(MMLogger._instance_dict)}").addHandler(handler)
+    return records
+
+
+@pytest.fixture
+def benchmarks(real_data, tmp_path, monkeypatch):
+    """A working directory with real data where the shipped configs look for it."""
+    places = {"ade/ADEChallengeData2016": "ade20k-sample", "coco": "coco-mini", "camvid": "camvid"}
+    (tmp_path / "data/ade").mkdir(parents=True)
+    for place, name in places.items():
+        (tmp_path / "data" / place).symlink_to(real_data / name)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,136 @@
+"""Small datasets, shrunken configs and the upstream scripts, for the OpenMMLab tests."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+import lisa_models
+from lisa_models.cli.commands.mm import Toolbox, tools_folder
+
+CONFIGS = Path(lisa_models.__file__).with_name("configs")
+SEG_TEMPLATE = CONFIGS / "mmseg/template_own-masks.py"
+DET_TEMPLATE = CONFIGS / "mmdet/template_own-coco.py"
+SPLITS = ("training", "validation")
+SLIM = {"model.backbone.depths": (1, 1, 1, 1), "model.backbone.img_size": 64}
+
+
+def picture(index):
+    """A dark 80x64 image with a bright square, and the square's corners."""
+    x, y = 6 + 8 * index, 4 + 5 * index
+    image = Image.new("RGB", (80, 64), (20, 20, 20))
+    ImageDraw.Draw(image).rectangle((x, y, x + 31, y + 31), fill=(230, 230, 230))
+    return image, (x, y, x + 32, y + 32)
+
+
+def write_masks(root, background=0, foreground=1):
+    for split in SPLITS:
+        for kind in ("images", "annotations"):
+            (root / kind / split).mkdir(parents=True)
+        for index in range(4):
+            image, (left, top, right, bottom) = picture(index)
+            mask = np.full((64, 80), background, np.uint8)
+            mask[top:bottom, left:right] = foreground
+            image.save(root / "images" / split / f"{index}.png")
+            Image.fromarray(mask).save(root / "annotations" / split / f"{index}.png")
+    return root
+
+
+def write_coco(root, edit=lambda content: None):
+    for split in ("train", "val"):
+        (root / split).mkdir(parents=True)
+        content = {
+            "images": [],
+            "annotations": [],
+            "categories": [{"id": 3, "name": "cat"}, {"id": 7, "name": "dog"}],
+        }
+        for index in range(4):
+            image, (left, top, right, bottom) = picture(index)
+            image.save(root / split / f"{index}.jpg")
+            content["images"].append({"id": index, "file_name": f"{index}.jpg", "width": 80, "height": 64})
+            content["annotations"].append(
+                {
+                    "id": index + 1,
+                    "image_id": index,
+                    "category_id": (3, 7)[index % 2],
+                    "bbox": [left, top, 32, 32],
+                    "area": 1024,
+                    "iscrowd": 0,
+                    "segmentation": [[left, top, right, top, right, bottom, left, bottom]],
+                }
+            )
+        edit(content)
+        (root / f"{split}.json").write_text(json.dumps(content))
+    return root
+
+
+def copy_template(template, folder, **settings):
+    """Do as a user does: copy the file elsewhere and edit its first block."""
+    text = template.read_text()
+    for name, value in settings.items():
+        line = f"{name} = {(str(value) if isinstance(value, Path) else value)!r}"
+        text, count = re.subn(rf"^{name} = .*$", lambda _, line=line: line, text, count=1, flags=re.M)
+        assert count == 1, name
+    (folder / "mine.py").write_text(text)
+    return folder / "mine.py"
+
+
+def shrunk(source, folder, changes=None):
+    """`source` with small images, few proposals, no workers and a log line per step."""
+    from mmengine import Config
+
+    config = Config.fromfile(source)
+    for name in ("train", "val", "test"):
+        loader = config[f"{name}_dataloader"]
+        loader.update(num_workers=0, persistent_workers=False)
+        _shrink_pipeline(loader.dataset.pipeline)
+    config.merge_from_dict({"default_hooks.logger.interval": 1, "train_dataloader.batch_size": 2})
+    if config.default_scope == "mmseg":
+        _shrink_pipeline(config.test_pipeline)
+        config.model.data_preprocessor.size = (64, 64)
+    else:
+        config.model.train_cfg.rcnn.sampler.num = 4
+        config.model.test_cfg.rpn.max_per_img = 4
+        config.model.test_cfg.rcnn.update(score_thr=0.0, max_per_img=3)
+    config.merge_from_dict({"work_dir": str(folder / "run"), "randomness.seed": 0, **(changes or {})})
+    config.dump(folder / "small.py")
+    return folder / "small.py"
+
+
+def _shrink_pipeline(steps):
+    for step in steps:
+        small = {"scale": (96, 64), "scales": [(96, 64)], "crop_size": (64, 64)}
+        step.update({key: value for key, value in small.items() if key in step})
+        if step["type"] == "RandomChoice":
+            for branch in step["transforms"]:
+                _shrink_pipeline(branch)
+
+
+def run_tool(toolbox, script, *arguments, cwd):
+    """Run an unedited upstream script and return what it printed."""
+    path = tools_folder(Toolbox(toolbox)) / script
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PORT": str(port),
+        "MASTER_ADDR": "127.0.0.1",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = ["bash" if path.suffix == ".sh" else sys.executable, path, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def logged(output, name):
+    """Every value that a log gives for `name`."""
+    return [float(value) for value in re.findall(rf"\s{re.escape(name)}: (-?[\d.]+|nan|inf)", output)]

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from mmengine import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+
+from tests.mm.support import CONFIGS
+
+ALL = sorted(path for toolbox in ("mmseg", "mmdet") for path in (CONFIGS / toolbox).glob("*.py"))
+
+
+def test_the_papers_settings_and_their_baselines_are_shipped():
+    settings = {"_".join(path.name.split("_")[:2]) for path in ALL}
+    hosts = ("fpn_{}-pvt-t", "upernet_{}-swin-t", "mask-rcnn_{}-pvt-t", "mask-rcnn_{}-swin-t")
+    assert settings >= {host.format(kind) for host in hosts for kind in ("lisa", "flatten", "softmax")}
+    assert settings >= {"fpn_lisa-biformer-s", "fpn_softmax-biformer-s"}
+
+
+@pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
+def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = Config.fromfile(path)
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        model = revert_sync_batchnorm(MODELS.build(config.model)).eval()
+    images = torch.randn(1, 3, 64, 96)
+    with torch.no_grad():
+        if config.default_scope == "mmseg":
+            output = model(images, mode="tensor")
+            assert output.shape == (1, config.model.decode_head.num_classes, 16, 24)
+        else:
+            features = model.extract_feat(images)
+            assert [level.shape[-1] for level in features] == [24, 12, 6, 3, 2]
+            regions = torch.tensor([[0.0, 4, 4, 60, 60]])
+            output = model.roi_head._mask_forward(features, regions)["mask_preds"]
+            assert output.shape == (1, config.model.roi_head.bbox_head.num_classes, 28, 28)
+            assert model.rpn_head(features)[0][0].isfinite().all()
+            assert model.roi_head._bbox_forward(features, regions)["cls_score"].isfinite().all()
+    assert output.isfinite().all()
+    named = next((kind for kind in ("flatten", "softmax") if kind in path.name), "lisa")
+    assert model.backbone.model.resolved_options()["attention"] == named

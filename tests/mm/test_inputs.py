@@ -1,0 +1,168 @@
+"""Mistakes in a user's data or config are named before the first step, and untidy files change nothing."""
+
+import shutil
+
+import pytest
+import torch
+from mmengine import Config
+from mmengine.hooks import Hook
+from mmengine.registry import DATASETS, DefaultScope
+from mmengine.runner import Runner
+from PIL import ExifTags, Image
+
+from lisa_models.errors import InputError
+from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, copy_template, write_coco, write_masks
+
+
+class FirstStep(Exception):
+    pass
+
+
+class StopAtFirstStep(Hook):
+    def before_train_iter(self, *_, **__):
+        raise FirstStep
+
+
+def start(path, folder, changes=None):
+    config = Config.fromfile(path)
+    config.merge_from_dict({**SLIM, "work_dir": str(folder / "run"), "log_level": "ERROR", **(changes or {})})
+    for loader in (config.train_dataloader, config.val_dataloader):
+        loader.update(num_workers=0, persistent_workers=False)
+    runner = Runner.from_cfg(config)
+    runner.register_hook(StopAtFirstStep())
+    runner.train()
+
+
+@pytest.fixture(autouse=True)
+def unformatted_configs(monkeypatch):
+    """Running yapf over the config, three times a run, would be most of these tests' time."""
+    monkeypatch.setattr(Config, "pretty_text", "")
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "message"),
+    [
+        ((0, 255), {}, r"only the values \[0, 255\].*foreground as 1"),
+        ((0, 255), {"reduce_zero_label": True}, r"only the values \[0, 255\]"),
+        ((0, 7), {}, r"0\.png holds the label 7"),
+        ((1, 2), {}, r"label 2.*reduce_zero_label=True"),
+        ((0, 1), {"reduce_zero_label": True}, r"'foreground' without a pixel"),
+        ((0, 1), {"checkpoint": "absent.pth"}, r"absent\.pth"),
+        ((0, 1), {"data_root": "nowhere"}, r"nowhere/images/training does not exist"),
+    ],
+)
+def test_mistakes_through_the_mask_template(labels, settings, message, tmp_path):
+    settings = {"data_root": write_masks(tmp_path / "data", *labels), **settings}
+    with pytest.raises(InputError, match=message):
+        start(copy_template(SEG_TEMPLATE, tmp_path, **settings), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda mask: mask.unlink(), r"2\.png has no mask"),
+        (lambda mask: Image.new("L", (8, 8)).save(mask), r"\(80, 64\) and its mask .* \(8, 8\)"),
+        (lambda mask: Image.new("RGB", (80, 64), (1, 0, 0)).save(mask), r"2\.png is a colour image"),
+        (lambda mask: Image.new("I;16", (80, 64), 256).save(mask), r"2\.png holds the label 256"),
+        (lambda mask: mask.write_bytes(mask.read_bytes()[:50]), r"cannot read the mask .*2\.png"),
+    ],
+    ids=["absent", "size", "colour", "16-bit", "truncated"],
+)
+def test_one_bad_validation_mask_is_found(spoil, message, tmp_path):
+    root = write_masks(tmp_path / "data")
+    spoil(root / "annotations/validation/2.png")
+    with pytest.raises(InputError, match=message):
+        start(copy_template(SEG_TEMPLATE, tmp_path, data_root=root), tmp_path)
+
+
+def test_untidy_files_give_the_same_samples(tmp_path):
+    def samples(root):
+        config = Config.fromfile(copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64))
+        with DefaultScope.overwrite_default_scope("mmseg"):
+            dataset = DATASETS.build(config.val_dataloader.dataset)
+        return [
+            (dataset[i]["inputs"], dataset[i]["data_samples"].gt_sem_seg.data) for i in range(len(dataset))
+        ]
+
+    clean = write_masks(tmp_path / "clean")
+    untidy = shutil.copytree(clean, tmp_path / "untidy")
+    images, masks = untidy / "images/validation", untidy / "annotations/validation"
+    for index, (image_mode, mask_mode) in enumerate(
+        [("L", "RGB"), ("RGBA", "RGBA"), ("P", "P"), ("LA", "LA")]
+    ):
+        for path, mode in ((images / f"{index}.png", image_mode), (masks / f"{index}.png", mask_mode)):
+            Image.open(path).convert("L").convert(mode).save(path.with_suffix(".PNG"))
+            path.unlink()
+    for stray in ("._0.PNG", "Thumbs.db", "notes.txt"):
+        (images / stray).write_text("not a picture")
+    torch.testing.assert_close(samples(untidy), samples(clean))
+    with pytest.raises(FirstStep):
+        start(copy_template(SEG_TEMPLATE, tmp_path, data_root=untidy, size=64), tmp_path)
+
+
+def test_a_sideways_photograph_matches_its_upright_mask(tmp_path):
+    root = write_masks(tmp_path / "data")
+    path, exif = root / "images/validation/0.png", Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(path).rotate(90, expand=True).convert("CMYK").save(path.with_suffix(".JPG"), exif=exif)
+    path.unlink()
+    config = Config.fromfile(copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64))
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        sample = DATASETS.build(config.val_dataloader.dataset)[0]["data_samples"]
+    assert sample.ori_shape == sample.gt_sem_seg.shape == (64, 80)
+
+
+def without_masks(content):
+    del content["annotations"][2]["segmentation"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "edit", "message"),
+    [
+        ({"classes": ["cat", "dgo"]}, None, "'dgo' is not a category.*Did you mean 'dog'"),
+        ({"classes": ["lion", "wolf"]}, None, r"'lion'.*from \['cat', 'dog'\]"),
+        ({"classes": ["dog", "cat"]}, None, r"List the classes as \['cat', 'dog'\]"),
+        ({"classes": "cat"}, None, "must be a list"),
+        ({"val": {"ann_file": "absent.json"}}, None, r"absent\.json does not exist"),
+        ({"train": {"ann_file": "train.json"}}, None, r"train2017/0\.jpg, which does not exist"),
+        ({}, without_masks, r"2\.jpg has no segmentation"),
+        ({}, lambda content: content["annotations"].clear(), "annotates no object"),
+    ],
+)
+def test_mistakes_through_the_coco_template(settings, edit, message, tmp_path):
+    root = write_coco(tmp_path / "data", *filter(None, [edit]))
+    with pytest.raises(InputError, match=message):
+        start(copy_template(DET_TEMPLATE, tmp_path, data_root=root, **settings), tmp_path)
+
+
+def test_the_coco_config_on_other_classes_lists_them(tmp_path):
+    root = write_coco(tmp_path / "data")
+    changes = {
+        "train_dataloader.dataset.data_root": str(root),
+        "train_dataloader.dataset.ann_file": "train.json",
+    }
+    with pytest.raises(InputError, match=r"'person' is not a category.*\['cat', 'dog'\]"):
+        start(CONFIGS / "mmdet/mask-rcnn_lisa-pvt-t_fpn_1x_coco.py", tmp_path, changes)
+
+
+def test_the_ade20k_config_names_a_label_past_its_classes(tmp_path):
+    root = write_masks(tmp_path / "data", 150, 151)
+    changes = {
+        f"{split}_dataloader.dataset": {"data_root": str(root), "img_suffix": ".png"}
+        for split in ("train", "val")
+    }
+    with pytest.raises(InputError, match=r"label 151.*1 to 150"):
+        start(CONFIGS / "mmseg/fpn_lisa-pvt-t_8xb4-40k_ade20k-512x512.py", tmp_path, changes)
+
+
+def test_a_head_with_another_class_count_is_named(tmp_path):
+    config = copy_template(DET_TEMPLATE, tmp_path, data_root=write_coco(tmp_path / "data"))
+    with pytest.raises(InputError, match=r"model\.roi_head\.mask_head\.num_classes is 80"):
+        start(config, tmp_path, {"model.roi_head.mask_head.num_classes": 80})
+
+
+def test_a_classifier_in_load_from_is_refused(tmp_path):
+    torch.save({"state_dict": {"head.weight": torch.zeros(3)}}, tmp_path / "classifier.pth")
+    config = copy_template(SEG_TEMPLATE, tmp_path, data_root=write_masks(tmp_path / "data"))
+    with pytest.raises(InputError, match=r"init_cfg\.checkpoint"):
+        start(config, tmp_path, {"load_from": str(tmp_path / "classifier.pth")})
