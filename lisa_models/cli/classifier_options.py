@@ -11,12 +11,14 @@ from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision
 
 HARDWARE = "Hardware"
+MAX_IMAGE_SIDE = 4096
 
 SavedModel = Annotated[
     Path, typer.Argument(help="A saved model's folder, such as the --output of lisa train.")
 ]
 ImageSize = Annotated[
-    int | None, typer.Option(min=1, help="Input side in pixels.", show_default="the model's")
+    int | None,
+    typer.Option(min=1, max=MAX_IMAGE_SIDE, help="Input side in pixels.", show_default="the model's"),
 ]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images at a time.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lisa_models.errors import InputError
 from lisa_models.training.images import find_images, in_natural_order, is_hidden, is_image_name
+from lisa_models.training.run_folder import RunFolder
 
 VALIDATION_NAMES = ("val", "valid", "validation")
 LAYOUT = (
@@ -66,6 +67,24 @@ def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[Labe
             f"({val_share:.0%} of each class, seed {seed})."
         )
     return LabelledImages.from_classes(train, list(train)), LabelledImages.from_classes(val, list(train))
+
+
+def held_out_by(run: RunFolder, root: Path) -> LabelledImages | None:
+    """The images that `run` validated on, if `root` is the dataset that it was trained on."""
+    settings = run.load_settings()
+    if not settings or "recipe" not in settings:
+        return None
+    try:
+        train, val = read_splits(
+            root, settings["recipe"]["val_share"], settings["recipe"]["seed"], lambda _: None
+        )
+    except InputError:
+        return None
+    return (
+        val
+        if settings["images"] == {"train": train.fingerprint(root), "val": val.fingerprint(root)}
+        else None
+    )
 
 
 def read_evaluation_set(

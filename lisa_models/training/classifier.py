@@ -16,12 +16,13 @@ from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import load_model_folder, read_model_config
 from lisa_models.ops.backends import explain_choice
-from lisa_models.training.class_folders import Say, read_evaluation_set
+from lisa_models.training.class_folders import Say, held_out_by, read_evaluation_set
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset
 from lisa_models.training.progress import Reporter
 from lisa_models.training.recipe import Augment, Recipe
+from lisa_models.training.run_folder import RunFolder
 
 DECIDED_ELSEWHERE = {
     "num_classes": "the class folders decide it",
@@ -93,6 +94,7 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
 
 @dataclass(frozen=True)
 class SavedClassifier:
+    folder: Path
     model: Any
     preprocessing: Preprocessing
     class_names: list[str] | None
@@ -104,10 +106,13 @@ class SavedClassifier:
         model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
         preprocessing = _preprocessing(model, model.pretrained_cfg)
         place_on_device(model, preprocessing, hardware)
-        return cls(model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
+        return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
     def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
-        images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
+        if images := held_out_by(RunFolder(self.folder), data):
+            reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
+        else:
+            images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
         dataset = evaluation_dataset(images, self.preprocessing)
         scores = evaluate(self.model, dataset, batch_size, self.hardware, reporter)
         require_finite(torch.tensor(scores.loss))

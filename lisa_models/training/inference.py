@@ -16,7 +16,7 @@ from lisa_models.training.loading import (
     Preprocessing,
     evaluation_dataset,
     load_batches,
-    make_loader,
+    load_partial_batches,
     ordered_draws,
 )
 from lisa_models.training.progress import Reporter
@@ -71,14 +71,12 @@ def predict(
     """For each file in turn, its class probabilities or the reason that it has none."""
     model.eval()
     dataset = evaluation_dataset(LabelledImages(list(paths), [0] * len(paths), []), preprocessing)
-    for samples in make_loader(dataset, ordered_draws(len(paths), batch_size, hardware), hardware, list):
-        images = [sample[0] for sample in samples if not isinstance(sample, InputError)]
-        if images:
-            logits = _logits(model, torch.stack(images).to(hardware.device), hardware)
-            require_finite(logits)
-            rows = iter(logits.softmax(-1).cpu())
-        for sample in samples:
-            yield sample if isinstance(sample, InputError) else next(rows)
+    draws = ordered_draws(len(paths), batch_size, hardware)
+    for images, _, failures in load_partial_batches(dataset, draws, hardware):
+        logits = _logits(model, images, hardware) if len(images) else images
+        require_finite(logits)
+        rows = iter(logits.softmax(-1).cpu())
+        yield from (failure or next(rows) for failure in failures)
 
 
 def require_finite(output: torch.Tensor) -> None:

@@ -28,6 +28,8 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 }
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+# The readable images, their labels, and for every draw the reason that it failed, if it did.
+PartialBatch = tuple[torch.Tensor, torch.Tensor, list[InputError | None]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
 Preprocessing = dict[
     str, Any
@@ -103,7 +105,7 @@ def training_dataset(
         return evaluation_dataset(images, preprocessing)
     settings = AUGMENTATIONS[augment]
     crop, distort, normalise = create_transform(
-        **preprocessing, **settings, is_training=True, hflip=0.5 * flip, color_jitter=None, separate=True
+        **preprocessing, **settings, is_training=True, hflip=0.5 * flip, color_jitter=0.0, separate=True
     )
     # The smallest crop of a square image of this side still fills the input.
     short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
@@ -141,28 +143,31 @@ def ordered_draws(num_images: int, batch_size: int, hardware: Hardware) -> list[
 def load_batches(
     dataset: ImageDataset, draws: Iterable[Sequence[Draw]], hardware: Hardware
 ) -> Iterator[Batch]:
-    for batch in make_loader(dataset, draws, hardware, _collate):
-        if isinstance(batch, InputError):
-            raise batch
-        images, labels = (tensor.to(hardware.device, non_blocking=True) for tensor in batch)
+    """Images and labels, on the device. An unreadable image raises."""
+    for images, labels, failures in load_partial_batches(dataset, draws, hardware):
+        for failure in filter(None, failures):
+            raise failure
         yield images, labels
 
 
-def make_loader(
-    dataset: ImageDataset, draws: Iterable[Any], hardware: Hardware, collate: Callable[[list], Any]
-) -> DataLoader:
-    return DataLoader(
+def load_partial_batches(
+    dataset: ImageDataset, draws: Iterable[Any], hardware: Hardware
+) -> Iterator[PartialBatch]:
+    loader = DataLoader(
         dataset,
         batch_sampler=draws,
-        collate_fn=collate,
+        collate_fn=_collate,
         num_workers=hardware.workers,
         pin_memory=hardware.device.type == "cuda",
     )
+    for images, labels, failures in loader:
+        yield images.to(hardware.device, non_blocking=True), labels.to(hardware.device), failures
 
 
-def _collate(samples: list) -> Any:
-    failure = next((sample for sample in samples if isinstance(sample, InputError)), None)
-    return failure or default_collate(samples)
+def _collate(samples: list) -> PartialBatch:
+    readable = [sample for sample in samples if not isinstance(sample, InputError)]
+    images, labels = default_collate(readable) if readable else (torch.empty(0), torch.empty(0))
+    return images, labels, [sample if isinstance(sample, InputError) else None for sample in samples]
 
 
 def _channel_steps(preprocessing: Preprocessing) -> list[Grayscale]:

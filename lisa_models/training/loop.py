@@ -50,10 +50,11 @@ class Trainer:
         self.train_set, self.val_set = train_set, val_set
         self.recipe, self.hardware, self.reporter = recipe, hardware, reporter
         self.batches = ShuffledBatches(len(train_set), recipe.batch_size, recipe.epochs, recipe.seed)
-        if self.batches.batch_size < hardware.world_size:
+        has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+        if self.batches.batch_size < (smallest := hardware.world_size * (2 if has_batch_norm else 1)):
             raise InputError(
-                f"{hardware.world_size} processes cannot share a batch of {self.batches.batch_size}. "
-                "Raise --batch-size, or start fewer processes."
+                f"a batch of {self.batches.batch_size} is too small: each process needs an image, or two if "
+                f"the model has batch norm. Raise --batch-size to {smallest}."
             )
         self.optimizer = create_optimizer_v2(
             model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True

@@ -57,6 +57,7 @@ class Recipe:
     def resumed_with(self, options: dict[str, Any]) -> "Recipe":
         """Options may be repeated or left out, and folders may have moved. Nothing else may change."""
         saved = asdict(self)
+        options = options | {"model_kwargs": self.model_kwargs | options.get("model_kwargs", {})}
         movable = {"data", "init"} if self.init else {"data"}
         changes = [
             f"{_option(name)} was {'not given' if saved[name] is None else saved[name]} and is now {value}"

@@ -37,6 +37,8 @@ def train(
     The caller has claimed `run`. Only the first process touches it, so machines need not share it.
     """
     saved, checkpoint = hardware.on_primary(lambda: (run.load_settings(), run.load_checkpoint()))
+    if saved is not None and "recipe" not in saved:
+        raise InputError(f"the run in {run.path} is not from lisa train. Choose another --output.")
     if not saved and "data" not in options:
         raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
     recipe = Recipe(**saved["recipe"]).resumed_with(options) if saved else Recipe.from_options(options)
@@ -67,9 +69,7 @@ def train(
         if history := trainer.position.history:
             save_model_folder(model, run.path, class_names=class_names, preprocessing=preprocessing)
             _write_metrics(history, run.path / METRICS_FILE)
-            plot_curves(
-                history, f"{model.pretrained_cfg['architecture']} on {root.name}", run.path / CURVES_FILE
-            )
+            plot_curves(history, model.pretrained_cfg["architecture"], run.path / CURVES_FILE)
 
     def save() -> None:
         run.save_checkpoint(trainer.state_dict())

@@ -23,7 +23,7 @@ def test_the_demo_runs_twice_and_its_hint_works(tmp_path, monkeypatch):
         assert Image.open(tmp_path / "runs" / name / "predictions.png").width > 1000
         assert metrics(tmp_path / "runs" / name)[-1]["val_top1"] > 40
     assert "sneaker" in lisa(*hint.split()).out.split(": ")[1]
-    assert "Resuming runs/demo-2" in lisa("train", "--demo", "--resume").err
+    assert "Resuming runs/demo-2" in lisa("train", "--demo", "--resume", *QUICK).err
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import save_file
 
-from tests.training.commands import lisa, metrics, refusal, run_lisa, weights
+from tests.training.commands import TINY, lisa, metrics, refusal, run_lisa, weights
 from tests.training.folders import CLASSES, write_classes
 
 
@@ -24,6 +24,14 @@ def test_eval_repeats_the_last_epoch(trained, colours):
     scores = json.loads(lisa("eval", trained, colours, "--json", "--device", "cpu").out)
     assert scores["loss"] == pytest.approx(metrics(trained)[-1]["val_loss"], rel=1e-4)
     assert "9 images: top-1 100.0%" in lisa("eval", trained, colours / "val", "--img-size", 24).out
+
+
+def test_eval_leaves_out_the_images_that_a_run_trained_on(trained, tmp_path):
+    data, run = write_classes(tmp_path / "data", 10), tmp_path / "run"
+    lisa("train", data, *TINY, "--epochs", 1, "--seed", 3, "--output", run)
+    scores = json.loads(lisa("eval", run, data, "--json", "--device", "cpu").out)
+    assert (scores["images"], scores["loss"]) == (6, pytest.approx(metrics(run)[-1]["val_loss"], rel=1e-4))
+    assert json.loads(lisa("eval", trained, data, "--json").out)["images"] == 30
 
 
 def test_eval_agrees_with_timm_on_mislabelled_images(trained, tmp_path):

@@ -90,6 +90,7 @@ def test_init_takes_a_file_of_weights_for_a_named_model(colours, trained, tmp_pa
         (["--model-kwargs", "global_pool="], "one score per class"),
         (["--model-kwargs", "in_chans=4"], "4 channels"),
         (["--img-size", "2"], "img_size"),
+        (["--model", "lisa_biformer_tiny", "--batch-size", "1"], "Raise --batch-size to 2"),
         (["--lr", "nan"], "--lr is nan"),
         (["--val-share", "1"], "--val-share"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),

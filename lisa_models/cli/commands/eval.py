@@ -41,7 +41,7 @@ def command(
         return
     print(" top-1   images  class")
     for row in scores.classes:
-        print(f"{row.top1:5.1f}%  {row.images:7,}  {row.name}")
+        print(f"{row.top1:5.1f}%  {row.images:7,}  {typer.format_filename(row.name)}")
     print(
         f"\n{scores.images:,} images: top-1 {scores.top1:.1f}%, top-5 {scores.top5:.1f}%, "
         f"loss {scores.loss:.3f}"

@@ -50,7 +50,7 @@ def command(
             records.append({"path": str(path), "predictions": classes})
         else:
             listed = ", ".join(f"{name} {probability:.1%}" for name, probability in guesses)
-            print(f"{typer.format_filename(path)}: {listed}")
+            print(typer.format_filename(f"{path}: {listed}"))  # names need not be valid Unicode
     if as_json:
         print(json.dumps(records, indent=2))
     if any("error" in record for record in records):

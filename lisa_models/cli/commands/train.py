@@ -7,7 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from lisa_models.cli.classifier_options import Device, PrecisionChoice, Workers, parse_model_kwargs
+from lisa_models.cli.classifier_options import (
+    MAX_IMAGE_SIDE,
+    Device,
+    PrecisionChoice,
+    Workers,
+    parse_model_kwargs,
+)
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, join_processes
 from lisa_models.training.recipe import DEFAULT_MODEL, FINE_TUNING_LR, SCRATCH_LR, Augment, Recipe
@@ -39,7 +45,9 @@ def command(
     init: Annotated[
         Path | None, recipe_option("Fine-tune this saved model, or this file of weights for --model.", "none")
     ] = None,
-    img_size: Annotated[int | None, recipe_option("Input side in pixels.", "the model's", min=1)] = None,
+    img_size: Annotated[
+        int | None, recipe_option("Input side in pixels.", "the model's", min=1, max=MAX_IMAGE_SIDE)
+    ] = None,
     epochs: Annotated[int | None, recipe_option("Passes over the images.", Recipe.epochs, min=1)] = None,
     batch_size: Annotated[
         int | None, recipe_option("Images per step, over all processes.", Recipe.batch_size, min=1)
@@ -60,7 +68,9 @@ def command(
     ] = None,
     seed: Annotated[
         int | None,
-        recipe_option("Seeds the weights, the batches and the held-out share.", Recipe.seed, min=0),
+        recipe_option(
+            "Seeds the weights, the batches and the held-out share.", Recipe.seed, min=0, max=2**32 - 1
+        ),
     ] = None,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
