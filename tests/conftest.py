@@ -20,3 +20,8 @@ def real_data():
     if "LISA_TEST_DATA" not in os.environ:
         pytest.skip("LISA_TEST_DATA does not name a folder of real datasets")
     return Path(os.environ["LISA_TEST_DATA"]).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")

@@ -1,31 +1,31 @@
-"""The CPU backends against the dense formulas. test_native.py reruns the native cases on other builds."""
+"""Every backend against the dense formulas in fp64."""
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, seed, settings
 
-from tests.ops.agreement import CASES, Case, check_layer, check_operator, random_cases
+from tests.ops.agreement import CASES, Case, check_layer, check_operator, random_cases, targets
 
-backends = pytest.mark.parametrize("backend", ["portable", "native"])
+backends = targets("portable", "native", "triton")
 
 
 @backends
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_layer(backend, case):
-    check_layer(case, backend)
+def test_layer(backend, device, case):
+    check_layer(case, backend, device)
 
 
-@backends
+@targets("portable", "native")
 @settings(max_examples=60)
 @given(case=random_cases())
-def test_random_layers(backend, case):
-    check_layer(case, backend)
+def test_random_layers(backend, device, case):
+    check_layer(case, backend, device)
 
 
 @backends
 @pytest.mark.parametrize(("hops", "prefix", "window"), [(3, 2, 3), (1, 0, 5), (6, 1, 1)])
-def test_operator(backend, hops, prefix, window):
-    check_operator(backend, hops=hops, prefix=prefix, window=window)
+def test_operator(backend, device, hops, prefix, window):
+    check_operator(backend, device, hops=hops, prefix=prefix, window=window)
 
 
 @pytest.mark.parametrize(("batch", "threads"), [(1, 2), (1, 5), (3, 2), (4, 2), (9, 2)])
@@ -38,8 +38,33 @@ def test_native_with_any_division_among_threads(batch, threads):
         torch.set_num_threads(before)
 
 
-def test_native_with_more_prefix_tokens_than_a_tile_holds():
-    check_layer(Case((2, 3), prefix=131), "native")
+@backends
+def test_more_prefix_tokens_than_a_tile_holds(backend, device):
+    check_layer(Case((2, 3), prefix=131), backend, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed_value", range(8))
+def test_random_layers_on_triton(seed_value):
+    """Each case compiles its own kernels, so there are few, in tests that can run side by side."""
+
+    @seed(seed_value)
+    @settings(max_examples=2, phases=[Phase.generate])
+    @given(case=random_cases())
+    def check(case):
+        check_layer(case, "triton", "cuda")
+
+    check()
+
+
+@backends
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float16, 0.05), (torch.bfloat16, 0.1)], ids=["fp16", "bf16"]
+)
+@pytest.mark.parametrize("case", CASES[:2], ids=str)
+def test_half_precision(backend, device, case, dtype, tolerance):
+    """The loosest gradient is the gate's, where rounding flips a few ReLUs."""
+    check_layer(case, backend, device, dtype, tolerance)
 
 
 def test_infinite_walk():

@@ -53,24 +53,36 @@ struct Backward : Pass<Width> {
         total.write_gradients(p, parameters);
     }
 
-    Index partial(Index slot, Index chunk, Index head) const { return (slot * schedule.chunks + chunk) * p.heads + head; }
-    float* grad_z(const Job& job, Index head) const { return partial_grad_z + partial(job.slot, job.part, head) * width.padded; }
+    Index partial(Index slot, Index chunk, Index head) const {
+        return (slot * schedule.chunks + chunk) * p.heads + head;
+    }
+    float* grad_z(const Job& job, Index head) const {
+        return partial_grad_z + partial(job.slot, job.part, head) * width.padded;
+    }
     float* grad_summaries(Index slot, Index chunk, Index head) const {
         return partial_grad_summaries + partial(slot, chunk, head) * p.readouts() * square;
     }
 
     // Per head: [dZ₁ | dA] side by side, then dZ₁ᵀ above dAᵀ, then [Z₁ᵀ | Z₂ᵀ | …]. A is the core KᵀQ̃.
-    float* head_matrices(Index slot, Index head) const { return matrices + (slot * p.heads + head) * (p.readouts() + 4) * square; }
+    float* head_matrices(Index slot, Index head) const {
+        return matrices + (slot * p.heads + head) * (p.readouts() + 4) * square;
+    }
     Rows side_by_side(Index slot, Index head) const { return {head_matrices(slot, head), 2 * width.padded}; }
-    Rows stacked(Index slot, Index head) const { return {head_matrices(slot, head) + 2 * square, width.padded}; }
-    Rows transposed(Index slot, Index head) const { return {head_matrices(slot, head) + 4 * square, p.readouts() * width.padded}; }
+    Rows stacked(Index slot, Index head) const {
+        return {head_matrices(slot, head) + 2 * square, width.padded};
+    }
+    Rows transposed(Index slot, Index head) const {
+        return {head_matrices(slot, head) + 4 * square, p.readouts() * width.padded};
+    }
 
-    // What sweep 1 leaves for sweep 2, one float per token: the local weights, their logits' gradients, (1 − α) β₀.
+    // What sweep 1 leaves for sweep 2, one float per token: the local weights, their logits' gradients, (1 −
+    // α) β₀.
     float* sent_plane(Index slot, Index head, Index plane) const {
         return sent + ((slot * p.heads + head) * (2 * taps + 1) + plane) * p.tokens();
     }
 
-    void send(const Job& job, const Tile& tile, Index head, Index plane, const float* values, float factor) const {
+    void send(const Job& job, const Tile& tile, Index head, Index plane, const float* values,
+              float factor) const {
         float* to = sent_plane(job.slot, head, plane);
         for (Index i = 0; i < tile.count; i += tile.columns)
             for (Index j = 0; j < tile.columns; ++j) to[tile.token[i] + j] = values[i + j] * factor;
@@ -86,18 +98,21 @@ struct Backward : Pass<Width> {
             for (Index r = 0; r < tile.rows && begin < end; ++r) {
                 if (tile.top + r + dy < 0 || tile.top + r + dy >= p.height) continue;
                 const Index i = r * tile.columns + begin;
-                std::memcpy(planes + tap * TILE + i, from + tile.token[i] + dy * p.width + dx, (end - begin) * sizeof(float));
+                std::memcpy(planes + tap * TILE + i, from + tile.token[i] + dy * p.width + dx,
+                            (end - begin) * sizeof(float));
             }
         });
     }
 
     template <Mode MODE>
-    void write_gradient(const Tokens<Width>& tokens, Part part, const Tile& tile, Index head, Rows rows) const {
+    void write_gradient(const Tokens<Width>& tokens, Part part, const Tile& tile, Index head,
+                        Rows rows) const {
         for (Index i = 0; i < tile.count; ++i) {
             float* to = tokens.gradient(part, tile.token[i]) + head * width.real;
-            FOR_CHANNELS(c) {
+            EACH_CHANNEL(c) {
                 const Vec x = load(rows[i] + c);
-                store_first(to + c, MODE == ACCUMULATE ? x + load_first(to + c, width.real - c) : x, width.real - c);
+                store_first(to + c, MODE == ACCUMULATE ? x + load_first(to + c, width.real - c) : x,
+                            width.real - c);
             }
         }
     }
@@ -125,7 +140,8 @@ struct Backward : Pass<Width> {
                 if (tile.conv_size) {
                     float* filter = g.grads.conv + head * p.conv_size * p.conv_size * width.padded;
                     add_filter_gradient(width, tile, filter, g.grad_y, s.halo_b);
-                    add_weighted_sum(width, g.grads.conv_bias + head * width.padded, g.grad_y, nullptr, tile.count);
+                    add_weighted_sum(width, g.grads.conv_bias + head * width.padded, g.grad_y, nullptr,
+                                     tile.count);
                 }
                 write_gradient<OVERWRITE>(tokens, QUERY, tile, head, s.out);
                 write_gradient<OVERWRITE>(tokens, KEY, tile, head, s.out.from_column(width.padded));
@@ -133,7 +149,8 @@ struct Backward : Pass<Width> {
         });
     }
 
-    void through_readouts(const Job& job, const Tile& tile, Index head, const Scratch& s, const GradientScratch& g) const {
+    void through_readouts(const Job& job, const Tile& tile, Index head, const Scratch& s,
+                          const GradientScratch& g) const {
         const Index padded = width.padded, count = tile.count, span = p.readouts() * padded;
         const float share = p.global_share();
         float* overlaps = g.grad_planes;  // dy · Sᵗv, for each hop
@@ -146,14 +163,16 @@ struct Backward : Pass<Width> {
             this->weigh_queries(tile, s);
             const Rows sums{grad_summaries(job.slot, job.part, head), padded};
             multiply<TRANSPOSED>(sums, s.scaled, g.grad_y, span, padded, count, ACCUMULATE);
-            multiply<PLAIN>(g.projected, g.grad_y, transposed(job.slot, head), count, span, padded, OVERWRITE);
+            multiply<PLAIN>(g.projected, g.grad_y, transposed(job.slot, head), count, span, padded,
+                            OVERWRITE);
             fill_zero(g.along_z, TILE);
             for (Index hop = 1; hop < p.hops; ++hop) {
                 const Rows projected = g.projected.from_column((hop - 1) * padded);
                 float* overlap = overlaps + hop * TILE;
                 dot_rows(width, overlap, count, s.qk, projected);
                 for (Index i = 0; i < count; i += LANES) {
-                    const Vec reciprocal = load(s.reciprocal + i), factor = share * load(s.beta + hop * TILE + i) * reciprocal;
+                    const Vec reciprocal = load(s.reciprocal + i),
+                              factor = share * load(s.beta + hop * TILE + i) * reciprocal;
                     store(overlap + i, load(overlap + i) * reciprocal);
                     store(s.factor + i, factor);
                     add_to(g.along_z + i, -factor * load(overlap + i));
@@ -170,28 +189,34 @@ struct Backward : Pass<Width> {
         for (Index i = 0; i < count; ++i) {
             for (Index hop = 0; hop < p.hops; ++hop) {
                 mixed += s.beta[hop * TILE + i] * overlaps[hop * TILE + i];
-                p.grads.hop_weights[this->hop_weight_index(job.image, head, tile.token[i]) + hop] = share * overlaps[hop * TILE + i];
+                p.grads.hop_weights[this->hop_weight_index(job.image, head, tile.token[i]) + hop] =
+                    share * overlaps[hop * TILE + i];
             }
         }
         *g.grads.alpha -= mixed;
     }
 
     void add_scaled_rows(Rows out, Rows rows, const float* plane, Index count) const {
-        for (Index i = 0; i < count; ++i) FOR_CHANNELS(c) add_to(out[i] + c, load(rows[i] + c) * plane[i]);
+        for (Index i = 0; i < count; ++i)
+            EACH_CHANNEL(c) add_to(out[i] + c, load(rows[i] + c) * plane[i]);
     }
 
     // `grad_product` is the gradient of q · z.
-    void through_normaliser(Rows grad_q, float* grad_z, Rows q, float* z, const float* grad_product, Index count) const {
+    void through_normaliser(Rows grad_q, float* grad_z, Rows q, float* z, const float* grad_product,
+                            Index count) const {
         add_scaled_rows(grad_q, {z, 0}, grad_product, count);
         add_weighted_sum(width, grad_z, q, grad_product, count);
     }
 
-    // Turns the gradients of softmax `weights` into `factor` times those of their logits. Returns Σ weight × gradient.
-    static float softmax_gradient(float* planes, const float* weights, Index plane_count, Index count, float factor) {
+    // Turns the gradients of softmax `weights` into `factor` times those of their logits. Returns Σ weight ×
+    // gradient.
+    static float softmax_gradient(float* planes, const float* weights, Index plane_count, Index count,
+                                  float factor) {
         float total = 0;
         for (Index i = 0; i < count; i += LANES) {
             Vec mean{};
-            for (Index at = i; at < plane_count * TILE; at += TILE) mean += load(weights + at) * load(planes + at);
+            for (Index at = i; at < plane_count * TILE; at += TILE)
+                mean += load(weights + at) * load(planes + at);
             for (Index at = i; at < plane_count * TILE; at += TILE)
                 store(planes + at, factor * load(weights + at) * (load(planes + at) - mean));
             for (Index lane = 0; lane < std::min<Index>(LANES, count - i); ++lane) total += mean[lane];
@@ -199,7 +224,8 @@ struct Backward : Pass<Width> {
         return total;
     }
 
-    void through_gate(const float* grad_logits, Index count, const Scratch& s, const GradientScratch& g) const {
+    void through_gate(const float* grad_logits, Index count, const Scratch& s,
+                      const GradientScratch& g) const {
         const Index padded = width.padded, hops = p.hops;
         for (Index hop = 0; hop < hops; ++hop) {
             const float* plane = grad_logits + hop * TILE;
@@ -209,17 +235,22 @@ struct Backward : Pass<Width> {
         const Rows logits{const_cast<float*>(grad_logits), TILE};
         multiply<TRANSPOSED>(g.grad_hidden, logits, {parameters.fc2, padded}, count, padded, hops, OVERWRITE);
         for (Index i = 0; i < count; ++i)
-            FOR_CHANNELS(c) store(g.grad_hidden[i] + c, load(s.hidden[i] + c) <= 0 ? Vec{} : load(g.grad_hidden[i] + c));
+            EACH_CHANNEL(c)
+                store(g.grad_hidden[i] + c, load(s.hidden[i] + c) <= 0 ? Vec{} : load(g.grad_hidden[i] + c));
         add_weighted_sum(width, g.grads.fc1_bias, g.grad_hidden, nullptr, count);
-        multiply<TRANSPOSED>({g.grads.fc1, 2 * padded}, g.grad_hidden, s.qk, padded, 2 * padded, count, ACCUMULATE);
-        multiply<PLAIN>(s.out, g.grad_hidden, {parameters.fc1, 2 * padded}, count, 2 * padded, padded, ACCUMULATE);
+        multiply<TRANSPOSED>({g.grads.fc1, 2 * padded}, g.grad_hidden, s.qk, padded, 2 * padded, count,
+                             ACCUMULATE);
+        multiply<PLAIN>(s.out, g.grad_hidden, {parameters.fc1, 2 * padded}, count, 2 * padded, padded,
+                        ACCUMULATE);
     }
 
-    void through_neighbourhood(const Job& job, const Tile& tile, Index head, const Scratch& s, const GradientScratch& g) const {
+    void through_neighbourhood(const Job& job, const Tile& tile, Index head, const Scratch& s,
+                               const GradientScratch& g) const {
         const float share = p.local_share();
         local_weights(width, p, tile, s.local, s.qk, s.halo_a, 1);
         dot_neighbours(width, tile, tile.window, g.grad_planes, g.grad_y, s.halo_b);
-        *g.grads.alpha += softmax_gradient(g.grad_planes, s.local, tile.taps(), tile.count, share / std::sqrt(float(width.real)));
+        *g.grads.alpha += softmax_gradient(g.grad_planes, s.local, tile.taps(), tile.count,
+                                           share / std::sqrt(float(width.real)));
         add_weighted_neighbours(width, tile, s.out, s.halo_a, g.grad_planes);
         for (Index tap = 0; tap < tile.taps(); ++tap) {
             send(job, tile, head, tap, s.local + tap * TILE, share);
@@ -233,13 +264,18 @@ struct Backward : Pass<Width> {
         float* total = grad_summaries(job.slot, 0, head);
         sum_parts(total, total, size, schedule.chunks, p.heads * size);
         const auto grad_summary = [&](Index hop) { return Rows{total + (hop - 1) * square, padded}; };
-        const Rows wide = side_by_side(job.slot, head), tall = stacked(job.slot, head), grad_core = wide.from_column(padded);
+        const Rows wide = side_by_side(job.slot, head), tall = stacked(job.slot, head),
+                   grad_core = wide.from_column(padded);
         for (Index hop = p.hops - 1; hop > 1; --hop) {
-            const Rows last = transposed(job.slot, head).from_column((hop - 2) * padded), core{p.core(job.image, head), padded};
-            multiply<PLAIN>(grad_core, grad_summary(hop), last, padded, padded, padded, hop == p.hops - 1 ? OVERWRITE : ACCUMULATE);
-            multiply<TRANSPOSED>(grad_summary(hop - 1), core, grad_summary(hop), padded, padded, padded, ACCUMULATE);
+            const Rows last = transposed(job.slot, head).from_column((hop - 2) * padded),
+                       core{p.core(job.image, head), padded};
+            multiply<PLAIN>(grad_core, grad_summary(hop), last, padded, padded, padded,
+                            hop == p.hops - 1 ? OVERWRITE : ACCUMULATE);
+            multiply<TRANSPOSED>(grad_summary(hop - 1), core, grad_summary(hop), padded, padded, padded,
+                                 ACCUMULATE);
         }
-        for (Index row = 0; row < padded; ++row) FOR_CHANNELS(c) store(wide[row] + c, load(grad_summary(1)[row] + c));
+        for (Index row = 0; row < padded; ++row)
+            EACH_CHANNEL(c) store(wide[row] + c, load(grad_summary(1)[row] + c));
         transpose(tall, wide, padded);
         if (p.has_core()) transpose({tall[padded], padded}, grad_core, padded);
     }
@@ -252,19 +288,21 @@ struct Backward : Pass<Width> {
         });
     }
 
-    void source_gradients(const Job& job, const Tokens<Width>& tokens, const Tile& tile, Index head, const Scratch& s,
-                          const GradientScratch& g) const {
+    void source_gradients(const Job& job, const Tokens<Width>& tokens, const Tile& tile, Index head,
+                          const Scratch& s, const GradientScratch& g) const {
         const Index padded = width.padded, count = tile.count, span = (1 + p.has_core()) * padded;
         const Rows grad_v = s.out, grad_q = s.out.from_column(padded), grad_k = g.grad_hidden;
         float *q_halo = s.halo_a, *grad_halo = s.halo_b;
         tokens.template read_halo<QUERY>(q_halo, tile, head, tile.window);
-        tokens.template read_halo<OUTPUT_GRADIENT>(grad_halo, tile, head, std::max(tile.window, tile.conv_size));
+        tokens.template read_halo<OUTPUT_GRADIENT>(grad_halo, tile, head,
+                                                   std::max(tile.window, tile.conv_size));
         if (p.readouts()) {
             const Rows k = s.hidden, v_and_q = s.scaled, q = s.qk;
             float* z = p.z(job.image, head);
             tokens.template read<KEY>(k, tile, head);
             tokens.template read<VALUE>(v_and_q, tile, head);
-            multiply<PLAIN>(s.out, k, side_by_side(job.slot, head), count, span, padded, OVERWRITE);  // [dv | dq̃]
+            multiply<PLAIN>(s.out, k, side_by_side(job.slot, head), count, span, padded,
+                            OVERWRITE);  // [dv | dq̃]
             if (p.has_core()) {
                 copy_centres(width, tile, q, q_halo);
                 this->normalisers(s.reciprocal, q, z, count);
@@ -282,7 +320,7 @@ struct Backward : Pass<Width> {
         }
         for (Index i = 0; p.hops && i < count; ++i) {
             const float own = sent_plane(job.slot, head, 2 * taps)[tile.token[i]];
-            FOR_CHANNELS(c) add_to(grad_v[i] + c, own * load(grad_halo + tile.halo_offset[i] + c));
+            EACH_CHANNEL(c) add_to(grad_v[i] + c, own * load(grad_halo + tile.halo_offset[i] + c));
         }
         if (tile.window) {
             receive(job, tile, head, 0, s.local);
@@ -300,8 +338,10 @@ struct Backward : Pass<Width> {
 
     void through_features(const Job& job) const {
         const Index all_heads = p.heads * width.padded;
-        float *total_grad_z = scratch[job.thread].all_heads, *grad_scale = gradient_scratch[job.thread].grads.inverse_scale;
-        sum_parts(total_grad_z, partial_grad_z + partial(job.slot, 0, 0) * width.padded, all_heads, schedule.chunks, all_heads);
+        float *total_grad_z = scratch[job.thread].all_heads,
+              *grad_scale = gradient_scratch[job.thread].grads.inverse_scale;
+        sum_parts(total_grad_z, partial_grad_z + partial(job.slot, 0, 0) * width.padded, all_heads,
+                  schedule.chunks, all_heads);
         const auto tokens = this->tokens(job);
         this->for_tiles(job, [&](const Tile& tile) {
             tokens.template unmap_gradient<QUERY>(tile, nullptr, grad_scale);

@@ -20,7 +20,9 @@ struct Tokens {
         if (part == OUTPUT_GRADIENT) return p.grad_y + (first + token) * channels;
         return p.qkv + ((first + token) * 3 + part) * channels;
     }
-    INLINE float* gradient(Part part, Index token) const { return p.grad_qkv + ((first + token) * 3 + part) * channels; }
+    INLINE float* gradient(Part part, Index token) const {
+        return p.grad_qkv + ((first + token) * 3 + part) * channels;
+    }
     INLINE float* norms(Part part, Index token) const { return p.norms + (first + token) * 4 + 2 * part; }
     INLINE const float* position(Part part, Index token) const {
         if (part != KEY || !p.weights.key_pos) return nullptr;
@@ -40,21 +42,23 @@ struct Tokens {
     // One head of `count` consecutive tokens, which are all in the prefix or all on the grid.
     template <Part PART>
     INLINE void read_run(Rows to, Index head, Index token, Index count) const {
-        const Index stride = PART == OUTPUT_GRADIENT ? channels : 3 * channels, power = p.power;
+        const Index stride = PART == OUTPUT_GRADIENT ? channels : 3 * channels, power = width.power;
         const float *from = row(PART, token), *table = position(PART, token);
         const float* norm = PART <= KEY && p.weights.scale ? norms(PART, token) : nullptr;
-        for (Index i = 0; i < count; ++i, from += stride) {
-            if (norm) {
+        const auto read_with = [&](const auto& input) LAMBDA {
+            for (Index i = 0; !norm && i < count; ++i)
+                EACH_CHANNEL(c) store(to[i] + c, input(i, c));
+            for (Index i = 0; norm && i < count; ++i) {
                 const float inverse_max = norm[4 * i], length = norm[4 * i + 1];
-                UNROLL FOR_CHANNELS(c) {
-                    const Vec t = unfocused(raw(from, table, head, c), head, c) * inverse_max;
-                    store(to[i] + c, whole_power(t, power) * length);
-                }
-            } else {
-                UNROLL FOR_CHANNELS(c) store(to[i] + c, raw(from, table, head, c));
+                EACH_CHANNEL(c)
+                    store(to[i] + c,
+                          whole_power(unfocused(input(i, c), head, c) * inverse_max, power) * length);
             }
-            if (table) table += channels;
-        }
+        };
+        const auto own = [&](Index i, Index c) LAMBDA { return raw(from + i * stride, nullptr, head, c); };
+        if (!table) return read_with(own);
+        read_with([&](Index i, Index c)
+                      LAMBDA { return own(i, c) + raw(table + i * channels, nullptr, head, c); });
     }
 
     template <Part PART>
@@ -71,30 +75,37 @@ struct Tokens {
         const Index begin = std::max<Index>(tile.left - reach, 0);
         const Index count = std::min(tile.left + tile.columns + reach, p.width) - begin;
         for (Index r = -reach; r < tile.rows + reach; ++r) {
-            const Rows line{halo + ((r + tile.margin) * tile.pitch + tile.margin - reach) * width.padded, width.padded};
+            const Rows line{halo + ((r + tile.margin) * tile.pitch + tile.margin - reach) * width.padded,
+                            width.padded};
             const bool inside = tile.top + r >= 0 && tile.top + r < p.height;
-            const Index before = inside ? begin - (tile.left - reach) : span, after = inside ? before + count : span;
-            for (Index i = 0; i < before; ++i) FOR_CHANNELS(c) store(line[i] + c, Vec{});
-            for (Index i = after; i < span; ++i) FOR_CHANNELS(c) store(line[i] + c, Vec{});
+            const Index before = inside ? begin - (tile.left - reach) : span,
+                        after = inside ? before + count : span;
+            for (Index i = 0; i < before; ++i)
+                EACH_CHANNEL(c) store(line[i] + c, Vec{});
+            for (Index i = after; i < span; ++i)
+                EACH_CHANNEL(c) store(line[i] + c, Vec{});
             if (inside)
-                read_run<PART>({line[before], line.stride}, head, p.prefix + (tile.top + r) * p.width + begin, count);
+                read_run<PART>({line[before], line.stride}, head, p.prefix + (tile.top + r) * p.width + begin,
+                               count);
         }
     }
 
-    // Fills `norms` for a tile, and adds its φ to `total`, (h, padded), unless that is null.
+    // Fills `norms` for a tile, and adds the keys' φ to `total`, (h, padded).
     template <Part PART>
     void measure(const Tile& tile, float* scratch, float* total) const {
-        const Index heads = p.heads, power = p.power;
+        const Index heads = p.heads, power = width.power;
         const bool mapped = p.weights.scale;
         const Rows u{scratch, heads * width.padded};
         for (Index group = 0; group < tile.count; group += LANES) {
             const Index count = std::min<Index>(LANES, tile.count - group);
-            Vec maxima[LANES] = {}, squares[LANES] = {}, powered_squares[LANES] = {};
+            Vec maxima[LANES], squares[LANES], powered_squares[LANES];
+            for (Index i = count; i < LANES; ++i) maxima[i] = squares[i] = powered_squares[i] = splat(1);
             for (Index i = 0; i < count; ++i) {
-                const float *from = row(PART, tile.token[group + i]), *table = position(PART, tile.token[group + i]);
+                const float *from = row(PART, tile.token[group + i]),
+                            *table = position(PART, tile.token[group + i]);
                 Vec largest{};
                 for (Index head = 0; head < heads; ++head) {
-                    UNROLL FOR_CHANNELS(c) {
+                    EACH_CHANNEL(c) {
                         Vec x = raw(from, table, head, c);
                         if (mapped) x = unfocused(x, head, c);
                         store(u[i] + head * width.padded + c, x);
@@ -109,10 +120,15 @@ struct Tokens {
                 const Vec inverse_max = 1 / maximum;
                 for (Index i = 0; i < count; ++i) {
                     Vec plain{}, powered{};
-                    for (Index c = 0; c < u.stride; c += LANES) {
-                        const Vec t = load(u[i] + c) * inverse_max[i], w = whole_power(t, power);
-                        plain += t * t, powered += w * w;
-                        store(u[i] + c, w);
+                    const Vec a = splat(inverse_max[i]);
+                    for (float* from = u[i]; from < u[i + 1]; from += width.padded) {
+                        Vec head_plain{}, head_powered{};  // short chains of sums overlap
+                        EACH_CHANNEL(c) {
+                            const Vec t = load(from + c) * a, w = whole_power(t, power);
+                            head_plain += t * t, head_powered += w * w;
+                            if (PART == KEY) store(from + c, w);
+                        }
+                        plain += head_plain, powered += head_powered;
                     }
                     squares[i] = plain, powered_squares[i] = powered;
                 }
@@ -124,20 +140,23 @@ struct Tokens {
                     to[0] = inverse_max[i], to[1] = length[i];
                 }
             }
-            for (Index c = 0; total && c < u.stride; c += LANES) {
+            if (PART != KEY) continue;
+            fill_zero(u[count], (LANES - count) * u.stride);
+            for (Index c = 0; c < u.stride; c += LANES) {
                 Vec sum{};
-                for (Index i = 0; i < count; ++i) sum += load(u[i] + c) * length[i];
+                UNROLL for (int i = 0; i < LANES; ++i) sum += load(u[i] + c) * length[i];
                 add_to(total + c, sum);
             }
         }
     }
 
-    // Turns the gradient of φ, in `grad_qkv`, into that of the input. `extra`, (h, padded), is added to it first.
+    // Turns the gradient of φ, in `grad_qkv`, into that of the input. `extra`, (h, padded), is added to it
+    // first.
     //
     // With a = 1 / max(u), b = ‖u‖ / ‖tᵖ‖ and s = a (dφ · φ) / ‖t‖²:  du = s t + p a b tᵖ⁻¹ (dφ − s a φ).
     template <Part PART>
     void unmap_gradient(const Tile& tile, const float* extra, float* grad_inverse_scale) const {
-        const Index heads = p.heads, power = p.power;
+        const Index heads = p.heads, power = width.power;
         const auto incoming = [&](const float* grad, Index head, Index c) LAMBDA {
             const Vec own = raw(grad, nullptr, head, c);
             return extra ? own + load(extra + head * width.padded + c) : own;
@@ -146,18 +165,20 @@ struct Tokens {
             const float *from = row(PART, token), *table = position(PART, token);
             float* grad = gradient(PART, token);
             for (Index head = 0; head < heads; ++head)
-                UNROLL FOR_CHANNELS(c) visit(raw(from, table, head, c), incoming(grad, head, c), head, c, grad + head * width.real + c);
+                EACH_CHANNEL(c)
+                    visit(raw(from, table, head, c), incoming(grad, head, c), head, c,
+                          grad + head * width.real + c);
         };
         if (!p.weights.scale) {
             for (Index i = 0; extra && i < tile.count; ++i)
-                for_vectors(tile.token[i], [&](Vec, Vec grad, Index, Index c, float* to) LAMBDA {
-                    store_first(to, grad, width.real - c);
-                });
+                for_vectors(tile.token[i], [&](Vec, Vec grad, Index, Index c, float* to)
+                                               LAMBDA { store_first(to, grad, width.real - c); });
             return;
         }
         for (Index group = 0; group < tile.count; group += LANES) {
             const Index count = std::min<Index>(LANES, tile.count - group);
-            Vec products[LANES] = {}, squares[LANES] = {};
+            Vec products[LANES], squares[LANES];
+            for (Index i = count; i < LANES; ++i) products[i] = squares[i] = splat(1);
             for (Index i = 0; i < count; ++i) {
                 const float a = norms(PART, tile.token[group + i])[0];
                 Vec product{}, square{};
@@ -172,14 +193,15 @@ struct Tokens {
             for (Index i = 0; i < count; ++i) {
                 const float* norm = norms(PART, tile.token[group + i]);
                 const float a = norm[0], ab = a * norm[1], s = ab * ratio[i];
-                for_vectors(tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float* to) LAMBDA {
-                    const Index channel = head * width.padded + c;
-                    const Vec inverse = load(inverse_scale + channel), floored = relu(x) + EPSILON;
-                    const Vec t = floored * inverse * a, lower = whole_power(t, power - 1);
-                    const Vec grad_u = s * t + (power * ab) * lower * (grad - (s * ab) * lower * t);
-                    add_to(grad_inverse_scale + channel, grad_u * floored);
-                    store_first(to, x <= 0 ? Vec{} : grad_u * inverse, width.real - c);
-                });
+                for_vectors(
+                    tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float* to) LAMBDA {
+                        const Index channel = head * width.padded + c;
+                        const Vec inverse = load(inverse_scale + channel), floored = relu(x) + EPSILON;
+                        const Vec t = floored * inverse * a, lower = whole_power(t, power - 1);
+                        const Vec grad_u = s * t + (power * ab) * lower * (grad - (s * ab) * lower * t);
+                        add_to(grad_inverse_scale + channel, grad_u * floored);
+                        store_first(to, x <= 0 ? Vec{} : grad_u * inverse, width.real - c);
+                    });
             }
         }
     }

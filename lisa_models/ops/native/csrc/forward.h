@@ -26,13 +26,17 @@ struct Forward : Pass<Width> {
                      Step{schedule.chunks, [&](const Job& job) { read_out(job); }});
     }
 
-    Index partial(Index slot, Index chunk, Index head) const { return (slot * schedule.chunks + chunk) * p.heads + head; }
+    Index partial(Index slot, Index chunk, Index head) const {
+        return (slot * schedule.chunks + chunk) * p.heads + head;
+    }
 
     void sum_keys(const Job& job) const {
         float* total = partial_z + partial(job.slot, job.part, 0) * width.padded;
         fill_zero(total, p.heads * width.padded);
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) { tokens.template measure<KEY>(tile, scratch[job.thread].all_heads, total); });
+        this->for_tiles(job, [&](const Tile& tile) {
+            tokens.template measure<KEY>(tile, scratch[job.thread].all_heads, total);
+        });
     }
 
     void total_keys(const Job& job) const {
@@ -49,7 +53,7 @@ struct Forward : Pass<Width> {
             if (p.weights.scale) tokens.template measure<QUERY>(tile, s.all_heads, nullptr);
             for (Index head = 0; p.readouts() && head < p.heads; ++head) {
                 float* sums = partial_summaries + partial(job.slot, job.part, head) * 2 * square;
-                const Rows k{s.halo_a, padded}, other{s.halo_b, padded};
+                const Rows k = s.qk, other = s.qk.from_column(padded);
                 tokens.template read<KEY>(k, tile, head);
                 tokens.template read<VALUE>(other, tile, head);
                 multiply<TRANSPOSED>({sums, padded}, k, other, padded, padded, tile.count, mode);
@@ -64,14 +68,16 @@ struct Forward : Pass<Width> {
     }
 
     void walk(const Job& job) const {
-        const Index padded = width.padded, square = padded * padded, head = job.part, stride = p.heads * 2 * square;
+        const Index padded = width.padded, square = padded * padded, head = job.part,
+                    stride = p.heads * 2 * square;
         const float* first = partial_summaries + partial(job.slot, 0, head) * 2 * square;
         sum_parts(p.summary(job.image, head, 1), first, square, schedule.chunks, stride);
         if (!p.has_core()) return;
         const Rows core{p.core(job.image, head), padded};
         sum_parts(core.data, first + square, square, schedule.chunks, stride);
         for (Index hop = 2; hop < p.hops; ++hop) {
-            const Rows next{p.summary(job.image, head, hop), padded}, last{p.summary(job.image, head, hop - 1), padded};
+            const Rows next{p.summary(job.image, head, hop), padded},
+                last{p.summary(job.image, head, hop - 1), padded};
             multiply<PLAIN>(next, core, last, padded, padded, padded, OVERWRITE);
         }
     }
@@ -79,21 +85,26 @@ struct Forward : Pass<Width> {
     void read_out(const Job& job) const {
         const auto tokens = this->tokens(job);
         this->for_tiles(job, [&](const Tile& tile) {
-            for (Index head = 0; head < p.heads; ++head) read_out_head(tokens, tile, head, scratch[job.thread]);
+            for (Index head = 0; head < p.heads; ++head)
+                read_out_head(tokens, tile, head, scratch[job.thread]);
         });
     }
 
     void read_out_head(const Tokens<Width>& tokens, const Tile& tile, Index head, const Scratch& s) const {
         const Index padded = width.padded;
-        const Rows out{s.out.data, padded};
+        const Rows out = s.hidden;  // free once the gate has run
         this->read_tile(tokens, tile, head, s);
         if (p.hops) this->hop_weights(tokens.image, tile, head, s);
 
         const float share = p.global_share();
-        FOR_CHANNELS(c) {
-            const Vec bias = tile.conv_size ? load(parameters.conv_bias + head * padded + c) : Vec{};
-            for (Index i = 0; i < tile.count; ++i)
-                store(out[i] + c, p.hops ? bias + share * s.beta[i] * load(s.halo_b + tile.halo_offset[i] + c) : bias);
+        const float* bias = parameters.conv_bias + head * padded;
+        const auto destination = [&](Index i) {
+            return p.y + (tokens.first + tile.token[i]) * tokens.channels + head * width.real;
+        };
+        for (Index i = 0; i < tile.count; ++i) {
+            const float own = p.hops ? share * s.beta[i] : 0, *v = s.halo_b + tile.halo_offset[i];
+            EACH_CHANNEL(c)
+                store(out[i] + c, tile.on_grid ? own * load(v + c) + load(bias + c) : own * load(v + c));
         }
         if (p.readouts()) {
             this->normalisers(s.reciprocal, s.qk, p.z(tokens.image, head), tile.count);
@@ -110,8 +121,8 @@ struct Forward : Pass<Width> {
             add_convolution(width, tile, out, s.halo_b, filter, PLAIN);
         }
         for (Index i = 0; i < tile.count; ++i) {
-            float* to = p.y + (tokens.first + tile.token[i]) * tokens.channels + head * width.real;
-            FOR_CHANNELS(c) store_first(to + c, load(out[i] + c), width.real - c);
+            float* to = destination(i);
+            EACH_CHANNEL(c) store_first(to + c, load(out[i] + c), width.real - c);
         }
     }
 };

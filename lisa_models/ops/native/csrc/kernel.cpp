@@ -2,23 +2,47 @@
 #include "backward.h"
 #include "forward.h"
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
+
+// Large outputs are fresh memory, and faulting it in 4 KB at a time takes a fifth of the call.
+static void ask_for_huge_pages([[maybe_unused]] float* array, [[maybe_unused]] Index floats) {
+#if defined(MADV_HUGEPAGE)
+    constexpr uintptr_t PAGE = 2 << 20;
+    const uintptr_t begin = (uintptr_t(array) + PAGE - 1) / PAGE * PAGE,
+                    end = uintptr_t(array + floats) / PAGE * PAGE;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 template <template <class> class Direction>
 static int run(const Problem& p) {
     try {
-        if (p.head_width == 32) Direction<FixedWidth<32>>(p, {}).run();
-        else if (p.head_width == 64) Direction<FixedWidth<64>>(p, {}).run();
-        else Direction<AnyWidth>(p, {p.head_width, p.padded()}).run();
+        const bool cubic = p.power == 3 || !p.weights.scale;
+        if (cubic && p.head_width == 32)
+            Direction<FixedWidth<32>>(p, {}).run();
+        else if (cubic && p.head_width == 64)
+            Direction<FixedWidth<64>>(p, {}).run();
+        else
+            Direction<AnyWidth>(p, {p.head_width, p.padded(), p.power}).run();
         return 0;
     } catch (const std::bad_alloc&) {
         return 1;
     }
 }
 
-EXPORT int lisa_forward(const Problem* p) { return run<Forward>(*p); }
+EXPORT int lisa_forward(const Problem* p) {
+    ask_for_huge_pages(p->y, p->batch * p->tokens() * p->channels());
+    return run<Forward>(*p);
+}
 
-EXPORT int lisa_backward(const Problem* p) { return run<Backward>(*p); }
+EXPORT int lisa_backward(const Problem* p) {
+    ask_for_huge_pages(p->grad_qkv, 3 * p->batch * p->tokens() * p->channels());
+    return run<Backward>(*p);
+}
 
 EXPORT int lisa_is_threaded() {
 #if defined(_OPENMP)

@@ -18,7 +18,7 @@ enum Mode { OVERWRITE, ACCUMULATE };
 template <Form FORM, int ROWS, int VECTORS>
 INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode) {
     Vec sums[ROWS][VECTORS] = {};
-    for (Index k = 0; k < depth; ++k) {
+    _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
         Vec right[VECTORS];
         UNROLL for (int j = 0; j < VECTORS; ++j) right[j] = load(b[k] + j * LANES);
         UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -26,12 +26,11 @@ INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode) {
             UNROLL for (int j = 0; j < VECTORS; ++j) sums[i][j] += left * right[j];
         }
     }
-    UNROLL for (int i = 0; i < ROWS; ++i) {
-        UNROLL for (int j = 0; j < VECTORS; ++j) {
-            float* to = out[i] + j * LANES;
-            store(to, mode == ACCUMULATE ? load(to) + sums[i][j] : sums[i][j]);
-        }
-    }
+    const auto finish = [&](const auto& write) LAMBDA {
+        UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int j = 0; j < VECTORS; ++j)
+            write(out[i] + j * LANES, sums[i][j]);
+    };
+    mode == ACCUMULATE ? finish(add_to) : finish(store);
 }
 
 template <Form FORM, int ROWS, int VECTORS>
@@ -53,11 +52,13 @@ void multiply(Rows out, Rows a, Rows b, Index rows, Index columns, Index depth, 
     Index column = 0;
     if constexpr (MANY_REGISTERS) {
         for (; column + 4 * LANES <= columns; column += 4 * LANES)
-            multiply_panel<FORM, 6, 4>(out.from_column(column), a, b.from_column(column), 0, rows, depth, mode);
+            multiply_panel<FORM, 6, 4>(out.from_column(column), a, b.from_column(column), 0, rows, depth,
+                                       mode);
     }
     for (; column + 2 * LANES <= columns; column += 2 * LANES) {
         constexpr int ROWS = MANY_REGISTERS ? 8 : 6;
-        multiply_panel<FORM, ROWS, 2>(out.from_column(column), a, b.from_column(column), 0, rows, depth, mode);
+        multiply_panel<FORM, ROWS, 2>(out.from_column(column), a, b.from_column(column), 0, rows, depth,
+                                      mode);
     }
     if (column < columns)
         multiply_panel<FORM, 8, 1>(out.from_column(column), a, b.from_column(column), 0, rows, depth, mode);

@@ -14,11 +14,14 @@ struct Parameters {
     void place(const Problem& p, Arena& arena) {
         const Index padded = p.padded(), all_heads = p.heads * padded;
         const std::pair<float**, Index> arrays[] = {
-            {&inverse_scale, all_heads}, {&fc1, 2 * padded * padded},
-            {&fc1_bias, padded},         {&fc2, p.hops * padded},
+            {&inverse_scale, all_heads},
+            {&fc1, 2 * padded * padded},
+            {&fc1_bias, padded},
+            {&fc2, p.hops * padded},
             {&fc2_bias, divide_up(p.hops, 16) * 16},
             {&conv, p.conv_size * p.conv_size * all_heads},
-            {&conv_bias, all_heads},     {&alpha, 16},
+            {&conv_bias, all_heads},
+            {&alpha, 16},
         };
         size = 0;
         for (auto [array, floats] : arrays) size += floats;
@@ -28,7 +31,8 @@ struct Parameters {
 
     void clear() const { fill_zero(inverse_scale, size); }
 
-    // Calls visit(padded copy, entry of `weights`) for all but the scale. Heads that share a filter repeat it.
+    // Calls visit(padded copy, entry of `weights`) for all but the scale. Heads that share a filter repeat
+    // it.
     template <class Visit>
     void for_entries(const Problem& p, const Weights& weights, const Visit& visit) const {
         const Index d = p.head_width, padded = p.padded(), taps = p.conv_size * p.conv_size;

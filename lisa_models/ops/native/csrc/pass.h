@@ -21,7 +21,7 @@ struct Scratch {
 
     // The spare cache line keeps a column of a power-of-two row from crowding into a few cache sets.
     static Rows tile_rows(const Problem& p, Arena& arena, Index blocks) {
-        const Index stride = blocks * p.padded() + (blocks > 1 ? 16 : 0);
+        const Index stride = blocks * p.padded() + 16;
         return {arena.take(TILE * stride), stride};
     }
 };
@@ -51,7 +51,8 @@ struct Pass {
         parameters.read(p);
         const Index padded = width.padded;
         for (Index half = 0; p.weights.fc1_weight && half < 2; ++half)
-            transpose({fc1_transposed + half * padded * padded, padded}, {parameters.fc1 + half * padded, 2 * padded}, padded);
+            transpose({fc1_transposed + half * padded * padded, padded},
+                      {parameters.fc1 + half * padded, 2 * padded}, padded);
     }
 
     Tokens<Width> tokens(const Job& job) const { return {p, width, parameters.inverse_scale, job.image}; }
@@ -78,14 +79,16 @@ struct Pass {
         if (!p.weights.fc1_weight) {
             for (Index i = 0; i < tile.count; ++i)
                 for (Index hop = 0; hop < p.hops; ++hop)
-                    s.beta[hop * TILE + i] = p.weights.hop_weights[hop_weight_index(image, head, tile.token[i]) + hop];
+                    s.beta[hop * TILE + i] =
+                        p.weights.hop_weights[hop_weight_index(image, head, tile.token[i]) + hop];
             return;
         }
-        multiply<PLAIN>(s.hidden, s.qk, {fc1_transposed, width.padded}, tile.count, width.padded, 2 * width.padded, OVERWRITE);
-        FOR_CHANNELS(c) {
-            const Vec bias = load(parameters.fc1_bias + c);
-            for (Index i = 0; i < tile.count; ++i) store(s.hidden[i] + c, relu(load(s.hidden[i] + c) + bias));
-        }
+        multiply<PLAIN>(s.hidden, s.qk, {fc1_transposed, width.padded}, tile.count, width.padded,
+                        2 * width.padded, OVERWRITE);
+        const Rows hidden = s.hidden;
+        const float* bias = parameters.fc1_bias;
+        for (Index i = 0; i < tile.count; ++i)
+            EACH_CHANNEL(c) store(hidden[i] + c, relu(load(hidden[i] + c) + load(bias + c)));
         for (Index hop = 0; hop < p.hops; ++hop) {
             float* logits = s.beta + hop * TILE;
             dot_rows(width, logits, tile.count, s.hidden, Rows{parameters.fc2 + hop * width.padded, 0});

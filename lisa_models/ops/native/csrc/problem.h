@@ -30,21 +30,27 @@ struct Problem {
     float global_share() const { return weights.alpha ? 1 - *weights.alpha : 1; }
     float local_share() const { return weights.alpha ? *weights.alpha : 1; }
 
-    float* z(Index image, Index head) const { return state + (image * heads + head) * state_rows() * padded(); }
+    float* z(Index image, Index head) const {
+        return state + (image * heads + head) * state_rows() * padded();
+    }
     float* summary(Index image, Index head, Index hop) const {
         return z(image, head) + (1 + (hop - 1) * padded()) * padded();
     }
     float* core(Index image, Index head) const { return summary(image, head, hops); }
 };
 
-// A head's width, and that width padded with zeros to whole vectors. Knowing the common ones unrolls the loops.
+// A head's width, that width padded with zeros to whole vectors, and the focusing power. Knowing the common
+// ones at compile time unrolls the loops.
 template <Index WIDTH>
 struct FixedWidth {
-    static constexpr Index real = WIDTH, padded = WIDTH;
+    static constexpr Index real = WIDTH, padded = WIDTH, power = 3;
+    static constexpr int STEP = WIDTH;  // divides `padded`
 };
 
 struct AnyWidth {
-    Index real, padded;
+    Index real, padded, power;
+    static constexpr int STEP = 16;
 };
 
 #define FOR_CHANNELS(c) for (Index c = 0; c < width.padded; c += LANES)
+#define EACH_CHANNEL(c) _Pragma("GCC unroll 8") FOR_CHANNELS(c)

@@ -53,7 +53,8 @@ public:
     }
 };
 
-// Where a step runs: on one part (a chunk of tiles, or a head) of one image. `slot` indexes the image's temporaries.
+// Where a step runs: on one part (a chunk of tiles, or a head) of one image. `slot` indexes the image's
+// temporaries.
 struct Job {
     Index image, slot, part, thread;
 };

@@ -7,7 +7,7 @@
 #include <utility>
 
 #if defined(__SSE__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -31,8 +31,19 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-INLINE Vec relu(Vec x) { return larger(Vec{}, x); }  // in this order a NaN passes through
+
+// A NaN in `b` passes through. Left to itself, GCC compares and blends when one side is a constant.
+INLINE Vec larger(Vec a, Vec b) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
+
+INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
 
 // Up to `count` floats; the other lanes are zero.
 INLINE Vec load_first(const float* from, Index count) {
@@ -67,7 +78,8 @@ INLINE Vec exp_nonpositive(Vec x) {
     const Vec whole = __builtin_convertvector(m, Vec);
     const Vec f = clamped - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2 in two parts
     Vec series = splat(1.f / 5040);
-    UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * f + term;
+    UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series =
+        series * f + term;
     return x < -87 ? Vec{} : series * (Vec)((m + 127) << 23);
 }
 
@@ -88,7 +100,8 @@ INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, LANE...>) {
 #endif
 }
 
-// Lane i of the result folds the lanes of vector(i). Folding LANES vectors at once takes two shuffles for each.
+// Lane i of the result folds the lanes of vector(i). Folding LANES vectors at once takes two shuffles for
+// each.
 template <int COUNT = LANES, class Source, class Fold>
 INLINE Vec fold_each(const Source& vector, const Fold& fold, int first = 0) {
     if constexpr (COUNT == 1) {

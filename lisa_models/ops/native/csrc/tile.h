@@ -7,15 +7,18 @@
 
 constexpr Index TILE = 128;  // tokens, at most; also the stride of arrays with one float per token
 constexpr Index TILE_COLUMNS = 16;
+constexpr int RUN = 8;  // tokens that a stencil holds in registers: enough to hide the FMA's latency
 
 inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 
-// A halo holds a tile's rows with a margin of neighbours, zero outside the image, so stencils need no borders.
+// A halo holds a tile's rows with a margin of neighbours, zero outside the image, so stencils need no
+// borders.
 struct Tile {
     bool on_grid;  // prefix tokens form tiles of their own, with no neighbours
     Index top, left, rows, columns, count;
     Index window, conv_size, margin, pitch;
-    // Entries past `count`, up to a whole vector, repeat the last token. What is computed for them is dropped.
+    // Entries past `count`, up to a whole vector, repeat the last token. What is computed for them is
+    // dropped.
     Index token[TILE], halo_offset[TILE];
     float row[TILE], column[TILE];
 
@@ -24,13 +27,16 @@ struct Tile {
 
 struct Tiling {
     const Problem& p;
-    const Index columns = divide_up(p.width, divide_up(p.width, TILE_COLUMNS));
+    const Index columns = std::min(p.width, TILE_COLUMNS);
     const Index rows = divide_up(p.height, divide_up(p.height, TILE / columns));
     const Index across = divide_up(p.width, columns);
     const Index grid_tiles = across * divide_up(p.height, rows);
     const Index margin = std::max(p.window, p.conv_size) / 2;
 
-    Index halo_floats() const { return std::max(TILE, (rows + 2 * margin) * (columns + 2 * margin)) * p.padded(); }
+    // A run of tokens that overhangs the last row reads, and ignores, a few rows more.
+    Index halo_floats() const {
+        return (std::max(TILE, (rows + 2 * margin) * (columns + 2 * margin)) + RUN) * p.padded();
+    }
 
     // Visits the tiles of one of `chunks` equal shares of an image.
     template <class Visit>
@@ -38,7 +44,8 @@ struct Tiling {
         Tile tile;
         for (Index i = grid_tiles * chunk / chunks; i < grid_tiles * (chunk + 1) / chunks; ++i) {
             const Index top = i / across * rows, left = i % across * columns;
-            describe(tile, true, top, left, std::min(rows, p.height - top), std::min(columns, p.width - left));
+            describe(tile, true, top, left, std::min(rows, p.height - top),
+                     std::min(columns, p.width - left));
             visit(tile);
         }
         for (Index first = 0; chunk == 0 && first < p.prefix; first += TILE) {
@@ -47,7 +54,8 @@ struct Tiling {
         }
     }
 
-    void describe(Tile& tile, bool on_grid, Index top, Index left, Index tile_rows, Index tile_columns) const {
+    void describe(Tile& tile, bool on_grid, Index top, Index left, Index tile_rows,
+                  Index tile_columns) const {
         tile.on_grid = on_grid, tile.top = top, tile.left = left;
         tile.rows = tile_rows, tile.columns = tile_columns, tile.count = tile_rows * tile_columns;
         tile.window = on_grid ? p.window : std::min<Index>(p.window, 1);

@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from lisa_models import LiSAAttention
+from lisa_models.layers.position import _resize_by_products, resize_table
+from tests.ops.agreement import CASES
+
+
+def shapes(**options):
+    return {
+        name: tuple(value.shape)
+        for name, value in LiSAAttention(12, 3, (5, 7), 2, **options).state_dict().items()
+    }
+
+
+def test_the_state_of_a_default_layer():
+    weights = {"qkv": (36, 12), "proj": (12, 12), "gate.fc1": (4, 8), "gate.fc2": (3, 4), "dwc": (4, 1, 5, 5)}
+    own = {"scale": (12,), "key_pos": (5, 7, 12), "key_pos_prefix": (2, 12), "alpha_logit": (1,)}
+    expected = {f"{name}.weight": shape for name, shape in weights.items()}
+    assert shapes() == expected | {f"{name}.bias": shape[:1] for name, shape in weights.items()} | own
+    assert not any(parameter.any() for parameter in LiSAAttention(12, 3, 5, 2).parameters(recurse=False))
+
+
+@pytest.mark.parametrize(
+    ("options", "dropped"),
+    [
+        ({"truncation": 1}, {"gate"}),
+        ({"hop_weighting": "geometric"}, {"gate"}),
+        ({"alpha": 0.3}, {"alpha_logit"}),
+        ({"alpha": 1}, {"alpha_logit", "gate"}),
+        ({"alpha": 0, "truncation": 1}, {"alpha_logit", "gate", "scale", "key_pos", "key_pos_prefix"}),
+        ({"dwc_kernel_size": 0}, {"dwc"}),
+        ({"use_key_pos": False}, {"key_pos", "key_pos_prefix"}),
+    ],
+)
+def test_an_option_that_is_off_owns_no_parameter(options, dropped):
+    assert {name.split(".")[0] for name in shapes().keys() - shapes(**options).keys()} == dropped
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"truncation": 0}, "truncation must be"),
+        ({"truncation": 2.5}, "truncation must be"),
+        ({"truncation": "inf"}, "geometric"),
+        ({"beta": 0.3}, "beta=0.3 does not apply"),
+        ({"beta": 1, "hop_weighting": "geometric"}, "strictly between"),
+        ({"alpha": 1, "truncation": 5}, "truncation=5 does not apply"),
+        ({"alpha": 0, "local_window": 5}, "local_window=5 does not apply"),
+        ({"alpha": float("nan")}, "alpha must be"),
+        ({"local_window": 4}, "odd"),
+        ({"dwc_kernel_size": -1}, "dwc_kernel_size must be"),
+        ({"feature_map": "gelu"}, "'relu' or 'elu'"),
+        ({"use_key_pos": "no"}, "True or False"),
+        ({"num_heads": 5}, "must divide"),
+        ({"grid_size": None}, "use_key_pos=False"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        LiSAAttention(**{"dim": 12, "num_heads": 3, "grid_size": (5, 7)} | options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [((1, 35, 12), "5x7 grid after 1 prefix"), ((36, 12), "batch, tokens, 12")]
+)
+def test_a_bad_input_is_named(shape, message):
+    with pytest.raises(ValueError, match=message):
+        LiSAAttention(12, 3, (5, 7), 1)(torch.zeros(shape), (5, 7))
+
+
+@pytest.mark.parametrize("case", CASES[5:], ids=str)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_resolved_options_rebuild_the_layer_and_it_scripts(case):
+    layer, x = case.build()
+    twin = LiSAAttention(16, 2, case.grid, case.prefix, lepe=layer.lepe is not None, **layer.options)
+    twin.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(torch.jit.script(twin)(x, case.grid), layer(x, case.grid))
+
+
+def test_setting_the_grid_size_changes_no_output():
+    layer, x = CASES[1].build()
+    before = layer(x, (11, 19))
+    layer.set_grid_size((11, 19))
+    assert layer.key_pos.shape[:2] == (11, 19)
+    torch.testing.assert_close(layer(x, (11, 19)), before)
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (3, 20), (17, 4)])
+def test_the_deterministic_resize_is_the_same_resize(grid):
+    table = torch.randn(5, 7, 3)
+    torch.testing.assert_close(_resize_by_products(table, grid), resize_table(table, grid))
