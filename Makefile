@@ -1,0 +1,42 @@
+# Every target creates the environment if it is missing. VENV=... names another.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+BENCH ?= --batch 1 --batch 8 --batch 64
+KERNEL = setup.py $(wildcard lisa_models/ops/native/csrc/*)
+# One thread for each test process: threads that outnumber the cores spin.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
+INTERPRETED = tests/ops/test_triton_without_gpu.py -k interpreted
+
+.PHONY: demo lint test test-all test-gpu
+
+demo: $(VENV)/.installed
+	$(BIN)/lisa train --demo
+
+lint: $(VENV)/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: MARKERS = not gpu and not slow
+test-all: MARKERS = not gpu
+test test-all: lint
+	$(BIN)/lisa mm install
+	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
+	TRITON_INTERPRET=1 $(PYTEST) $(INTERPRETED)
+
+test-gpu: $(VENV)/.test-tools
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"
+	$(PYTEST) -m gpu
+	$(BIN)/lisa bench $(BENCH)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg constraints.txt $(KERNEL) | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.test-tools: setup.cfg constraints.txt $(KERNEL) | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[test]"
+	touch $(VENV)/.installed $@

@@ -1,0 +1,1 @@
+"""`lisa bench`: LiSA and its rivals, timed in turns."""

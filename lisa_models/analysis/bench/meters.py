@@ -1,0 +1,57 @@
+"""Measuring time and memory."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Wall-clock time, so that a GPU's launch overhead counts."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most that PyTorch's allocator holds during `work`, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(
+        itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
+    )
+
+
+def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
+    """The activations that `forward` saves for the backward pass."""
+    saved: dict[int, torch.UntypedStorage] = {}
+
+    def record(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
+        forward()
+    for parameter in parameters:
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Multiply-accumulates per second in one large matrix product."""
+    side = 8192 if device.type == "cuda" else 1024
+    a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
+    return side**3 / min(seconds(lambda: torch.mm(a, b, out=out), device) for _ in range(10))

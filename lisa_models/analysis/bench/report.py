@@ -1,0 +1,124 @@
+"""Results as a table, a JSON file and a plot."""
+
+import dataclasses
+import itertools
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from lisa_models.analysis.bench.runner import Result
+from lisa_models.ops.backends import explain_choice
+
+COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
+LINE_STYLES = {"": "-", "compiled": "--", "portable": ":", "matrix": ":"}
+
+
+def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
+    cpu = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "dtype": dtype,
+        "backend": explain_choice(device)[0],
+        "torch": str(torch.__version__),
+    }
+
+
+def series(results: list[Result]) -> list[tuple[str, list[Result]]]:
+    """Runs of results that differ only in size, each with its title."""
+    runs = itertools.groupby(
+        results, lambda result: f"{result.case.subject}, {result.case.mode}, batch {result.case.batch}"
+    )
+    return [(title, list(run)) for title, run in runs]
+
+
+def crossover(run: list[Result]) -> str | None:
+    """From which measured size LiSA stays faster than fused softmax."""
+    pairs = [result for result in run if {"lisa", "softmax"} <= result.rivals.keys()]
+    if not pairs:
+        return None
+    losses = [result.case.tokens for result in pairs if _ratio(result, "softmax") > 1]
+    wins = [result.case.tokens for result in pairs if result.case.tokens > max(losses, default=0)]
+    if not wins:
+        return "LiSA does not overtake fused softmax at these sizes"
+    if not losses:
+        return "LiSA is faster than fused softmax at every size"
+    return f"LiSA overtakes fused softmax between {max(losses):,} and {min(wins):,} tokens"
+
+
+def table(title: str, run: list[Result], rivals: list[str]) -> Table:
+    """One block of rows per size. `LiSA / this` is a ratio of times: below 1, LiSA is faster."""
+    grid = Table(title=title, caption=crossover(run), box=None, min_width=70)
+    for heading in ("pixels", "tokens", "rival", "ms", "LiSA / this", "peak MB", "kept / input"):
+        grid.add_column(heading, justify="left" if heading == "rival" else "right")
+    for result in run:
+        size = ["{}x{}".format(*result.case.size), f"{result.case.tokens:,}"]
+        for name in rivals:
+            found = result.rivals.get(name)
+            cells = ["skipped"]
+            if found is not None:
+                ratio = f"{_ratio(result, name):.2f}" if "lisa" in result.rivals and name != "lisa" else ""
+                kept = "" if found.kept_ratio is None else f"{found.kept_ratio:.1f}"
+                cells = [f"{found.milliseconds:,.2f}", ratio, f"{found.peak_megabytes:,.0f}", kept]
+            grid.add_row(*size, name, *cells, style="bold" if name == "lisa" else None)
+            size = ["", ""]
+        if result.floor_milliseconds is not None:
+            grid.add_row(*size, "product floor", f"{result.floor_milliseconds:,.2f}", style="dim")
+    return grid
+
+
+def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
+    rows = [{**dataclasses.asdict(result), "tokens": result.case.tokens} for result in results]
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(json.dumps({"machine": machine, "results": rows}, indent=1) + "\n")
+    unfinished.replace(path)
+
+
+def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
+    from matplotlib.figure import Figure
+
+    panels = series(results)
+    columns = len({result.case.batch for result in results})
+    columns = min(len(panels), columns if columns > 1 else 2)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.8), layout="constrained")
+    legend = {}
+    for index, (title, run) in enumerate(panels, start=1):
+        axes = figure.add_subplot(
+            rows, columns, index, xscale="log", yscale="log", xlabel="tokens", ylabel="ms"
+        )
+        axes.set_title(title, fontsize=10)
+        axes.grid(alpha=0.3)
+        for name in dict.fromkeys(name for result in run for name in result.rivals):
+            points = [
+                (result.case.tokens, result.rivals[name].milliseconds)
+                for result in run
+                if name in result.rivals
+            ]
+            family, _, variant = name.partition("-")
+            (legend[name],) = axes.plot(
+                *zip(*points, strict=True), "o" + LINE_STYLES[variant], color=COLOURS[family], markersize=3
+            )
+        floor = [
+            (result.case.tokens, result.floor_milliseconds) for result in run if result.floor_milliseconds
+        ]
+        if floor:
+            (legend["product floor"],) = axes.plot(*zip(*floor, strict=True), color="black", linewidth=0.6)
+    figure.suptitle(f"{machine['device']}, {machine['dtype']}, {machine['backend']} backend")
+    figure.legend(
+        list(legend.values()),
+        list(legend),
+        loc="outside lower center",
+        ncols=min(len(legend), 2 + 2 * columns),
+        frameon=False,
+    )
+    unfinished = path.with_suffix(".part")
+    figure.savefig(unfinished, format="png", dpi=100)
+    unfinished.replace(path)
+
+
+def _ratio(result: Result, rival: str) -> float:
+    return result.rivals["lisa"].milliseconds / result.rivals[rival].milliseconds

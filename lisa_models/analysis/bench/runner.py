@@ -1,0 +1,112 @@
+"""Running the cases. Rivals take turns, so that a change in the machine's speed touches them all."""
+
+import functools
+import math
+import os
+import statistics
+from dataclasses import dataclass, field
+
+import torch
+
+from lisa_models.analysis.bench import meters
+from lisa_models.analysis.bench.workloads import LAYERS, RIVALS, Case, Workload
+
+MIN_ROUNDS = 3
+TURN_SECONDS = 0.02
+
+
+@dataclass
+class Measurement:
+    milliseconds: float  # the median turn
+    peak_megabytes: float  # weights and input included
+    kept_ratio: float | None  # activations kept for the backward pass, over the input's size
+
+
+@dataclass
+class Result:
+    """A rival that would not fit the limits has no measurement."""
+
+    case: Case
+    floor_milliseconds: float | None
+    rivals: dict[str, Measurement] = field(default_factory=dict)
+
+
+class Runner:
+    """Give it cases from small to large: it judges from the earlier ones whether a rival will fit."""
+
+    def __init__(
+        self, rivals: list[str], device: torch.device, dtype: torch.dtype, seconds: float, limit: float
+    ) -> None:
+        self.rivals, self.device, self.dtype = rivals, device, dtype
+        self.seconds_per_rival, self.seconds_per_call = seconds, limit
+        self.product_rate = meters.product_rate(device, dtype)
+        self.results: list[Result] = []
+        if device.type == "cuda":
+            self.megabytes = 0.8 * torch.cuda.get_device_properties(device).total_memory / 1e6
+        else:
+            self.megabytes = 0.4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    def measure(self, case: Case) -> Result:
+        torch.manual_seed(0)
+        if any(RIVALS[name].compiled for name in self.rivals):
+            torch.compiler.reset()  # past its recompile limit, a compiled rival would silently run eagerly
+        entrants, x = {}, None
+        for name in filter(functools.partial(self._fits, case), self.rivals):
+            try:
+                workload = Workload(case, RIVALS[name], self.device, self.dtype)
+                x = workload.new_input() if x is None else x
+                workload.run(x)  # compiles, and warms up
+                entrants[name] = workload
+            except torch.OutOfMemoryError:
+                continue
+        macs = case.product_macs()
+        result = Result(case, None if macs is None else 1e3 * macs / self.product_rate)
+        if x is not None:
+            for name, turns in self._take_turns(entrants, x).items():
+                result.rivals[name] = Measurement(
+                    1e3 * statistics.median(turns), *self._memory(entrants[name], x)
+                )
+        self.results.append(result)
+        return result
+
+    def _take_turns(self, entrants: dict[str, Workload], x: torch.Tensor) -> dict[str, list[float]]:
+        turns: dict[str, list[float]] = {name: [] for name in entrants}
+        calls, spent = dict.fromkeys(entrants, 1), dict.fromkeys(entrants, 0.0)
+        while waiting := [
+            name for name in entrants if len(turns[name]) < MIN_ROUNDS or spent[name] < self.seconds_per_rival
+        ]:
+            for name in waiting:
+                elapsed = meters.seconds(functools.partial(entrants[name].run, x, calls[name]), self.device)
+                turns[name].append(elapsed / calls[name])
+                spent[name] += elapsed
+                calls[name] = math.ceil(TURN_SECONDS / min(turns[name]))
+        return turns
+
+    def _memory(self, workload: Workload, x: torch.Tensor) -> tuple[float, float | None]:
+        parameters = list(workload.module.parameters())
+        resident = x.nbytes + sum(parameter.nbytes for parameter in parameters)
+        megabytes = (resident + meters.peak_bytes(lambda: workload.run(x), self.device)) / 1e6
+        if workload.case.mode != "train" or workload.case.subject not in LAYERS:
+            return megabytes, None
+        with workload.rival.context():
+            kept = meters.kept_bytes(lambda: workload.forward(x), parameters)
+        return megabytes, kept / (x.numel() * self.dtype.itemsize)
+
+    def _fits(self, case: Case, name: str) -> bool:
+        """Whether some earlier case, scaled up, stays inside the limits. The first case always runs."""
+        estimates = []
+        for result in self.results:
+            known, earlier = result.rivals.get(name), result.case
+            if known is None or (earlier.subject, earlier.mode) != (case.subject, case.mode):
+                continue
+            if earlier.batch <= case.batch and earlier.tokens <= case.tokens:
+                longer = case.tokens / earlier.tokens
+                growth = longer * case.batch / earlier.batch
+                time_growth = growth * (longer if RIVALS[name].attention == "softmax" else 1)
+                memory_growth = growth * (longer if name == "softmax-matrix" else 1)
+                estimates.append(
+                    (known.milliseconds / 1e3 * time_growth, known.peak_megabytes * memory_growth)
+                )
+        return not estimates or any(
+            time <= self.seconds_per_call and size <= self.megabytes for time, size in estimates
+        )

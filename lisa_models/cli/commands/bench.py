@@ -1,0 +1,105 @@
+"""`lisa bench`"""
+
+import itertools
+import re
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import timm
+import torch
+from rich.console import Console
+from typer import Option
+
+from lisa_models.analysis.bench import report
+from lisa_models.analysis.bench.runner import Runner
+from lisa_models.analysis.bench.workloads import DTYPES, LAYERS, MODES, RIVALS, Case
+from lisa_models.errors import InputError
+
+PAPER_SIZES = ["224", "384", "512", "768", "1024", "2048", "800x1344"]
+# At stride 4, these span the token counts that the paper's sizes give DeiT.
+STAGE_ONE_SIZES = ["56", "112", "224", "384", "512", "800x1344"]
+SIDES = range(32, 4097)
+
+
+def command(
+    subject: Annotated[
+        list[str] | None, Option(help="deit-layer, pvt-layer or a model's name. Default: both layers.")
+    ] = None,
+    size: Annotated[
+        list[str] | None, Option(help="Pixels, as 224 or 800x1344. Default: 224 to 2048.")
+    ] = None,
+    batch: Annotated[list[int] | None, Option(min=1, max=4096, help="Default: 1.")] = None,
+    mode: Annotated[
+        list[str] | None, Option(help="forward, or train (with backward). Default: both.")
+    ] = None,
+    rival: Annotated[list[str] | None, Option(help=f"{', '.join(RIVALS)}. Default: the uncompiled.")] = None,
+    full: Annotated[
+        bool, Option("--full", help="Add two whole models, batches 8 and 64, and every rival.")
+    ] = False,
+    device: Annotated[str | None, Option(help="cpu or cuda. Default: cuda, if there is one.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="fp32, bf16 or fp16. Default: bf16 on a GPU, else fp32.")
+    ] = None,
+    threads: Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: PyTorch's.")] = None,
+    seconds: Annotated[float, Option(min=0, help="Time to spend on each figure.")] = 0.3,
+    limit: Annotated[float, Option(min=0, help="Skip a rival whose call would take more seconds.")] = 3,
+    output: Annotated[Path | None, Option(help="Folder for bench.json and bench.png.")] = None,
+) -> None:
+    """Time LiSA and its rivals in turns. Repeat an option to give it several values."""
+    models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
+    subjects = _chosen("--subject", subject or [*LAYERS, *models], [*LAYERS, *timm.list_models("lisa_*")])
+    rivals = _chosen(
+        "--rival", rival or [name for name in RIVALS if full or not RIVALS[name].compiled], RIVALS
+    )
+    modes = _chosen("--mode", mode or list(MODES), MODES)
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    place = torch.device(*_chosen("--device", [device or devices[0]], devices))
+    (dtype,) = _chosen("--dtype", [dtype or ("bf16" if place.type == "cuda" else "fp32")], DTYPES)
+    batches = sorted(set(batch or ([1, 8, 64] if full else [1])))
+    sizes = {
+        name: _sizes(size or (STAGE_ONE_SIZES if name == "pvt-layer" else PAPER_SIZES)) for name in subjects
+    }
+    output = output or Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
+    if (output / "bench.json").exists() or (output / "bench.png").exists():
+        raise InputError(f"{output} already holds a benchmark; choose another --output")
+    output.mkdir(parents=True, exist_ok=True)
+    if threads:
+        torch.set_num_threads(threads)
+
+    console, machine = Console(markup=False, highlight=False), report.describe_machine(place, dtype)
+    console.print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    runner = Runner(rivals, place, DTYPES[dtype], seconds, limit)
+    for name, each_mode, each_batch in itertools.product(subjects, modes, batches):
+        run = []
+        for each_size in sizes[name]:
+            with console.status(
+                f"{name}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}",
+                refresh_per_second=1,
+            ):
+                run.append(runner.measure(Case(name, each_mode, each_batch, each_size)))
+            report.write_json(output / "bench.json", machine, runner.results)
+        console.print("", report.table(*report.series(run)[0], rivals))
+    report.write_plot(output / "bench.png", machine, runner.results)
+    console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
+
+
+def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]:
+    for value in values:
+        if value not in known:
+            raise InputError(f"{option} {value!r} is not available; choose from {', '.join(known)}")
+    return list(dict.fromkeys(values))
+
+
+def _sizes(texts: list[str]) -> list[tuple[int, int]]:
+    sizes = set()
+    for text in texts:
+        match = re.fullmatch(r"(\d{1,9})(?:[xX](\d{1,9}))?", text)
+        height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if height not in SIDES or width not in SIDES:
+            raise InputError(
+                f"--size {text!r} must look like 224 or 800x1344, with sides from {SIDES[0]} to {SIDES[-1]}"
+            )
+        sizes.add((height, width))
+    return sorted(sizes, key=lambda sides: sides[0] * sides[1])

@@ -1,0 +1,100 @@
+"""What the benchmark reports and refuses. No test here asserts a time."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from lisa_models.analysis.bench import meters, report
+from lisa_models.analysis.bench.runner import Measurement, Result, Runner
+from lisa_models.analysis.bench.workloads import RIVALS, Case, Workload
+from lisa_models.cli.app import build_app
+from lisa_models.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def bench(*arguments):
+    quick = ["bench", "--device", "cpu", "--seconds", "0"]
+    return CliRunner().invoke(build_app(), [*quick, *map(str, arguments)], catch_exceptions=False)
+
+
+def test_a_run_writes_a_table_numbers_and_a_plot_and_is_never_overwritten(tmp_path):
+    arguments = ["--subject", "deit-layer", "--size", "64x32", "--size", "32", "--output", tmp_path]
+    assert "product floor" in bench(*arguments).output
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [(row["case"]["mode"], row["tokens"]) for row in results] == [
+        ("forward", 5),
+        ("forward", 9),
+        ("train", 5),
+        ("train", 9),
+    ]
+    assert results[-1]["rivals"].keys() == {"lisa", "lisa-portable", "flatten", "softmax", "softmax-matrix"}
+    assert Image.open(tmp_path / "bench.png").format == "PNG"
+    with pytest.raises(InputError, match="already holds"):
+        bench(*arguments)
+
+
+def test_a_whole_model():
+    result = Runner(["lisa", "flatten"], CPU, torch.float32, 0, 60).measure(
+        Case("lisa_pvt_tiny", "forward", 1, (32, 32))
+    )
+    assert all(found.peak_megabytes > 4 * 11 for found in result.rivals.values())  # 11 M weights
+
+
+@pytest.mark.parametrize("option", ["--subject", "--rival", "--mode", "--dtype", "--device", "--size"])
+def test_a_bad_value_is_named(option, tmp_path):
+    with pytest.raises(InputError, match=f"{option} '99999'"):
+        bench(option, "99999", "--output", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_rival_past_the_limit_is_skipped():
+    runner = Runner(["softmax"], CPU, torch.float32, seconds=0, limit=0)
+    measured = [
+        runner.measure(Case("pvt-layer", "forward", 1, (side, side))).rivals.keys() for side in (32, 64)
+    ]
+    assert measured == [{"softmax"}, set()]
+
+
+def test_the_floor_counts_the_products_that_pytorch_counts():
+    case = Case("deit-layer", "forward", 2, (64, 96))
+    workload = Workload(case, RIVALS["lisa-portable"], CPU, torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        workload.run(workload.new_input())
+    counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(op)) / 2
+    assert case.product_macs() == pytest.approx(counted, rel=0.01)
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    def work():
+        held = torch.empty(1000)
+        for _ in range(3):
+            torch.empty(2000)
+        return held
+
+    assert meters.peak_bytes(work, CPU) == 4 * 3000
+
+
+@pytest.mark.parametrize(
+    ("softmax", "words"),
+    [
+        ([0.5, 2, 3], "between 5 and 17"),
+        ([2, 0.5, 3], "between 17 and 65"),
+        ([2, 2, 2], "every size"),
+        ([2, 2, 0.5], "does not"),
+    ],
+)
+def test_the_crossover(softmax, words):
+    run = [
+        Result(
+            Case("deit-layer", "forward", 1, (side, side)),
+            None,
+            {"lisa": Measurement(1, 0, None), "softmax": Measurement(time, 0, None)},
+        )
+        for side, time in zip((32, 64, 128), softmax, strict=True)
+    ]
+    assert words in report.crossover(run)
