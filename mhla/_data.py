@@ -25,11 +25,11 @@ def real_array(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        first = np.size(value[0])
-        for index, row in enumerate(value):
-            if np.size(row) != first:
+        lengths = [len(row) if np.iterable(row) else 1 for row in value]
+        for index, length in enumerate(lengths):
+            if length != lengths[0]:
                 raise InputError(
-                    f"{name}[{index}] has length {np.size(row)}, but {name}[0] has length {first}; "
+                    f"{name}[{index}] has length {length}, but {name}[0] has length {lengths[0]}; "
                     "give them all the same length"
                 ) from None
         raise InputError(f"{name} is not a rectangular array: {error}") from None

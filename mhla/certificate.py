@@ -105,7 +105,7 @@ class Certificate:
     def counterexample(self, model: MHLA | None = None) -> Counterexample | None:
         """Evidence that the inputs do not determine the function, or None if they do.
 
-        The first model is `model`, by default one head with V = Q = I. The second may have more heads.
+        The first model is `model`, by default one head with V = Q = I. The second adds heads to it.
         """
         model = MHLA(np.eye(self.width)[None], np.eye(self.width)[None]) if model is None else model
         if model.width != self.width:
@@ -122,8 +122,13 @@ class Certificate:
         # Make the change as large as the model's own outputs, so that rounding cannot account for it.
         coefficients = model.coefficients()
         size = np.linalg.norm(coefficients * scales) or scales.max()
-        coefficients[0] += size * unseen / np.linalg.norm(unseen) / scales
-        return Counterexample(model, MHLA.from_coefficients(coefficients), probe)
+        change = np.zeros_like(coefficients)
+        change[0] = size * unseen / np.linalg.norm(unseen) / scales
+        # As further heads: in unequal units, the change and the model are too unlike to share one SVD.
+        extra = MHLA.from_coefficients(change)
+        return Counterexample(
+            model, MHLA(np.vstack([model.V, extra.V]), np.vstack([model.Q, extra.Q])), probe
+        )
 
     def _least_covered_probes(
         self, token_scale: np.ndarray, last_scale: np.ndarray, scales: np.ndarray

@@ -60,6 +60,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit the best layer to labelled sequences, and certify them."""
+    if out and out.resolve() == data.resolve():
+        raise InputError(f"--out is the data file {data}, which is never replaced; choose another name")
     _check_output(out, overwrite)
     X, y = read_dataset(data, labelled=True)
     regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
@@ -146,10 +148,10 @@ def turing(
     console.print(history_text(run, machine.count("_") + 1, console.width), end="")
     ending = {
         "halted": "Halted",
-        "step_limit": "Still running at --max-steps",
+        "step_limit": "Reached --max-steps",
         "out_of_tape": "Ran past --max-cells",
     }[run.outcome]
-    print(f"{ending} after {run.steps:,} steps with {run.ones:,} ones.")
+    print(f"{ending} at step {run.steps:,}. Ones: {run.ones:,}.")
     print(f"One layer of {run.heads} heads and width {run.width:,} generated {run.tokens:,} tokens.")
 
 

@@ -55,7 +55,7 @@ class TuringMachine:
         for state, matches in enumerate(table):
             if len(matches) != symbols:
                 raise InputError(
-                    f"state {names[state]} has {len(matches)} rules, but state A has {symbols}; "
+                    f"state A has {symbols} rules, but state {names[state]} has {len(matches)}; "
                     "give every state one rule a symbol, with --- for a missing one"
                 )
             for symbol, match in enumerate(matches):

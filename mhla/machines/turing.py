@@ -67,9 +67,9 @@ class Run:
 
 
 class UniversalTuringMachine(SparseLayer):
-    """The layer that runs every machine of at most this many states and symbols, within `cells` cells.
+    """The layer that runs every machine of at most this many states and symbols, on `cells` cells.
 
-    A step takes four tokens: read, pair, write and move. With `snapshot`, the layer also prints the whole tape
+    A step takes four tokens: read, pair, write and move. With `snapshot`, the layer also prints the tape
     before each step, as the paper's Lemma B.1 asks, for cells + 5 tokens a step.
     """
 

@@ -1,0 +1,123 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+from numpy.testing import assert_allclose
+
+from mhla import MHLA
+from mhla.cli import main
+from tests.mhla.oracles import label
+
+TEACHER = MHLA.random(3, 2, seed=0)
+
+
+@pytest.fixture
+def mhla(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder, and returns its output or its error message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mhla", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_fit_reads_padded_sequences_and_saves_the_model(mhla, rng):
+    X, lengths = rng.standard_normal((60, 6, 3)), rng.integers(2, 7, size=60)
+    y = label(TEACHER, [tokens[:length] for tokens, length in zip(X, lengths, strict=True)])
+    X[np.arange(6) >= lengths[:, None]] = np.nan
+    np.savez_compressed("data.npz", X=X, y=y, lengths=lengths)
+    report = json.loads(mhla("fit", "data.npz", "--compress", "--out", "model.npz", "--json"))
+    assert (report["identifiable"], report["heads"], report["n_samples"]) == (True, 2, 60)
+    assert report["train_loss"] < 1e-18
+    assert MHLA.load("model.npz").distance(TEACHER) < 1e-9
+
+    assert "--overwrite" in mhla("fit", "data.npz", "--out", "model.npz")
+    assert "never" in mhla("fit", "data.npz", "--out", "data.npz", "--overwrite")
+    assert MHLA.load("model.npz").heads == 2
+    assert "full rank" in mhla("fit", "data.npz", "--out", "model.npz", "--overwrite")
+    assert MHLA.load("model.npz").heads == 9
+
+
+def test_certify_writes_a_counterexample(mhla, rng):
+    X = rng.standard_normal((5, 4, 3))
+    np.savez("data.npz", X=X)
+    report = json.loads(mhla("certify", "data.npz", "--json", "--counterexample", "why"))
+    assert (report["identifiable"], report["rank"], report["condition_number"]) == (False, 5, None)
+    first, second, sequence = (
+        MHLA.load("why/first.npz"),
+        MHLA.load("why/second.npz"),
+        np.load("why/sequence.npy"),
+    )
+    assert_allclose(label(first, X), label(second, X))
+    assert not np.allclose(first(sequence), second(sequence))
+    assert "Too few samples" in mhla("certify", "data.npz")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"inputs": 1}, "no array named X; it holds ['inputs']"),
+        ({"X": np.ones((2, 2, 2))}, "no array named y"),
+        ({"X": np.array([[1], [1, 2]], dtype=object), "y": [1, 1]}, "add an array named lengths"),
+        ({"X": np.ones((2, 2, 2)), "y": [1, 1], "lengths": [2, 0]}, "lengths[1] is 0"),
+        ({"X": np.ones((2, 2, 2)), "y": [1, 1], "lengths": [2]}, "lengths must be 2 integers"),
+        ({"X": np.ones((2, 2, 100)), "y": [1, 1]}, "over the limit of 4.5 GB"),
+    ],
+)
+def test_bad_files_get_one_line(mhla, arrays, message):
+    np.savez("data.npz", **arrays)
+    assert message in mhla("fit", "data.npz")
+
+
+def test_missing_and_foreign_files(mhla):
+    assert "No such file" in mhla("certify", "data.npz")
+    Path("data.npz").write_text("1,2,3")
+    assert "not a complete .npz" in mhla("certify", "data.npz")
+
+
+def test_turing_reports_and_draws(mhla):
+    report = json.loads(mhla("turing", "1RB1LB_1LA0LC_1RZ1LD_1RD0RA", "--json", "--plot", "tape.PNG"))
+    assert (report["steps"], report["ones"], report["outcome"]) == (107, 13, "halted")
+    assert imread("tape.PNG").std() > 0.02
+    assert mhla("turing", "1RZ0RA", "--tape", "11").splitlines()[:5] == [
+        "0 A [1]1 . .",
+        "1 A  .[1]. .",
+        "2 A  . .[.].",
+        "3 -  . . 1[.]",
+        "Halted at step 3. Ones: 1.",
+    ]
+
+
+def test_a_long_run_is_drawn_within_the_terminal(mhla, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    lines = mhla("turing", "1RA1RA", "--max-steps", "200").splitlines()
+    assert len(lines) < 130 and max(map(len, lines)) <= 70
+    assert "Reached --max-steps" in lines[-2]
+
+
+def test_bad_arguments(mhla):
+    assert "found '[/B'" in mhla("turing", "[/b]")
+    assert "tape[1] is 'x'" in mhla("turing", "1RZ0RA", "--tape", "1x")
+    assert "must end in" in mhla("turing", "1RZ0RA", "--plot", "tape.txt")
+    assert "choose one" in mhla("experiment", "excess-risk", "--paper", "--quick")
+
+
+def test_an_experiment_is_not_overwritten_unasked(mhla):
+    assert "softmax teacher" in mhla("experiment", "excess-risk", "--quick", "--seeds", "2", "--seed", "5")
+    assert "already exists" in mhla("experiment", "excess-risk", "--quick")
+    results = json.loads(Path("runs/mhla/excess-risk-quick/results.json").read_text())
+    assert results["settings"]["seeds"] == [5, 6]
+
+
+def test_the_command_starts_without_heavy_packages():
+    script = "import sys, mhla.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "lisa_models", "matplotlib", "transformers"} & set(loaded.split())
