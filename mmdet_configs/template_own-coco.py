@@ -11,6 +11,8 @@ classes = ["cat", "dog"]  # as the annotation files spell and order them
 train = dict(ann_file="train.json", data_prefix=dict(img="train/"))  # both are under data_root
 val = dict(ann_file="val.json", data_prefix=dict(img="val/"))
 checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
+epochs = 12
+warmup_steps = 500  # a step is 2 images a GPU; keep this under a tenth of the run
 
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
@@ -33,4 +35,9 @@ val_dataloader = test_dataloader = dict(dataset=dict(dataset, **val))
 val_evaluator = test_evaluator = dict(ann_file=f"{data_root}/{val['ann_file']}")
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=1e-4, weight_decay=1e-4))
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.001, end=warmup_steps, by_epoch=False),
+    dict(type="MultiStepLR", milestones=[max(1, round(epochs * at / 12)) for at in (8, 11)], by_epoch=True),
+]
+train_cfg = dict(max_epochs=epochs)
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))

@@ -101,7 +101,7 @@ class MaskFolderDataset(BaseSegDataset):
                 )
             with Image.open(image) as picture, Image.open(masks[name]) as mask:
                 # OpenCV turns a photograph upright as it loads it.
-                sideways = picture.getexif().get(ExifTags.Base.Orientation, 1) > 4
+                sideways = "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4
                 size = picture.size[::-1] if sideways else picture.size
                 if size != mask.size:
                     raise InputError(

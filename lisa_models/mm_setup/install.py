@@ -10,7 +10,7 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.mm_setup.build import build_wheel, cuda_architectures, has_nvcc, wheel_folder
-from lisa_models.mm_setup.diagnose import OPENCV, RIVALS, Stack, inspect_stack, installed_versions
+from lisa_models.mm_setup.diagnose import INSTALL, OPENCV, RIVALS, Stack, inspect_stack, installed_versions
 from lisa_models.mm_setup.pip import Pip
 from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
 
@@ -42,7 +42,8 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
     report("Checking the result")
     importlib.invalidate_caches()
     if problems := inspect_stack().problems():
-        listed = "".join(f"\n  {problem.cause}. Fix: {problem.fix}" for problem in problems)
+        afresh = f"delete {cache} and run this again in a new virtual environment"
+        listed = "".join(f"\n  {p.cause}. Fix: {afresh if p.fix == INSTALL else p.fix}" for p in problems)
         raise InputError(f"the stack is installed but does not work (pip's output is in {pip.log}):{listed}")
     report("Installed " + ", ".join(f"{name} {version}" for name, version in STACK.items()))
 
@@ -68,7 +69,13 @@ def _mmcv_wheel(folder: Path, cuda: bool, pip: Pip, report: Report) -> Path:
     if cached := next(folder.glob(f"mmcv-{STACK['mmcv']}-*.whl"), None):
         report(f"Using the cached {cached}")
         return cached
-    return build_wheel(folder, cuda, pip, report)
+    try:
+        return build_wheel(folder, cuda, pip, report)
+    except InputError as error:
+        if not cuda:
+            raise
+        remedy = "With --no-cuda the CUDA ops are left out. Segmentors do not need them; detectors on a GPU do"
+        raise InputError(f"{error}\n{remedy}") from None
 
 
 def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) -> None:
