@@ -18,7 +18,9 @@ def build_app() -> typer.Typer:
         if isinstance(module.command, typer.Typer):
             app.add_typer(module.command, name=found.name)
         else:
-            app.command(found.name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+            app.command(found.name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
+                module.command
+            )
     return app
 
 

@@ -131,7 +131,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Any]]:
             return torch.load(path, map_location="cpu", weights_only=True), saved
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} cannot be loaded safely: it is no checkpoint, or it holds Python objects besides tensors. "
+            f"{path} cannot be loaded safely: it is no checkpoint, or it holds more than tensors. "
             "If you trust it, save its state dict alone and load that"
         ) from None
     except Exception as error:  # a damaged file can fail anywhere in either parser

@@ -1,0 +1,23 @@
+import re
+
+import pytest
+import timm
+
+from lisa_models.analysis.counts import count_model
+
+
+@pytest.mark.parametrize("page", ["models.md", "checkpoints.md"])
+def test_snippets_run(page, pytestconfig, tmp_path, monkeypatch):
+    snippets = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs" / page).read_text("utf-8"), re.S)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(snippets), names)
+    assert names["model"].num_classes in (2, 10)
+
+
+def test_the_table_of_sizes_is_current(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/models.md").read_text("utf-8")
+    for name in timm.list_models("lisa_*", exclude_filters="lisa_vit_*"):
+        model = timm.create_model(name, device="meta")
+        counts = count_model(model)
+        assert f"| `{name}` | {model.img_size[0]} | {counts.parameters:,} | {counts.macs / 1e9:.3f} |" in page
