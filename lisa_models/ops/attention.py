@@ -53,8 +53,7 @@ def lisa_attention(
 
 def attend(qkv: Tensor, weights: Weights, settings: Settings, requested: str) -> Tensor:
     """Everything between a layer's two projections: `(batch, n, 3C)` to `(batch, n, C)`."""
-    head_width = qkv.shape[-1] // (3 * settings.num_heads)
-    backend = choose_backend(requested, qkv.device, qkv.dtype, head_width, settings)
+    backend = choose_backend(requested, qkv, weights, settings)
     if backend in ("native", "triton"):
         return fused.attend(qkv, weights, settings, backend, by_name=requested == backend)
     plain = portable if backend == "portable" else reference

@@ -10,10 +10,9 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.ops.native import library as native_library
-from lisa_models.ops.operands import Settings
+from lisa_models.ops.operands import Settings, Weights
 
 BACKENDS = ("auto", "reference", "portable", "native", "triton")
-TRITON_MAX_HEAD_WIDTH = 128
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _TRITON_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -42,14 +41,14 @@ def requested_backend() -> str:
     return _request.backend or _checked(os.environ.get("LISA_BACKEND") or "auto", "LISA_BACKEND")
 
 
-def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, head_width: int, settings: Settings
-) -> str:
+def choose_backend(requested: str, qkv: torch.Tensor, weights: Weights, settings: Settings) -> str:
     """The backend that runs a call. One that was asked for by name runs or raises."""
     if requested in ("reference", "portable"):
         return requested
-    fused = requested if requested != "auto" else "triton" if device.type == "cuda" else "native"
-    obstacle = _call_obstacle(dtype, settings) or _backend_obstacle(fused, device, head_width)
+    fused = requested if requested != "auto" else "triton" if qkv.is_cuda else "native"
+    obstacle = _call_obstacle(qkv.dtype, settings) or _backend_obstacle(fused, qkv.device)
+    if obstacle is None and fused == "triton":
+        obstacle = _triton_limit(qkv, weights, settings)
     if obstacle is None:
         return fused
     if requested == "auto":
@@ -61,9 +60,9 @@ def choose_backend(
 
 def describe_backends() -> dict[str, str]:
     """Whether each backend can run on this machine, and why not."""
-    native = _backend_obstacle("native", torch.device("cpu"), 1)
+    native = _backend_obstacle("native", torch.device("cpu"))
     triton = (
-        _backend_obstacle("triton", torch.device("cuda"), 1) if torch.cuda.is_available() else "no NVIDIA GPU"
+        _backend_obstacle("triton", torch.device("cuda")) if torch.cuda.is_available() else "no NVIDIA GPU"
     )
     return {
         "reference": "available",
@@ -79,7 +78,7 @@ def explain_choice(device: torch.device | str) -> tuple[str, str]:
     if requested != "auto":
         return requested, "asked for by name"
     fused = "triton" if device.type == "cuda" else "native"
-    obstacle = _backend_obstacle(fused, device, 1)
+    obstacle = _backend_obstacle(fused, device)
     return (
         ("portable", f"{fused} cannot run: {obstacle}")
         if obstacle
@@ -107,7 +106,7 @@ def _call_obstacle(dtype: torch.dtype, settings: Settings) -> str | None:
     return None
 
 
-def _backend_obstacle(backend: str, device: torch.device, head_width: int) -> str | None:
+def _backend_obstacle(backend: str, device: torch.device) -> str | None:
     if backend == "native":
         return (
             native_library.UNAVAILABLE
@@ -116,12 +115,30 @@ def _backend_obstacle(backend: str, device: torch.device, head_width: int) -> st
         )
     if not _TRITON_INSTALLED:
         return "Triton is not installed"
-    if head_width > TRITON_MAX_HEAD_WIDTH:
-        return f"its heads are at most {TRITON_MAX_HEAD_WIDTH} wide, not {head_width}"
     if _TRITON_INTERPRETED:
         return None
     if device.type != "cuda" or torch.version.hip is not None:
         return "it runs on NVIDIA GPUs only"
     if torch.cuda.get_device_properties(device).major < 8:
         return "it needs compute capability 8.0 or later"
+    return None
+
+
+def _triton_limit(qkv: torch.Tensor, weights: Weights, settings: Settings) -> str | None:
+    channels, hops = qkv.shape[-1] // 3, 0
+    if weights.fc2_bias is not None:
+        hops = weights.fc2_bias.shape[0]
+    elif weights.hop_weights is not None:
+        hops = weights.hop_weights.shape[-1]
+    conv_size = 0 if weights.conv_weight is None else weights.conv_weight.shape[-1]
+    # Past these, a head's matrices outgrow shared memory, or the unrolled loops take minutes to compile.
+    for name, value, limit in (
+        ("head width", channels // settings.num_heads, 64),
+        ("dim", channels, 4096),
+        ("truncation", hops, 16),
+        ("local_window", settings.local_window, 7),
+        ("dwc_kernel_size", conv_size, 7),
+    ):
+        if value > limit:
+            return f"its {name} is at most {limit}, not {value}"
     return None

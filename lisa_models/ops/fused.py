@@ -1,7 +1,7 @@
 """The native and Triton kernels as PyTorch operators, so that autograd and `torch.compile` can use them.
 
-The forward pass keeps `qkv`, a few numbers per token (`norms`) and the d × d summaries (`state`). The backward
-pass recomputes the rest.
+The forward pass keeps `qkv`, a few numbers per token (`norms`) and the d × d summaries (`state`). The
+backward pass recomputes the rest.
 """
 
 import importlib
@@ -111,11 +111,18 @@ def _backward(
     grad_qkv, grads = _launcher(backend).backward(grad_y, qkv, weights, sizes, norms, state)
     if weights.key_pos is not None:
         grad_k = grad_qkv[:, :, sizes.channels : 2 * sizes.channels]
-        key_pos = grad_k[:, sizes.prefix :].sum(0, dtype=torch.float32).view(weights.key_pos.shape)
+        key_pos = (
+            grad_k[:, sizes.prefix :].unflatten(1, weights.key_pos.shape[:2]).sum(0, dtype=torch.float32)
+        )
         key_pos_prefix = grad_k[:, : sizes.prefix].sum(0, dtype=torch.float32) if sizes.prefix else None
         grads = Weights(key_pos, key_pos_prefix, *grads[2:])
     pairs = zip((qkv, *weights), (grad_qkv, *grads), strict=True)
     return [grad if grad.dtype == x.dtype else grad.to(x.dtype) for x, grad in pairs if x is not None]
+
+
+def _backward_without_views(*arguments: Any) -> list[Tensor]:
+    """Some gradients are slices of one sum, and an operator's results must not share memory."""
+    return [grad if grad._base is None else grad.clone() for grad in _backward(*arguments)]
 
 
 def _differentiable_backward(
@@ -184,7 +191,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 _library.impl("attend", _forward, "CompositeExplicitAutograd")
-_library.impl("attend_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("attend_backward", _backward_without_views, "CompositeExplicitAutograd")
 torch.library.register_autograd(
     "lisa_models::attend",
     lambda ctx, grad_y, *_: _input_gradients(ctx, torch.ops.lisa_models.attend_backward, grad_y),
