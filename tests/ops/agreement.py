@@ -110,7 +110,7 @@ def check_layer(case, backend, device="cpu", dtype=torch.float32, tolerance=1e-4
     layer, x, grad_y = layer.to(device, dtype), x.to(device, dtype), torch.randn_like(x).to(device, dtype)
     expected = layer_results(copy.deepcopy(layer).double(), x.double(), case.grid, grad_y, "reference")
     if dtype == torch.float32 and case.options.get("focus_power") == 1:
-        # Unfocused, a query with one barely positive channel makes the formulas themselves lose digits in fp32.
+        # Unfocused, a query with one barely positive channel costs the formulas themselves digits in fp32.
         dense = layer_results(layer, x, case.grid, grad_y, "reference")
         tolerance = max(tolerance, 3 * relative_errors(dense, expected)["x"])
     if dtype != torch.float32:  # one token's gradient, which a single ReLU flipped by rounding can swing

@@ -15,7 +15,8 @@ AGREEMENT = ["-q", "-p", "no:cacheprovider", str(ROOT / "tests/ops/test_agreemen
 
 
 def run_agreement_tests(preparation, **environment):
-    program = f"import sys, ctypes, pytest\nfrom lisa_models.ops.native import library\n{preparation}\nsys.exit(pytest.main({AGREEMENT}))"
+    imports = "import sys, ctypes, pytest; from lisa_models.ops.native import library"
+    program = f"{imports}; {preparation}; sys.exit(pytest.main({AGREEMENT}))"
     done = subprocess.run(
         [sys.executable, "-c", program],
         cwd=ROOT,

@@ -18,7 +18,8 @@ LINE_STYLES = {"": "-", "compiled": "--", "portable": ":", "matrix": ":"}
 
 
 def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
-    cpu = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
+    instructions, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    cpu = f"{platform.machine()} CPU, {instructions}, {threads} thread(s)"
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "dtype": dtype,

@@ -68,7 +68,7 @@ class Case:
         return LAYERS["deit-layer" if plain else "pvt-layer"]
 
     def product_macs(self) -> int | None:
-        """Multiply-accumulates in a LiSA layer's matrix products: projections, gate, summaries and read-outs."""
+        """Multiply-accumulates in a LiSA layer's projections, gate, summaries and read-outs."""
         if self.subject not in LAYERS:
             return None
         dim, heads, _, _ = LAYERS[self.subject]

@@ -108,7 +108,8 @@ def _unmapped(x, grad, inverse_scale, POWER: tl.constexpr):
 
 @kernel
 def map_features_backward(
-    qkv, key_pos, key_pos_prefix, scale, grad_features, grad_z, grad_qkv, partial_grad_scale, tokens, prefix, splits,
+    qkv, key_pos, key_pos_prefix, scale, grad_features, grad_z, grad_qkv, partial_grad_scale,
+    tokens, prefix, splits,
     C: tl.constexpr, PADDED_C: tl.constexpr, POWER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Write the gradients of q and k, and this split's share of the scale's."""

@@ -1,4 +1,4 @@
-"""The local branch and the depthwise convolution. Tiles are rectangles, so neighbours stay in the L1 cache."""
+"""The local branch and the depthwise convolution. Tiles are rectangles, so neighbours stay in cache."""
 
 import triton
 import triton.language as tl
@@ -26,7 +26,7 @@ def _rectangle(height, width, prefix, HEADS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _neighbour(places, tap: tl.constexpr, SIZE: tl.constexpr):
-    """How many tokens away a tap of a SIZE × SIZE stencil is, and for which tokens it lies inside the image."""
+    """How many tokens away a tap of a SIZE × SIZE stencil is, and for which tokens it is in the image."""
     row, column, height, width = places
     dy: tl.constexpr = tap // SIZE - SIZE // 2
     dx: tl.constexpr = tap % SIZE - SIZE // 2
@@ -198,7 +198,8 @@ def _received(planes, tokens, rows, valid, places, WINDOW: tl.constexpr):
 
 @kernel
 def gather_gradients(
-    features, filters, grad_y, hop_planes, local_planes, grad_features, grad_qkv, tokens, height, width, prefix,
+    features, filters, grad_y, hop_planes, local_planes, grad_features, grad_qkv,
+    tokens, height, width, prefix,
     HEADS: tl.constexpr, D: tl.constexpr, PAD: tl.constexpr, HOPS: tl.constexpr, WINDOW: tl.constexpr,
     SIZE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip

@@ -17,7 +17,7 @@ def kernel(function):
 
 @triton.jit
 def locate(program, parts, HEADS: tl.constexpr):
-    """The image, the part of it (a tile or a split) and the head. Heads come fastest, as they do in memory."""
+    """The image, the part of it (a tile or a split) and the head. Heads come fastest, as in memory."""
     return (program // HEADS // parts).to(tl.int64), program // HEADS % parts, program % HEADS
 
 
