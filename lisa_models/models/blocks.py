@@ -17,7 +17,9 @@ from lisa_models.layers.options import number
 
 @register_notrace_function
 def to_tokens(x: Tensor) -> Tensor:
-    return x.flatten(2).transpose(1, 2).contiguous()
+    # Not flatten(2) and then transpose: for a single image, that gives the gradient strides which PyTorch's
+    # BatchNorm misreads on a CPU, without an error.
+    return x.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
 
 
 @register_notrace_function
