@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.hops import HopMixer
-from lisa_models.layers.position import resize_table
-from lisa_models.layers.tables import resized_parameter
+from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.portable import depthwise_conv, merge_heads, split_heads
 

@@ -66,10 +66,9 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         queries, keys = _psi(q), _psi(k)
-        left = queries / (queries * keys.mean(2, keepdim=True)).sum(
-            -1, keepdim=True
-        )  # the divisor exceeds 0.18
-        return self.mix(q, k, v, left, keys.transpose(2, 3) / k.shape[2], grid, self.num_prefix_tokens)
+        row_means = (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True)  # above 0.18, so no ε
+        left, right = queries / row_means, keys.transpose(2, 3) / k.shape[2]
+        return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.position import resize_table
+from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.operands import check_grid
 
 MAX_FOCUS_POWER = 64
@@ -36,13 +36,11 @@ class FocusedLayer(nn.Module):
         self.num_heads = options.whole_number("num_heads", num_heads, 0, minimum=1)
         if dim % num_heads:
             raise ValueError(f"num_heads must divide dim={dim}, got {num_heads}")
-        if use_key_pos not in (None, True, False):
-            raise ValueError(f"use_key_pos must be True or False, got {use_key_pos!r}")
         self.num_prefix_tokens = options.whole_number("num_prefix_tokens", num_prefix_tokens, 0, minimum=0)
         self.feature_map = options.choice("feature_map", feature_map, ("relu", "elu"))
         self.focus_power = options.number("focus_power", focus_power, 3, 1, MAX_FOCUS_POWER)
         kernel_size = options.odd_size("dwc_kernel_size", dwc_kernel_size, 5, may_be_zero=True)
-        use_key_pos = use_key_pos is None or bool(use_key_pos)
+        use_key_pos = options.flag("use_key_pos", use_key_pos, True)
         resolved: dict[str, Any] = {
             "feature_map": self.feature_map,
             "focus_power": self.focus_power,
@@ -75,9 +73,8 @@ class FocusedLayer(nn.Module):
     def set_grid_size(self, grid_size: int | tuple[int, int]) -> None:
         """Resize the key table for good, which spares a resize in every forward pass at that size."""
         grid = _grid(grid_size)
-        if self.key_pos is not None and self.key_pos.shape[:2] != grid:
-            table = resize_table(self.key_pos.detach().float(), grid).to(self.key_pos.dtype).contiguous()
-            self.key_pos = nn.Parameter(table, requires_grad=self.key_pos.requires_grad)
+        if self.key_pos is not None:
+            self.key_pos = resized_parameter(self.key_pos, grid)
 
     def extra_repr(self) -> str:
         return ", ".join(

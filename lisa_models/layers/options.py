@@ -24,6 +24,13 @@ def number(name: str, value: object, default: float, low: float, high: float) ->
     return float(value)
 
 
+def flag(name: str, value: object, default: bool) -> bool:
+    """Text is refused, because timm's `--model-kwargs` passes `false` on as a string, which is true."""
+    if value not in (None, True, False):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return default if value is None else bool(value)
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     """The first choice is the default."""
     if value is not None and value not in choices:

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_function
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @register_notrace_function
@@ -19,6 +19,14 @@ def resize_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
     image = table.unsqueeze(0).permute(0, 3, 1, 2)
     resized = F.interpolate(image, size=grid, mode="bilinear", align_corners=False)
     return resized.permute(0, 2, 3, 1).squeeze(0)
+
+
+def resized_parameter(table: nn.Parameter, grid: tuple[int, int]) -> nn.Parameter:
+    """An `(H, W, C)` parameter at `grid`, with its dtype and its frozen state."""
+    if table.shape[:2] == grid:
+        return table
+    resized = resize_table(table.detach().float(), grid).to(table.dtype).contiguous()
+    return nn.Parameter(resized, requires_grad=table.requires_grad)
 
 
 def _resize_by_products(table: Tensor, grid: tuple[int, int]) -> Tensor:

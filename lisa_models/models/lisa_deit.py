@@ -1,5 +1,6 @@
 """DeiT (Touvron et al., 2021), and the same network for ViTs that are converted to LiSA."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
-from lisa_models.layers.options import choice, whole_number
+from lisa_models.layers.options import choice, flag, number, whole_number
 from lisa_models.layers.position import resize_table
 from lisa_models.layers.softmax import SoftmaxAttention
 from lisa_models.models.backbone import Backbone, ImageSize
@@ -59,11 +60,18 @@ class VisionTransformer(Backbone):
         if embed_dim % whole_number("num_heads", num_heads, 3, minimum=1):
             raise ValueError(f"num_heads must divide embed_dim={embed_dim}, got {num_heads}")
         reg_tokens = whole_number("reg_tokens", reg_tokens, 0, minimum=0)
+        class_token = flag("class_token", class_token, True)
+        no_embed_class = flag("no_embed_class", no_embed_class, False)
+        # timm's rule: pooling over patches comes before the final norm.
+        pools_patches = global_pool in ("avg", "max", "avgmax") or (global_pool is None and not class_token)
+        fc_norm = flag("fc_norm", fc_norm, pools_patches)
+        norm_eps = number("norm_eps", norm_eps, 1e-6, 0, 1)
+        init_values = None if init_values is None else number("init_values", init_values, 0, 0, math.inf)
         super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.patch_size, self.embed_dim = patch_size, embed_dim
         self.output_fmt = "NLC"
-        self.has_cls_token = bool(class_token)
+        self.has_cls_token = class_token
         self.num_prefix_tokens = self.has_cls_token + reg_tokens
         self.num_prefix_rows = 0 if no_embed_class else self.num_prefix_tokens
         self.table_grid = grid = self.grids()[0]
@@ -87,8 +95,6 @@ class VisionTransformer(Backbone):
             Block(embed_dim, attention_layer(), mlp_ratio, rate, norm_eps, init_values, **place)
             for rate in drop_path_rates(drop_path_rate, [depth])[0]
         )
-        if fc_norm is None:  # timm's rule: pooling over patches comes before the final norm
-            fc_norm = global_pool in ("avg", "max", "avgmax") or (global_pool is None and not class_token)
         norm = nn.LayerNorm(embed_dim, eps=norm_eps, **place)
         self.norm, self.fc_norm = (nn.Identity(), norm) if fc_norm else (norm, nn.Identity())
         self.reset_parameters()

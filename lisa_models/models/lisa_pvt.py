@@ -10,9 +10,8 @@ from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
-from lisa_models.layers.options import whole_number
-from lisa_models.layers.position import resize_table
-from lisa_models.layers.tables import resized_parameter
+from lisa_models.layers.options import flag, whole_number
+from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
@@ -114,11 +113,12 @@ class PyramidVisionTransformer(Backbone):
         )
         mlp_ratios = per_stage("mlp_ratios", mlp_ratios, (8, 8, 4, 4), count, whole=False)
         patch_size = whole_number("patch_size", patch_size, 4, minimum=1)
+        final_norm = flag("final_norm", final_norm, True)
+        class_token = flag("class_token", class_token, last not in linear)
         if class_token and last in linear:
             raise ValueError(
                 "PVT has a class token only when its last stage is softmax; leave class_token out"
             )
-        class_token = last not in linear if class_token is None else bool(class_token)
         super().__init__(dims, [patch_size * 2**s for s in range(count)], img_size, in_chans)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         if class_token:

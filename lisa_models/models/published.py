@@ -37,6 +37,8 @@ _RECOMPUTED = (".relative_position_index", ".attn_mask")
 def translate(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
     """`state` under our names. `wanted`, the model's keys, says whether q, k and v are fused."""
     state = {name: tensor for name, tensor in state.items() if not name.endswith(_RECOMPUTED)}
+    if "block4.0.attn.positional_encoding" in state:  # FLatten-PVT saves a final norm that it never applies
+        state = {name: tensor for name, tensor in state.items() if not name.startswith("norm.")}
     for mark, renames in _LAYOUTS.items():
         if any(re.match(mark, name) for name in state):
             for pattern, replacement in renames:

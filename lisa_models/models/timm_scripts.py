@@ -30,13 +30,15 @@ def run_script(script: Path, arguments: list[str]) -> None:
         )
     _warn_of_other_version(script)
     _allow_cpu_ranks()
-    sys.argv = [str(script), *arguments]
-    for index, flag in enumerate(arguments[:-1]):
-        if flag in ("-c", "--config"):
-            sys.argv[index + 2] = str(find_recipe(arguments[index + 1]))
-    sys.path.append(
-        str(script.resolve().parent)
-    )  # last, so that a checkout's timm never hides the installed one
+    sys.argv = [str(script)]
+    for argument in arguments:
+        if sys.argv[-1] in ("-c", "--config"):
+            argument = str(find_recipe(argument))
+        elif argument.startswith("--config="):
+            argument = f"--config={find_recipe(argument.partition('=')[2])}"
+        sys.argv.append(argument)
+    # Last, so that a checkout's timm never hides the installed one.
+    sys.path.append(str(script.resolve().parent))
     runpy.run_path(str(script), run_name="__main__")
 
 

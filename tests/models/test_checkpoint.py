@@ -210,7 +210,7 @@ def as_published_biformer(state):
     ("family", "options", "publish"),
     [
         ("pvt", {"attention": "softmax"}, as_published_pvt),
-        ("pvt", {"attention": "flatten"}, as_published_pvt),
+        ("pvt", {"attention": "flatten", "final_norm": False}, as_published_pvt),
         ("swin", {"attention": "softmax"}, as_published_swin),
         ("swin", {"attention": "flatten", "linear_stages": (0, 1)}, as_published_swin),
         ("biformer", {"attention": "softmax"}, as_published_biformer),
@@ -222,6 +222,14 @@ def test_published_layouts(family, options, publish):
     assert published.keys() != source.state_dict().keys()
     assert not load_weights(target, {"model": published}).unused
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+def test_flatten_pvts_idle_final_norm_is_not_passed_off_as_trained(caplog):
+    published = as_published_pvt(create("pvt", attention="flatten").state_dict())
+    assert not load_weights(create("pvt", attention="flatten", final_norm=False), published).unused
+    assert not caplog.records
+    assert load_weights(create("pvt", attention="flatten"), published).fresh == ("norm.weight", "norm.bias")
+    assert "2 fresh (norm)" in caplog.text
 
 
 def test_flatten_with_other_heads_starts_its_convolution_afresh():

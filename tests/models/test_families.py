@@ -164,6 +164,23 @@ def test_every_attention_trains_every_parameter(layout, options):
     assert F.cross_entropy(model(x), labels) < loss
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("attention", ["lisa", "softmax"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_images_gradient_equals_finite_differences(layout, attention, training):
+    """A batch of one has ambiguous strides, which PyTorch's BatchNorm can misread in its backward pass."""
+    model = perturbed(create(layout, attention=attention)).double().train(training)
+    x, step = torch.randn(2, 1, 3, 64, 72, dtype=torch.float64)
+    weights = torch.randn_like(model.forward_features(x))
+
+    def loss(images):
+        return (model.forward_features(images) * weights).sum() + model(images).sum()
+
+    (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    expected = (loss(x + 1e-7 * step) - loss(x - 1e-7 * step)) / 2e-7
+    torch.testing.assert_close((gradient * step).sum(), expected, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("family", ["deit", "swin"])
 def test_mixed_precision_stays_close(family, attention):
@@ -230,6 +247,12 @@ def test_other_stages_keep_the_hosts_softmax(family):
         ("deit", {"attention": "agent", "num_agents": 10}, "must be a square"),
         ("deit", {"num_heads": 3}, "num_heads must divide"),
         ("deit", {"class_token": False, "global_pool": "token"}, "global_pool must be one of"),
+        ("deit", {"class_token": "false"}, "class_token must be True or False"),
+        ("deit", {"no_embed_class": "false"}, "no_embed_class must be True or False"),
+        ("deit", {"fc_norm": "false"}, "fc_norm must be True or False"),
+        ("deit", {"norm_eps": "1e-6"}, "norm_eps must be a number"),
+        ("deit", {"init_values": "none"}, "init_values must be a number"),
+        ("pvt", {"final_norm": "false"}, "final_norm must be True or False"),
         ("pvt", {"attention": "softmax", "alpha": 0.5}, "takes no options"),
         ("pvt", {"attention": "softmax", "linear_stages": (0,)}, "has no linear stages"),
         ("pvt", {"linear_stages": (1, 4)}, "stages 0 to 3"),
