@@ -6,7 +6,7 @@ _base_ = "./template_own-masks.py"
 shares = dict(sky=17.3, building=23.1, pole=0.9, road=31.9, pavement=4.3, tree=9.6, sign_symbol=1.2)
 shares.update(fence=1.0, car=6.3, pedestrian=0.5, bicyclist=0.2)
 width, height, batch_size = 128, 96, 4
-iterations = 1500
+iterations = 2000
 
 # mmseg's weighted mean fails on ignored pixels, so the loss is a sum, scaled here.
 balanced_loss = dict(

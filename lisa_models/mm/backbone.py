@@ -18,12 +18,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lisa_models.errors import InputError
 from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import read_model_config
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
-
-# These change what a layer computes and none of its tensors' shapes, so the loader cannot see them differ.
-_INVISIBLE_OPTIONS = ("feature_map", "focus_power", "local_window", "alpha", "beta", "truncation")
 
 
 @mmseg.registry.MODELS.register_module()
@@ -142,11 +138,3 @@ class LiSABackbone(BaseModule):
             load_weights(
                 self.model, source, use_ema=use_ema, prefix=prefix and prefix.rstrip(".") + ".", logger=logger
             )
-        if path.is_dir():
-            saved, ours = read_model_config(path).get("model_args") or {}, self.model.resolved_options()
-            for name in _INVISIBLE_OPTIONS:
-                if name in saved and name in ours and saved[name] != ours[name]:
-                    logger.warning(
-                        f"{path} was trained with {name}={saved[name]!r}, and the backbone has "
-                        f"{ours[name]!r}. To match it, set model.backbone.{name}"
-                    )

@@ -11,6 +11,7 @@ from typing import Any
 import mmengine.analysis
 import mmengine.dist.utils
 import numpy as np
+import pycocotools.coco
 import torch
 from mmengine.analysis import complexity_analysis
 from mmengine.analysis.jit_handles import get_shape
@@ -28,6 +29,7 @@ def apply() -> None:
     _resume_without_replay()
     _count_attention()
     _mend_get_flops_script()
+    _read_annotations_as_utf8()
 
 
 def checkpoint_globals() -> torch.serialization.safe_globals:
@@ -133,3 +135,8 @@ def _mend_get_flops_script() -> None:
     script = vars(sys.modules["__main__"])
     if script.get(count.__name__) is count:
         script[count.__name__] = count_inputs
+
+
+def _read_annotations_as_utf8() -> None:
+    """pycocotools reads JSON in the locale's encoding, and stops at the byte-order mark that Windows adds."""
+    vars(pycocotools.coco)["open"] = functools.partial(open, encoding="utf-8-sig")

@@ -7,6 +7,7 @@ from typing import Any
 import mmdet.registry
 import mmseg.registry
 from mmdet.datasets import CocoDataset
+from mmdet.datasets.api_wrappers import COCO
 from mmdet.datasets.transforms import LoadAnnotations as LoadInstances
 from mmengine.fileio import exists
 from mmseg.datasets import BaseSegDataset
@@ -28,18 +29,38 @@ class CheckedCocoDataset(CocoDataset):
             raise InputError(
                 f"the annotation file {self.ann_file} does not exist. Check data_root and ann_file"
             )
-        self._checked_classes = False
         records = super().load_data_list()
-        if not records:
-            raise InputError(f"{self.ann_file} lists no images")
         self._check_files(records)
         return records
 
-    def parse_data_info(self, raw_data_info: dict) -> Any:
-        if not self._checked_classes:  # only here is the parsed file within reach
-            self._check_classes([category["name"] for category in self.coco.dataset["categories"]])
-            self._checked_classes = True
-        return super().parse_data_info(raw_data_info)
+    def COCOAPI(self, path: str) -> COCO:
+        """mmdet opens the annotation file through this name, and keeps it only while parsing."""
+        try:
+            coco = COCO(path)
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
+            raise InputError(
+                f"{self.ann_file} is not JSON in COCO's format ({type(error).__name__}: {error})"
+            ) from None
+        self._check_fields(coco.dataset)
+        self._check_classes([category["name"] for category in coco.dataset["categories"]])
+        return coco
+
+    def _check_fields(self, content: dict) -> None:
+        required = {
+            "images": {"file_name", "width", "height"},
+            "categories": {"name"},
+            # Without `iscrowd`, the first validation fails, an epoch into the run.
+            "annotations": {"bbox", "area", "iscrowd"} if self.test_mode else {"bbox", "area"},
+        }
+        for kind, fields in required.items():
+            if kind != "annotations" and not content.get(kind):  # a test set may have no annotations
+                raise InputError(f"{self.ann_file} lists no {kind}")
+            for entry in content.get(kind, []):
+                if missing := sorted(fields - entry.keys()):
+                    raise InputError(
+                        f"in {self.ann_file}, the entry of {kind!r} with id {entry['id']} lacks {missing}. "
+                        "COCO's format needs them"
+                    )
 
     def _check_classes(self, categories: list[str]) -> None:
         classes = self.metainfo["classes"]

@@ -25,6 +25,9 @@ _COMPILED_ALONE = {
     "cpu/rotated_feature_align.cpp",
 }
 
+# For a login node or an image build, where no GPU is visible. A later GPU's driver compiles the PTX.
+_ANY_RECENT_GPU = "7.5+PTX"
+
 _SETUP_EDITS = {
     # Given no standard, torch adds the one that its headers need (C++20 in torch 2.14).
     "extra_compile_args['cxx'] = ['-std=c++17']": "extra_compile_args['cxx'] = ['-O2', '-g0']",
@@ -42,11 +45,10 @@ def has_nvcc() -> bool:
 
 
 def cuda_architectures() -> str:
-    """What the CUDA ops would be compiled for, in torch's notation. Empty if that is unknown."""
-    if torch.version.cuda is None:
-        return ""
+    """What the CUDA ops would be compiled for, in torch's notation."""
     visible = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    return os.environ.get("TORCH_CUDA_ARCH_LIST") or ";".join(f"{a}.{b}" for a, b in sorted(visible))
+    found = ";".join(f"{major}.{minor}" for major, minor in sorted(visible))
+    return os.environ.get("TORCH_CUDA_ARCH_LIST") or found or _ANY_RECENT_GPU
 
 
 def wheel_folder(cache: Path, cuda: bool) -> Path:
@@ -115,7 +117,8 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
             if step := re.match(r"\s*\[(\d+)/(\d+)\] ", line):
                 report(f"Compiled {step[1]} of {step[2]} files")
 
-        report(f"Compiling mmcv's {'CPU and CUDA' if cuda else 'CPU'} ops for torch {torch.__version__}")
+        ops = f"CPU and CUDA ({cuda_architectures()})" if cuda else "CPU"
+        report(f"Compiling mmcv's {ops} ops for torch {torch.__version__}")
         pip("wheel", "--verbose", *as_is, "--wheel-dir", work, source, env=env, on_line=report_compiled)
         (wheel,) = work.glob("mmcv-*.whl")
         return wheel.replace(folder / wheel.name)

@@ -81,9 +81,7 @@ class Stack:
         if "libGL" in error or "libgthread" in error or "libglib" in error or "libxcb" in error:
             return Problem("OpenCV needs a desktop's libraries; its headless build does not")
         if re.search(_NUMPY_MISMATCH, trace):
-            package = (re.findall(r"[/\\](cv2|pycocotools|shapely|scipy|matplotlib)[/\\]", trace) or [None])[
-                -1
-            ]
+            *_, package = None, *re.findall(r"[/\\](cv2|pycocotools|shapely|scipy|matplotlib)[/\\]", trace)
             if package == "cv2":
                 return Problem("OpenCV was built for another NumPy")
             if package:
@@ -95,7 +93,7 @@ class Stack:
         if missing := re.search(r"No module named '([\w.]+)'", error):
             return self._explain_missing(missing[1])
         if step == "ops":
-            return Problem(f"mmcv's ops do not load with this torch ({error.splitlines()[0]})")
+            return Problem(f"mmcv's ops do not run with this torch or GPU ({error.splitlines()[0]})")
         return Problem(f"the `{step}` check failed ({error.splitlines()[0]})")
 
     def _explain_missing(self, module: str) -> Problem | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, cuda_architectures, has_nvcc, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, has_nvcc, wheel_folder
 from lisa_models.mm_setup.diagnose import INSTALL, OPENCV, RIVALS, Stack, inspect_stack, installed_versions
 from lisa_models.mm_setup.pip import Pip
 from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
@@ -23,10 +23,11 @@ def default_cache() -> Path:
 
 def install(cache: Path, cuda: bool | None, report: Report) -> None:
     """Install or repair the stack. `cuda=None` builds the CUDA ops wherever that is possible."""
+    uses_gpu = cuda or torch.cuda.is_available()
     cuda = _choose_cuda(cuda, report)
     report("Checking what is installed")
     stack = inspect_stack()
-    enough_ops = stack.has_cuda_ops if cuda else stack.passed("ops")
+    enough_ops = stack.has_cuda_ops if cuda and uses_gpu else stack.passed("ops")
     if stack.works and enough_ops:
         report("The OpenMMLab stack already works, so nothing was changed")
         return
@@ -53,8 +54,6 @@ def _choose_cuda(asked: bool | None, report: Report) -> bool:
         return False
     if torch.version.cuda is None:
         obstacle = f"torch {torch.__version__} is not a CUDA build"
-    elif not cuda_architectures():
-        obstacle = "no GPU is visible; to build for one, name it, as in TORCH_CUDA_ARCH_LIST=9.0"
     elif not has_nvcc():
         obstacle = f"nvcc was not found; install the CUDA {torch.version.cuda} toolkit or set CUDA_HOME"
     else:
@@ -74,7 +73,7 @@ def _mmcv_wheel(folder: Path, cuda: bool, pip: Pip, report: Report) -> Path:
     except InputError as error:
         if not cuda:
             raise
-        remedy = "With --no-cuda the CUDA ops are left out. Segmentors do not need them; detectors on a GPU do"
+        remedy = "--no-cuda leaves out the CUDA ops. Segmentors do not need them; detectors on a GPU do"
         raise InputError(f"{error}\n{remedy}") from None
 
 
@@ -97,17 +96,7 @@ def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) 
             pins.write_text(pins.read_text() + "opencv-python-headless<4.12\n")  # later ones need NumPy 2
         report("Downloading the packages")
         if wanted:
-            pip(
-                "download",
-                "--no-deps",
-                "--only-binary",
-                ":all:",
-                "--constraint",
-                pins,
-                "--dest",
-                scratch,
-                *wanted,
-            )
+            pip("download", "--no-deps", "--only-binary=:all:", "-c", pins, "--dest", scratch, *wanted)
         report("Installing their dependencies")
         pip("install", "--constraint", pins, *DEPENDENCIES)
         if unwanted:

@@ -29,8 +29,11 @@ def ops() -> str:
     spec.name = "mmcv._ext"
     extension = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
-    extension.nms(torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.ones(1), iou_threshold=0.5, offset=0)
-    return extension.get_compiling_cuda_version()
+    cuda_version = extension.get_compiling_cuda_version()
+    # Ops that were built for another GPU load, and fail only when they are launched.
+    with torch.device("cuda" if cuda_version != "not available" and torch.cuda.is_available() else "cpu"):
+        extension.nms(torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.ones(1), iou_threshold=0.5, offset=0)
+    return cuda_version
 
 
 def imports() -> str:

@@ -1,4 +1,5 @@
 import logging
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from mmengine.registry import DefaultScope
 from timm.utils import CheckpointSaver, ModelEmaV3
 
 from lisa_models import LiSAAttention
+from lisa_models.analysis.bench.meters import peak_bytes, seconds
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone
 from lisa_models.models.folder import save_model_folder
@@ -180,7 +182,7 @@ def test_an_option_that_the_classifier_had_otherwise_is_reported(tmp_path, mm_lo
     save_model_folder(classifier(feature_map="elu"), tmp_path)
     backbone(checkpoint=tmp_path).init_weights()
     (warning,) = [record.getMessage() for record in mm_log if record.levelno == logging.WARNING]
-    assert "feature_map='elu'" in warning
+    assert re.search("feature_map='?elu", warning)
 
 
 def test_without_a_checkpoint_it_says_so_and_changes_nothing(mm_log):
@@ -227,11 +229,25 @@ def test_the_toolboxes_import_in_either_order(order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bf16", [False, True])
-def test_a_training_step_at_detection_size_is_finite(bf16):
-    adapter = LiSABackbone(PVT)
-    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = sum(output.float().square().mean() for output in adapter(torch.randn(1, 3, 800, 1344)))
-    loss.backward()
-    assert loss.isfinite()
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "options", [{}, {"attention": "softmax", "class_token": False}], ids=["lisa", "softmax"]
+)
+def test_a_training_step_at_detection_size_is_finite(options, bf16):
+    """With `-s`, this prints the figures in docs/openmmlab.md."""
+    adapter, images = LiSABackbone(PVT, **options), torch.randn(1, 3, 800, 1344)
+    optimizer, losses = torch.optim.AdamW(adapter.parameters(), lr=2e-4), []
+
+    def step():
+        optimizer.zero_grad(set_to_none=False)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            losses.append(sum(output.float().square().mean() for output in adapter(images)))
+        losses[-1].backward()
+        optimizer.step()
+
+    step()  # allocates the gradients and the optimiser's state
+    peak = peak_bytes(step, images.device)
+    fastest = min(seconds(step, images.device) for _ in range(2))
+    print(f"\n{options or 'lisa'}, bf16={bf16}: {fastest:.2f} s, {peak / 2**20:.0f} MiB")
+    assert torch.stack(losses).isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in adapter.parameters())

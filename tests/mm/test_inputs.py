@@ -127,12 +127,23 @@ def without_masks(content):
         ({"train": {"ann_file": "train.json"}}, None, r"train2017/0\.jpg, which does not exist"),
         ({}, without_masks, r"2\.jpg has no segmentation"),
         ({}, lambda content: content["annotations"].clear(), "annotates no object"),
+        ({}, lambda content: content["annotations"][1].pop("iscrowd"), r"val\.json.*id 2 lacks \['iscrowd"),
+        ({}, lambda content: content.pop("categories"), r"train\.json lists no categories"),
+        ({"val": {"ann_file": "val/0.jpg"}}, None, r"0\.jpg is not JSON in COCO's format"),
     ],
 )
 def test_mistakes_through_the_coco_template(settings, edit, message, tmp_path):
     root = write_coco(tmp_path / "data", *filter(None, [edit]))
     with pytest.raises(InputError, match=message):
         start(copy_template(DET_TEMPLATE, tmp_path, data_root=root, **settings), tmp_path)
+
+
+def test_annotations_saved_on_windows_are_read(tmp_path):
+    root = write_coco(tmp_path / "data")
+    for path in root.glob("*.json"):
+        path.write_text(path.read_text().replace('"cat"', '"chèvre"') + "\r\n", encoding="utf-8-sig")
+    with pytest.raises(FirstStep):
+        start(copy_template(DET_TEMPLATE, tmp_path, data_root=root, classes=["chèvre", "dog"]), tmp_path)
 
 
 def test_the_coco_config_on_other_classes_lists_them(tmp_path):

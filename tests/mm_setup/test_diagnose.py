@@ -65,7 +65,7 @@ def newer_mmcv(overlay):
 @pytest.mark.parametrize(
     ("spoil", "cause", "fix"),
     [
-        (foreign_ops, "do not load with this torch", "lisa mm install"),
+        (foreign_ops, "do not run with this torch", "lisa mm install"),
         (newer_mmcv, "before 2.2", "lisa mm install"),
         (lambda overlay: hide("ftfy", overlay), "ftfy", "pip install ftfy regex"),
         (lambda overlay: hide("pkg_resources", overlay), "pkg_resources", 'pip install "setuptools'),

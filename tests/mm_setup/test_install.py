@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, cuda_architectures, wheel_folder
 from lisa_models.mm_setup.install import install
 from lisa_models.mm_setup.pip import Pip
 
@@ -48,11 +48,18 @@ def test_a_missing_compiler_is_named_before_any_download(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_cuda_ops_that_cannot_be_built_are_refused(tmp_path, monkeypatch):
-    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+def test_cuda_ops_are_refused_without_nvcc(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
     with pytest.raises(InputError, match="cannot build mmcv's CUDA ops"):
         install(tmp_path, True, print)
+
+
+def test_cuda_ops_have_an_architecture_even_where_no_gpu_is_visible(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    assert cuda_architectures().endswith("+PTX")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    assert cuda_architectures() == "9.0"
 
 
 def test_a_cached_wheel_is_not_shared_between_builds(tmp_path, monkeypatch):
