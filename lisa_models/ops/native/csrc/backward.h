@@ -130,7 +130,7 @@ struct Backward : Pass<Width> {
         const Scratch& s = scratch[job.thread];
         const GradientScratch& g = gradient_scratch[job.thread];
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, RECTANGLES, p.grad_y, [&](const Tile& tile) {
             for (Index head = 0; head < p.heads; ++head) {
                 this->read_tile(tokens, tile, head, s);
                 tokens.template read<OUTPUT_GRADIENT>(g.grad_y, tile, head);
@@ -282,7 +282,7 @@ struct Backward : Pass<Width> {
 
     void as_sources(const Job& job) const {
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, RECTANGLES, p.grad_y, [&](const Tile& tile) {
             for (Index head = 0; head < p.heads; ++head)
                 source_gradients(job, tokens, tile, head, scratch[job.thread], gradient_scratch[job.thread]);
         });
@@ -343,7 +343,7 @@ struct Backward : Pass<Width> {
         sum_parts(total_grad_z, partial_grad_z + partial(job.slot, 0, 0) * width.padded, all_heads,
                   schedule.chunks, all_heads);
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, STRIPS, nullptr, [&](const Tile& tile) {
             tokens.template unmap_gradient<QUERY>(tile, nullptr, grad_scale);
             tokens.template unmap_gradient<KEY>(tile, total_grad_z, grad_scale);
         });

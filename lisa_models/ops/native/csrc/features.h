@@ -90,6 +90,16 @@ struct Tokens {
         }
     }
 
+    // The first sweep has no product to hide its reads behind, so it asks for keys a few tokens early.
+    INLINE void fetch_key(Index token) const {
+        if (token >= p.tokens()) return;
+        const float *from = row(KEY, token), *table = position(KEY, token);
+        for (Index c = 0; c < channels; c += LINE) {
+            __builtin_prefetch(from + c);
+            if (table) __builtin_prefetch(table + c);
+        }
+    }
+
     // Fills `norms` for a tile, and adds the keys' φ to `total`, (h, padded).
     template <Part PART>
     void measure(const Tile& tile, float* scratch, float* total) const {
@@ -103,6 +113,7 @@ struct Tokens {
             for (Index i = 0; i < count; ++i) {
                 const float *from = row(PART, tile.token[group + i]),
                             *table = position(PART, tile.token[group + i]);
+                if (PART == KEY) fetch_key(tile.token[group + i] + 8);
                 Vec largest{};
                 for (Index head = 0; head < heads; ++head) {
                     EACH_CHANNEL(c) {

@@ -34,7 +34,7 @@ struct Forward : Pass<Width> {
         float* total = partial_z + partial(job.slot, job.part, 0) * width.padded;
         fill_zero(total, p.heads * width.padded);
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, STRIPS, nullptr, [&](const Tile& tile) {
             tokens.template measure<KEY>(tile, scratch[job.thread].all_heads, total);
         });
     }
@@ -49,7 +49,7 @@ struct Forward : Pass<Width> {
         const Scratch& s = scratch[job.thread];
         const auto tokens = this->tokens(job);
         Mode mode = OVERWRITE;
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, STRIPS, nullptr, [&](const Tile& tile) {
             if (p.weights.scale) tokens.template measure<QUERY>(tile, s.all_heads, nullptr);
             for (Index head = 0; p.readouts() && head < p.heads; ++head) {
                 float* sums = partial_summaries + partial(job.slot, job.part, head) * 2 * square;
@@ -84,7 +84,7 @@ struct Forward : Pass<Width> {
 
     void read_out(const Job& job) const {
         const auto tokens = this->tokens(job);
-        this->for_tiles(job, [&](const Tile& tile) {
+        this->for_tiles(job, RECTANGLES, p.y, [&](const Tile& tile) {
             for (Index head = 0; head < p.heads; ++head)
                 read_out_head(tokens, tile, head, scratch[job.thread]);
         });

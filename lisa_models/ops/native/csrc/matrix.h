@@ -1,7 +1,7 @@
 // Products of small matrices whose rows are whole vectors.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 // Rows of floats, `stride` apart.
 struct Rows {
@@ -14,11 +14,12 @@ struct Rows {
 enum Form { PLAIN, TRANSPOSED };
 enum Mode { OVERWRITE, ACCUMULATE };
 
-// One block of the product, held in registers.
-template <Form FORM, int ROWS, int VECTORS>
-INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode) {
+// One block of the product, held in registers. Each step may fetch one cache line, from `ahead` on.
+template <Form FORM, int ROWS, int VECTORS, bool FETCH>
+INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode, const float* ahead) {
     Vec sums[ROWS][VECTORS] = {};
     _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+        if (FETCH) __builtin_prefetch(ahead + k * LINE);
         Vec right[VECTORS];
         UNROLL for (int j = 0; j < VECTORS; ++j) right[j] = load(b[k] + j * LANES);
         UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -35,9 +36,14 @@ INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode) {
 
 template <Form FORM, int ROWS, int VECTORS>
 void multiply_panel(Rows out, Rows a, Rows b, Index row, Index rows, Index depth, Mode mode) {
+    Lookahead& ahead = lookahead;
     for (; row + ROWS <= rows; row += ROWS) {
         const Rows left = FORM == PLAIN ? Rows{a[row], a.stride} : a.from_column(row);
-        multiply_block<FORM, ROWS, VECTORS>({out[row], out.stride}, left, b, depth, mode);
+        const Rows to{out[row], out.stride};
+        if (const float* lines = ahead.take(depth))
+            multiply_block<FORM, ROWS, VECTORS, true>(to, left, b, depth, mode, lines);
+        else
+            multiply_block<FORM, ROWS, VECTORS, false>(to, left, b, depth, mode, nullptr);
     }
     if constexpr (ROWS > 1) {
         constexpr int FEWER = ROWS > 4 ? 4 : ROWS / 2;

@@ -57,9 +57,16 @@ struct Pass {
 
     Tokens<Width> tokens(const Job& job) const { return {p, width, parameters.inverse_scale, job.image}; }
 
+    // The next tile's inputs are fetched early, and so is its share of `other`, which has C floats a token.
     template <class Visit>
-    void for_tiles(const Job& job, const Visit& visit) const {
-        tiling.for_tiles(job.part, schedule.chunks, visit);
+    void for_tiles(const Job& job, Shape shape, const float* other, const Visit& visit) const {
+        const Tokens<Width> own = tokens(job);
+        const auto announce = [&](Index token, Index count) {
+            lookahead.add(own.row(QUERY, token), 3 * count * own.channels);
+            if (p.weights.key_pos) lookahead.add(own.position(KEY, token), count * own.channels);
+            if (other) lookahead.add(other + (own.first + token) * own.channels, count * own.channels);
+        };
+        tiling.for_tiles(shape, job.part, schedule.chunks, announce, visit);
     }
 
     // q and k into `qk`, k's halo into `halo_a` and v's into `halo_b`.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "lookahead.h"
 #include "problem.h"
 
 constexpr Index TILE = 128;  // tokens, at most; also the stride of arrays with one float per token
@@ -25,6 +26,9 @@ struct Tile {
     Index taps() const { return window * window; }
 };
 
+// Work that reads no neighbours takes strips of consecutive tokens, which stream from memory.
+enum Shape { RECTANGLES, STRIPS };
+
 struct Tiling {
     const Problem& p;
     const Index columns = std::min(p.width, TILE_COLUMNS);
@@ -38,20 +42,40 @@ struct Tiling {
         return (std::max(TILE, (rows + 2 * margin) * (columns + 2 * margin)) + RUN) * p.padded();
     }
 
-    // Visits the tiles of one of `chunks` equal shares of an image.
-    template <class Visit>
-    void for_tiles(Index chunk, Index chunks, const Visit& visit) const {
+    // Visits one of `chunks` equal shares of an image. Before each tile, `announce` hears which runs of
+    // tokens the next one will read.
+    template <class Announce, class Visit>
+    void for_tiles(Shape shape, Index chunk, Index chunks, const Announce& announce,
+                   const Visit& visit) const {
         Tile tile;
-        for (Index i = grid_tiles * chunk / chunks; i < grid_tiles * (chunk + 1) / chunks; ++i) {
-            const Index top = i / across * rows, left = i % across * columns;
-            describe(tile, true, top, left, std::min(rows, p.height - top),
-                     std::min(columns, p.width - left));
+        for (Index i = grid_tiles * chunk / chunks, end = grid_tiles * (chunk + 1) / chunks; i < end; ++i) {
+            lookahead.clear();
+            if (shape == STRIPS) {
+                if (i + 1 < end) announce(p.prefix + strip(i + 1), strip(i + 2) - strip(i + 1));
+                describe(tile, true, 0, strip(i), 1, strip(i + 1) - strip(i));
+            } else {
+                if (i + 1 < end) announce_rectangle(i + 1, announce);
+                const Index top = i / across * rows, left = i % across * columns;
+                describe(tile, true, top, left, std::min(rows, p.height - top),
+                         std::min(columns, p.width - left));
+            }
             visit(tile);
         }
         for (Index first = 0; chunk == 0 && first < p.prefix; first += TILE) {
             describe(tile, false, 0, first, 1, std::min(TILE, p.prefix - first));
             visit(tile);
         }
+    }
+
+    Index strip(Index i) const { return p.height * p.width * i / grid_tiles; }
+
+    // With its margin, less what the rectangle on its left has read.
+    template <class Announce>
+    void announce_rectangle(Index i, const Announce& announce) const {
+        const Index top = i / across * rows, left = i % across * columns;
+        const Index begin = left ? left + margin : 0, end = std::min(left + columns + margin, p.width);
+        for (Index r = std::max<Index>(top - margin, 0); r < std::min(top + rows + margin, p.height); ++r)
+            if (begin < end) announce(p.prefix + r * p.width + begin, end - begin);
     }
 
     void describe(Tile& tile, bool on_grid, Index top, Index left, Index tile_rows,
