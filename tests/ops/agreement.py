@@ -108,11 +108,13 @@ def check_layer(case, backend, device="cpu", dtype=torch.float32, tolerance=1e-4
     torch.manual_seed(0)
     layer, x = case.build()
     layer, x, grad_y = layer.to(device, dtype), x.to(device, dtype), torch.randn_like(x).to(device, dtype)
-    expected = layer_results(copy.deepcopy(layer).double(), x.double(), case.grid, grad_y, "reference")
-    if dtype == torch.float32 and case.options.get("focus_power") == 1:
-        # Unfocused, a query with one barely positive channel costs the formulas themselves digits in fp32.
-        dense = layer_results(layer, x, case.grid, grad_y, "reference")
-        tolerance = max(tolerance, 3 * relative_errors(dense, expected)["x"])
+    exact = copy.deepcopy(layer).double()
+    if dtype == torch.float32:
+        # A query whose only positive channel is near zero magnifies the projection's rounding a thousandfold,
+        # on any backend. So the oracle starts from the same rounded qkv.
+        rounded = layer.qkv(x).detach()
+        exact.qkv.register_forward_hook(lambda _, __, qkv: qkv + (rounded - qkv.detach()))
+    expected = layer_results(exact, x.double(), case.grid, grad_y, "reference")
     if dtype != torch.float32:  # one token's gradient, which a single ReLU flipped by rounding can swing
         expected.pop("key_pos_prefix", None)
     assert_agree(layer_results(layer, x, case.grid, grad_y, backend), expected, tolerance)
