@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 
+import torch
 import typer
 
 from lisa_models.cli import commands
@@ -29,3 +30,8 @@ def main() -> None:
         build_app()(prog_name="lisa")
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        # Only torch's GPU allocator has an exception type of its own.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            sys.exit("error: out of memory. Use a smaller batch, image size or model.")
+        raise

@@ -27,7 +27,10 @@ Device = Annotated[
 ]
 PrecisionChoice = Annotated[
     Precision,
-    typer.Option(help="auto is mixed precision on a GPU and fp32 on a CPU.", rich_help_panel=HARDWARE),
+    typer.Option(
+        help="auto is mixed precision on a GPU, and for training on a CPU with bf16.",
+        rich_help_panel=HARDWARE,
+    ),
 ]
 Workers = Annotated[
     int | None,

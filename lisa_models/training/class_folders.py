@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,19 +73,17 @@ def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[Labe
 def held_out_by(run: RunFolder, root: Path) -> LabelledImages | None:
     """The images that `run` validated on, if `root` is the dataset that it was trained on."""
     settings = run.load_settings()
-    if not settings or "recipe" not in settings:
+    if settings is None:
         return None
     try:
-        train, val = read_splits(
-            root, settings["recipe"]["val_share"], settings["recipe"]["seed"], lambda _: None
-        )
+        train, val = read_splits(root, settings.recipe.val_share, settings.recipe.seed, lambda _: None)
     except InputError:
         return None
-    return (
-        val
-        if settings["images"] == {"train": train.fingerprint(root), "val": val.fingerprint(root)}
-        else None
-    )
+    return val if settings.images == fingerprints(root, train, val) else None
+
+
+def fingerprints(root: Path, train: LabelledImages, val: LabelledImages) -> dict[str, str]:
+    return {"train": train.fingerprint(root), "val": val.fingerprint(root)}
 
 
 def read_evaluation_set(
@@ -125,7 +124,10 @@ def _find_split(root: Path, names: Sequence[str]) -> Path | None:
 
 
 def _read_classes(folder: Path, say: Say) -> ImagesByClass:
-    found = {subfolder.name: find_images(subfolder) for subfolder in _subfolders(folder)}
+    found: ImagesByClass = {}
+    for subfolder in _subfolders(folder):
+        name = unicodedata.normalize("NFC", subfolder.name)  # macOS may store an accent as two characters
+        found.setdefault(name, []).extend(find_images(subfolder))
     classes = {name: paths for name, paths in found.items() if paths}
     names = {name.lower() for name in classes}
     if not classes or ("train" in names and names <= {"train", "test", *VALIDATION_NAMES}):

@@ -1,6 +1,7 @@
 """Building the model that a recipe asks for, and opening a saved one."""
 
 import difflib
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from timm.data import resolve_data_config
 
 from lisa_models.errors import InputError
+from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import load_model_folder, read_model_config
@@ -30,6 +32,8 @@ DECIDED_ELSEWHERE = {
     "device": "use --device",
     "dtype": "use --precision",
     "pretrained": "use --init",
+    "pretrained_cfg": "use --init",
+    "pretrained_cfg_overlay": "use --init",
     "checkpoint_path": "use --init",
     "features_only": "training needs a classifier",
 }
@@ -46,9 +50,8 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     name = recipe.model or saved.get("architecture")
     if name is None:
         raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
-    # Another attention has other options, so the saved ones would not apply to it.
-    inherits = name == saved.get("architecture") and "attention" not in recipe.model_kwargs
-    options = (saved.get("model_args", {}) if inherits else {}) | recipe.model_kwargs
+    inherited = saved.get("model_args", {}) if name == saved.get("architecture") else {}
+    options = _amended(name, inherited, recipe.model_kwargs)
     options |= {"num_classes": len(class_names)} | ({"img_size": recipe.img_size} if recipe.img_size else {})
     torch.manual_seed(recipe.seed)
     model = create_model(name, options)
@@ -69,7 +72,7 @@ def describe_classifier(model: Any, hardware: Hardware) -> str:
     backend, reason = explain_choice(hardware.device)
     if layer is None:
         backend, reason = "plain PyTorch", "only attention=lisa has kernels"
-    elif layer.options["truncation"] == "inf" and backend in ("native", "triton"):
+    elif layer.options.get("truncation") == "inf" and backend in ("native", "triton"):
         backend, reason = "portable", f"{backend} has no infinite walk"
     return (
         f"Model: {model.pretrained_cfg['architecture']} at {model.img_size[0]}x{model.img_size[1]}, "
@@ -127,6 +130,19 @@ class SavedClassifier:
             else:
                 probabilities, indices = (part.tolist() for part in result.topk(min(top_k, len(names))))
                 yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
+
+
+def _amended(name: str, saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A folder records even its defaults, and `alpha=1` or another attention may rule some of them out."""
+    if not saved or changes.keys().isdisjoint(["attention", *ATTENTION_OPTIONS]):
+        return saved | changes
+    attention = saved.get("attention")
+    plain = create_model(name, {"attention": attention, "device": "meta"})
+    defaults = json.loads(json.dumps(plain.resolved_options()))  # in the form that they were saved in
+    # The attention also sets the host's defaults, such as PVT's heads.
+    open_again = ATTENTION_OPTIONS if changes.get("attention", attention) == attention else defaults
+    kept = {key: value for key, value in saved.items() if key not in open_again or value != defaults.get(key)}
+    return kept | changes
 
 
 def _require_ours(name: str) -> None:

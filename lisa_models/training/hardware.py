@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -25,7 +25,8 @@ class Precision(StrEnum):
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
-    precision: Precision
+    training_precision: Precision
+    scoring_precision: Precision
     workers: int
     rank: int = 0
     world_size: int = 1
@@ -34,9 +35,10 @@ class Hardware:
     def is_primary(self) -> bool:
         return self.rank == 0
 
-    def autocast(self) -> torch.autocast:
-        dtype = torch.float16 if self.precision == Precision.fp16 else torch.bfloat16
-        return torch.autocast(self.device.type, dtype, enabled=self.precision != Precision.fp32)
+    def autocast(self, training: bool = False) -> torch.autocast:
+        precision = self.training_precision if training else self.scoring_precision
+        dtype = torch.float16 if precision == Precision.fp16 else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, enabled=precision != Precision.fp32)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over all processes."""
@@ -67,7 +69,7 @@ class Hardware:
             threads = torch.get_num_threads()
             place = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         processes = f", in each of {self.world_size} processes" if self.world_size > 1 else ""
-        return f"{place}, {self.precision}{processes}"
+        return f"{place}, {self.training_precision}{processes}"
 
 
 def choose_hardware(
@@ -78,16 +80,11 @@ def choose_hardware(
     on_gpu = chosen.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(chosen)
-    if precision == Precision.auto and on_gpu:
-        precision = (
-            Precision.bf16 if torch.cuda.is_bf16_supported(including_emulation=False) else Precision.fp16
-        )
-    elif precision == Precision.auto:
-        precision = Precision.fp32
+    training, scoring = _best_precisions(on_gpu) if precision == Precision.auto else (precision, precision)
     if workers is None:  # on a CPU they would only take cores from the model
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
-    return Hardware(chosen, precision, workers)
+    return Hardware(chosen, training, scoring, workers)
 
 
 @contextmanager
@@ -100,9 +97,19 @@ def join_processes(device: str, precision: Precision, workers: int | None) -> It
     own = choose_hardware(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else device, precision, workers)
     dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
-        yield Hardware(own.device, own.precision, own.workers, dist.get_rank(), dist.get_world_size())
+        yield replace(own, rank=dist.get_rank(), world_size=dist.get_world_size())
     finally:
         dist.destroy_process_group()
+
+
+def _best_precisions(on_gpu: bool) -> tuple[Precision, Precision]:
+    """For training and for scoring. Emulated bf16 is slower than fp32, so the hardware must have it."""
+    if on_gpu:
+        half = Precision.bf16 if torch.cuda.is_bf16_supported(including_emulation=False) else Precision.fp16
+        return half, half
+    # Scoring stays in fp32, so that a saved model's figures are the same on every CPU.
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return Precision.bf16 if has_bf16 else Precision.fp32, Precision.fp32
 
 
 def _parse_device(name: str) -> torch.device:

@@ -9,13 +9,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from timm.utils import natural_key
 
 from lisa_models.errors import InputError
-from lisa_models.training.run_folder import SETTINGS_FILE
+from lisa_models.training.run_folder import CURVES_FILE, SETTINGS_FILE
 
 # Pillow cannot read HEIC. It is listed so that a phone's photos are reported, not silently left out.
 EXTENSIONS = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic"),
     *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
 }
+MAX_ASPECT_RATIO = 1000  # resizing the short side of a thinner strip would fill the memory
 
 
 def is_hidden(name: str) -> bool:
@@ -40,7 +41,8 @@ def find_images(folder: Path) -> list[Path]:
     found, visited = [], set()
     for parent, subfolders, names in os.walk(folder, onerror=fail, followlinks=True):
         place = os.path.realpath(parent)
-        if place in visited or SETTINGS_FILE in names:  # links can form a cycle
+        is_run = SETTINGS_FILE in names and CURVES_FILE in names
+        if is_run or place in visited:  # links can form a cycle
             subfolders.clear()
             continue
         visited.add(place)
@@ -66,6 +68,8 @@ def read_image(path: Path, short_side: int | None = None) -> Image.Image:
     """An upright RGB image, with white behind any transparency. A larger one is shrunk to `short_side`."""
     try:
         with Image.open(path) as stored:
+            if max(stored.size) > MAX_ASPECT_RATIO * min(stored.size):
+                raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other; crop it")
             if short_side:
                 stored.draft(None, (short_side, short_side))  # JPEG can skip the detail while decoding
             image = _to_rgb(ImageOps.exif_transpose(stored))

@@ -1,7 +1,7 @@
 """Scoring a classifier, and predicting with it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -71,7 +71,7 @@ def predict(
     """For each file in turn, its class probabilities or the reason that it has none."""
     model.eval()
     dataset = evaluation_dataset(LabelledImages(list(paths), [0] * len(paths), []), preprocessing)
-    draws = ordered_draws(len(paths), batch_size, hardware)
+    draws = ordered_draws(len(paths), batch_size, replace(hardware, rank=0, world_size=1))  # not a share
     for images, _, failures in load_partial_batches(dataset, draws, hardware):
         logits = _logits(model, images, hardware) if len(images) else images
         require_finite(logits)

@@ -68,7 +68,8 @@ class Trainer:
             warmup_prefix=True,
             t_in_epochs=False,
         )
-        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == Precision.fp16)
+        in_fp16 = hardware.training_precision == Precision.fp16
+        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=in_fp16)
         self.position = Position()
 
     @property
@@ -118,7 +119,7 @@ class Trainer:
         hardware = self.hardware
         torch.manual_seed(derive_seed(self.recipe.seed, self.position.step, hardware.rank))
         self.schedule.step_update(self.position.step)
-        with hardware.autocast():
+        with hardware.autocast(training=True):
             logits = parallel(images).float()
         total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=LABEL_SMOOTHING)
         share = total / self.batches.batch_size
@@ -168,7 +169,8 @@ class Trainer:
     def _stop(self, quantity: str) -> NoReturn:
         epochs_done = len(self.position.history)
         kept = f"The output folder keeps the model of epoch {epochs_done}. " if epochs_done else ""
-        precision = "" if self.hardware.precision == Precision.fp32 else ", or resume with --precision fp32"
+        in_fp32 = self.hardware.training_precision == Precision.fp32
+        precision = "" if in_fp32 else ", or resume with --precision fp32"
         raise InputError(
             f"the {quantity} stopped being finite in epoch {epochs_done + 1}. {kept}"
             f"Start a new run with a lower --lr{precision}."

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from lisa_models.errors import InputError
+from lisa_models.training.recipe import Recipe
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "run.json"
@@ -36,6 +38,16 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What a run was started with: enough to go on with it, whatever has become of its `init`."""
+
+    recipe: Recipe
+    images: dict[str, str]  # a fingerprint of each split
+    model: dict[str, Any]  # its name and options
+    preprocessing: dict[str, Any]
 
 
 class RunFolder:
@@ -74,9 +86,7 @@ class RunFolder:
             ) from None
         try:
             self._refuse_overwriting(resume)  # a run may have come and gone while we waited
-            if (
-                not resume and self.load_settings() is not None
-            ):  # of a run that ended before it saved anything
+            if not resume and self.load_settings():  # of a run that ended before it saved anything
                 (self.path / SETTINGS_FILE).unlink()
             yield
         finally:
@@ -86,12 +96,19 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()
 
-    def save_settings(self, settings: dict[str, Any]) -> None:
+    def save_settings(self, settings: RunSettings) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(settings)}
         with atomic_write(self.path / SETTINGS_FILE) as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2).encode() + b"\n")
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
 
-    def load_settings(self) -> dict[str, Any] | None:
-        return self._load(SETTINGS_FILE, lambda path: json.loads(path.read_bytes()))
+    def load_settings(self) -> RunSettings | None:
+        content = self._load(SETTINGS_FILE, lambda path: json.loads(path.read_bytes()))
+        if content is None:
+            return None
+        try:
+            return RunSettings(**content | {"recipe": Recipe(**content["recipe"])})
+        except (KeyError, TypeError) as error:
+            raise _damaged(self.path / SETTINGS_FILE, error) from None
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with atomic_write(self.path / CHECKPOINT_FILE) as file:
@@ -126,13 +143,16 @@ class RunFolder:
             content = parse(path)
             version = content.pop("format_version")
         except Exception as error:  # torch.load raises many types on a damaged file
-            raise InputError(
-                f"{path} is damaged or is not from lisa ({type(error).__name__}). "
-                "Restore it, or start again in another --output."
-            ) from None
+            raise _damaged(path, error) from None
         if version != FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
                 "Upgrade lisa-models."
             )
         return content
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged or is not from lisa train ({type(error).__name__}). Restore it, or move it away."
+    )

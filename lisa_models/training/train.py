@@ -3,15 +3,12 @@
 import csv
 import io
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lisa_models.errors import InputError
 from lisa_models.models.folder import save_model_folder
-from lisa_models.training.class_folders import read_splits
+from lisa_models.training.class_folders import fingerprints, read_splits
 from lisa_models.training.classifier import (
     build_classifier,
     create_model,
@@ -24,7 +21,7 @@ from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, atomic_write
+from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings, atomic_write
 
 MAX_FAILURES_LISTED = 20
 
@@ -37,15 +34,14 @@ def train(
     The caller has claimed `run`. Only the first process touches it, so machines need not share it.
     """
     saved, checkpoint = hardware.on_primary(lambda: (run.load_settings(), run.load_checkpoint()))
-    if saved is not None and "recipe" not in saved:
-        raise InputError(f"the run in {run.path} is not from lisa train. Choose another --output.")
     if not saved and "data" not in options:
         raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
-    recipe = Recipe(**saved["recipe"]).resumed_with(options) if saved else Recipe.from_options(options)
+    recipe = saved.recipe.resumed_with(options) if saved else Recipe.from_options(options)
     root = Path(recipe.data)
     train_images, val_images = read_splits(root, recipe.val_share, recipe.seed, reporter.say)
-    fingerprints = {"train": train_images.fingerprint(root), "val": val_images.fingerprint(root)}
-    if saved and checkpoint and saved["images"] != fingerprints:
+    _refuse_output_among(train_images.paths + val_images.paths, root, run.path)
+    images = fingerprints(root, train_images, val_images)
+    if saved and checkpoint and saved.images != images:
         raise InputError(
             f"the images in {root} are not those that {run.path} began with. Restore them, "
             f"or carry the model into a new run with --init {run.path} and another --output."
@@ -53,7 +49,7 @@ def train(
 
     class_names = train_images.class_names
     if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
-        model, preprocessing = create_model(**saved["model"]), saved["preprocessing"]
+        model, preprocessing = create_model(**saved.model), saved.preprocessing
     else:
         model, preprocessing = build_classifier(recipe, class_names, reporter.say)
     place_on_device(model, preprocessing, hardware)
@@ -86,26 +82,24 @@ def train(
         )
     if not trainer.finished:
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
-        settings = {
-            "recipe": asdict(recipe),
-            "images": fingerprints,
-            "model": {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()},
-            "preprocessing": preprocessing,
-        }
-        hardware.on_primary(lambda: run.save_settings(settings))
+        layout = {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()}
+        hardware.on_primary(lambda: run.save_settings(RunSettings(recipe, images, layout, preprocessing)))
         reporter.say(f"Output: {run.path}")
         try:
             trainer.fit(save)
         except KeyboardInterrupt:
             reporter.say(f"Stopped. To go on, add --resume --output {run.path}")
             raise
-        except torch.OutOfMemoryError:
-            raise InputError(
-                f"{hardware.device} ran out of memory. Lower --batch-size or --img-size."
-            ) from None
     last = trainer.position.history[-1]
     reporter.say(f"Finished in {format_duration(last['seconds'])}.")
     return last
+
+
+def _refuse_output_among(images: Sequence[Path], root: Path, output: Path) -> None:
+    """Searches skip a run's folder, so the images in it would drop out of the dataset."""
+    place = output.resolve()
+    if root in place.parents and any(folder.is_relative_to(place) for folder in {i.parent for i in images}):
+        raise InputError(f"{output} holds some of the images. Give --output a folder of its own.")
 
 
 def _preload(datasets: Sequence[ImageDataset], reporter: Reporter, check_all: bool) -> None:

@@ -18,6 +18,7 @@ TINY = [
     *(f"--model-kwargs={key}={value}" for key, value in TINY_LAYOUT.items()),
     *("--device", "cpu"),
 ]
+QUICK_DEMO = ["--epochs=1", "--model-kwargs=depth=1", "--model-kwargs=patch_size=14", "--device=cpu"]
 
 
 class Outcome(NamedTuple):

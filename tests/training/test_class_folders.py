@@ -41,9 +41,17 @@ def test_clutter_changes_nothing_and_is_reported(tmp_path):
     shutil.copy(tmp_path / "train/red/0.png", tmp_path / "train/loose.png")
     shutil.copytree(tmp_path / "train/red", tmp_path / "val/.ipynb_checkpoints")
     (tmp_path / "train/red/notes.txt").touch()
+    (tmp_path / "train/red/run.json").touch()
     *cluttered, said = split(tmp_path)
     assert tuple(cluttered) == clean
     assert "'empty'" in said and "'loose.png'" in said
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    write_classes(tmp_path / "train", 1, ["caf\u00e9", "tea"])
+    write_classes(tmp_path / "val", 1, ["cafe\u0301", "tea"])
+    val = split(tmp_path)[1]
+    assert (val.class_names, val.labels) == (["caf\u00e9", "tea"], [0, 1])
 
 
 def test_splits_go_by_their_other_usual_names(tmp_path):

@@ -5,9 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.training.commands import lisa, metrics, weights
-
-QUICK = ["--epochs", 1, "--model-kwargs", "depth=1", "--model-kwargs", "patch_size=14", "--device", "cpu"]
+from tests.training.commands import QUICK_DEMO, lisa, metrics, weights
 
 
 def test_the_sample_is_small_and_credited():
@@ -19,11 +17,11 @@ def test_the_sample_is_small_and_credited():
 def test_the_demo_runs_twice_and_its_hint_works(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("demo", "demo-2"):
-        hint = lisa("train", "--demo", *QUICK).out.split("Next: lisa ")[1]
+        hint = lisa("train", "--demo", *QUICK_DEMO).out.split("Next: lisa ")[1]
         assert Image.open(tmp_path / "runs" / name / "predictions.png").width > 1000
         assert metrics(tmp_path / "runs" / name)[-1]["val_top1"] > 40
     assert "sneaker" in lisa(*hint.split()).out.split(": ")[1]
-    assert "Resuming runs/demo-2" in lisa("train", "--demo", "--resume", *QUICK).err
+    assert "Resuming runs/demo-2" in lisa("train", "--demo", "--resume", *QUICK_DEMO).err
 
 
 @pytest.mark.slow

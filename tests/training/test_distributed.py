@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.training import two_ranks
-from tests.training.commands import TINY, assert_same_run, lisa, metrics
+from tests.training.commands import QUICK_DEMO, TINY, assert_same_run, lisa, metrics
 
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run"),
@@ -18,7 +18,15 @@ def torchrun(*arguments):
 
 def test_two_ranks_learn_what_one_does(colours, tmp_path):
     """Batches of 7 and 9 validation images both split unevenly."""
-    arguments = ["train", colours, *TINY, "--model-kwargs", "drop_path_rate=0", "--output"]
+    arguments = [
+        "train",
+        colours,
+        *TINY,
+        "--model-kwargs",
+        "drop_path_rate=0",
+        "--precision=fp32",
+        "--output",
+    ]
     result = torchrun("-m", "lisa_models", *arguments, tmp_path / "two")
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("in each of 2 processes") == result.stdout.count("Top-1") == 1
@@ -31,6 +39,13 @@ def test_every_trainable_tensor_gets_a_gradient(colours):
     result = torchrun(two_ranks.__file__, colours)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("passed") == len(two_ranks.HOSTS) * len(two_ranks.VARIANTS)
+
+
+@pytest.mark.slow
+def test_two_ranks_run_the_demo(tmp_path):
+    result = torchrun("-m", "lisa_models", "train", "--demo", *QUICK_DEMO, "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "predictions.png").is_file()
 
 
 @pytest.mark.slow

@@ -65,6 +65,12 @@ def test_an_oversized_image_is_refused_from_its_header(tmp_path):
         read_image(tmp_path / "huge.pgm")
 
 
+def test_a_strip_too_thin_to_resize_is_refused(tmp_path):
+    Image.new("L", (1, 60_000)).save(tmp_path / "strip.png")
+    with pytest.raises(InputError, match=r"strip\.png.*1,000 times"):
+        read_image(tmp_path / "strip.png")
+
+
 def test_the_search_skips_clutter_runs_and_cycles(tmp_path):
     wanted = ["2.JPG", "10.jpeg", "deep/er/1.webp"]
     clutter = ["._2.JPG", "Thumbs.db", ".cache/1.png", "__MACOSX/1.png", "run/run.json", "run/curves.png"]

@@ -1,9 +1,14 @@
+import json
+import shutil
+
 import pytest
 import torch
 
 from lisa_models.errors import InputError
 from lisa_models.training import run_folder
-from lisa_models.training.run_folder import RunFolder, atomic_write
+from lisa_models.training.recipe import Recipe
+from lisa_models.training.run_folder import RunFolder, RunSettings, atomic_write
+from tests.training.commands import refusal
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -21,7 +26,7 @@ def test_default_folders_are_numbered_and_the_latest_resumes(tmp_path):
         run = RunFolder.numbered(base, resume=False)
         assert run.path.name == name
         with run.claim(resume=False):
-            run.save_settings({})
+            run.save_settings(RunSettings(Recipe("data"), {}, {}, {}))
         assert RunFolder.numbered(base, resume=True).path == run.path
 
 
@@ -57,3 +62,10 @@ def test_foreign_checkpoints_are_refused(tmp_path, content, message):
     torch.save(content, tmp_path / "checkpoint.pt")
     with pytest.raises(InputError, match=message):
         RunFolder(tmp_path).load_checkpoint()
+
+
+@pytest.mark.parametrize("change", [{"recipe": {"data": "x", "epoch": 3}}, {"recipe": 3}, {"notes": "mine"}])
+def test_edited_settings_get_a_message(trained, tmp_path, change):
+    path = shutil.copytree(trained, tmp_path / "run") / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert "run.json is damaged" in refusal("train", "--resume", "--output", path.parent)

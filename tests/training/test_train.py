@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from lisa_models.training import loading, loop
-from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal, weights
+from tests.training.commands import TINY, TINY_LAYOUT, assert_same_run, lisa, metrics, refusal, weights
 from tests.training.folders import CLASSES, write_classes, write_splits
 
 
@@ -29,14 +29,21 @@ def test_neither_workers_nor_the_cache_change_the_result(colours, tmp_path, monk
     assert_same_run(tmp_path / "plain", tmp_path / "other")
 
 
-@pytest.mark.parametrize(
-    "option",
-    ["--seed=1", "--no-flip", "--augment=none", "--weight-decay=0", "--precision=bf16", "--precision=fp16"],
-)
+@pytest.mark.parametrize("option", ["--seed=1", "--no-flip", "--augment=none", "--weight-decay=0"])
 def test_each_option_takes_effect(colours, trained, tmp_path, option):
     lisa("train", colours, *TINY, option, "--output", tmp_path)
     assert not torch.equal(weights(tmp_path)["head.weight"], weights(trained)["head.weight"])
     assert metrics(tmp_path)[-1]["val_top1"] == 100
+
+
+def test_every_precision_learns_and_auto_suits_the_cpu(colours, trained, tmp_path):
+    heads = {}
+    for precision in ("fp32", "bf16", "fp16"):
+        lisa("train", colours, *TINY, "--precision", precision, "--output", tmp_path / precision)
+        assert metrics(tmp_path / precision)[-1]["val_top1"] == 100
+        heads[precision] = weights(tmp_path / precision)["head.weight"]
+    like_auto = [name for name, head in heads.items() if torch.equal(head, weights(trained)["head.weight"])]
+    assert like_auto == ["bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"]
 
 
 def test_model_options_are_parsed_and_saved(colours, tmp_path):
@@ -72,6 +79,25 @@ def test_init_keeps_the_body_and_only_a_head_for_the_same_classes(trained, tmp_p
     assert torch.allclose(after["head.weight"][:2], before["head.weight"][:2], atol=1e-6) == keeps_head
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "expected"),
+    [
+        ("local_window=5", "alpha=1", {"alpha": 1, "local_window": 5}),
+        ("local_window=5", "attention=lisa", {"local_window": 5}),
+        ("focus_power=2", "attention=flatten", {"attention": "flatten", "focus_power": 2}),
+        ("truncation=5", "truncation=none", {"truncation": 3}),
+        ("attention=flatten", "attention=lisa", {"attention": "lisa", "truncation": 3}),
+        ("attention=flatten", "dwc_kernel_size=3", {"attention": "flatten", "dwc_kernel_size": 3}),
+    ],
+)
+def test_init_changes_the_option_given_and_keeps_the_others(colours, tmp_path, first, then, expected):
+    start, run = tmp_path / "start", tmp_path / "run"
+    lisa("train", colours, *TINY, "--epochs", 1, "--model-kwargs", first, "--output", start)
+    lisa("train", colours, "--init", start, "--epochs", 1, "--model-kwargs", then, "--output", run)
+    saved = json.loads((run / "config.json").read_text())["model_args"]
+    assert saved.items() >= (expected | TINY_LAYOUT | {"img_size": [16, 16]}).items()
+
+
 def test_init_takes_a_file_of_weights_for_a_named_model(colours, trained, tmp_path):
     file = trained / "model.safetensors"
     assert "also give --model" in refusal("train", colours, "--init", file, "--output", tmp_path)
@@ -87,6 +113,8 @@ def test_init_takes_a_file_of_weights_for_a_named_model(colours, trained, tmp_pa
         (["--model-kwargs", "truncation=0"], "truncation"),
         (["--model-kwargs", "truncation"], "KEY=VALUE"),
         (["--model-kwargs", "num_classes=4"], "class folders decide"),
+        (["--model-kwargs", "pretrained_cfg=x"], "use --init"),
+        (["--model-kwargs", f"embed_dims={2**53},32", "--model-kwargs", "num_heads=1,1"], "out of memory"),
         (["--model-kwargs", "global_pool="], "one score per class"),
         (["--model-kwargs", "in_chans=4"], "4 channels"),
         (["--img-size", "2"], "img_size"),
@@ -113,6 +141,11 @@ def test_another_run_is_left_alone(colours, trained):
     before = {path: path.read_bytes() for path in trained.iterdir()}
     assert "holds another run" in refusal("train", colours, *TINY, "--output", trained)
     assert {path: path.read_bytes() for path in trained.iterdir()} == before
+
+
+def test_a_class_folder_cannot_be_the_output(tmp_path):
+    write_splits(tmp_path)
+    assert "holds some of the images" in refusal("train", tmp_path, *TINY, "--output", tmp_path / "train/red")
 
 
 def test_every_unreadable_image_is_named_before_training(colours, tmp_path):
