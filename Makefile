@@ -21,7 +21,7 @@ lint: $(VENV)/.test-tools
 test: MARKERS = not gpu and not slow
 test-all: MARKERS = not gpu
 test test-all: lint
-	$(BIN)/lisa mm install
+	$(BIN)/lisa mm install --no-cuda
 	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
 	TRITON_INTERPRET=1 $(PYTEST) $(INTERPRETED)
 

@@ -38,10 +38,15 @@ _SETUP_EDITS = {
 }
 
 
-def has_nvcc() -> bool:
+def toolkit_obstacle() -> str | None:
+    """Why the CUDA toolkit cannot compile the ops, if it cannot."""
     from torch.utils.cpp_extension import CUDA_HOME
 
-    return CUDA_HOME is not None and shutil.which("nvcc", path=Path(CUDA_HOME, "bin")) is not None
+    if CUDA_HOME is None or shutil.which("nvcc", path=Path(CUDA_HOME, "bin")) is None:
+        return "nvcc was not found"
+    if not Path(CUDA_HOME, "include", "cuda_runtime_api.h").is_file():
+        return f"nvcc is in {CUDA_HOME}, but CUDA's headers are not"
+    return None
 
 
 def cuda_architectures() -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, has_nvcc, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, toolkit_obstacle, wheel_folder
 from lisa_models.mm_setup.diagnose import INSTALL, OPENCV, RIVALS, Stack, inspect_stack, installed_versions
 from lisa_models.mm_setup.pip import Pip
 from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
@@ -54,8 +54,8 @@ def _choose_cuda(asked: bool | None, report: Report) -> bool:
         return False
     if torch.version.cuda is None:
         obstacle = f"torch {torch.__version__} is not a CUDA build"
-    elif not has_nvcc():
-        obstacle = f"nvcc was not found; install the CUDA {torch.version.cuda} toolkit or set CUDA_HOME"
+    elif missing := toolkit_obstacle():
+        obstacle = f"{missing}; install the CUDA {torch.version.cuda} toolkit or set CUDA_HOME"
     else:
         return True
     if asked:

@@ -1,6 +1,6 @@
 """Running pip for this interpreter, with its output kept in a log."""
 
-import importlib.util
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -21,7 +21,8 @@ class Pip:
         env: Mapping[str, str] | None = None,
         on_line: Callable[[str], None] | None = None,
     ) -> None:
-        if importlib.util.find_spec("pip") is None:
+        # Not `find_spec`: looking for pip that way turns off setuptools' distutils for this process.
+        if not any(importlib.metadata.distributions(name="pip")):
             raise InputError(f"this environment has no pip. Add it with `{sys.executable} -m ensurepip`")
         command = [sys.executable, "-m", "pip", *map(str, arguments)]
         lines = []

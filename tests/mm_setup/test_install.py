@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, cuda_architectures, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, cuda_architectures, toolkit_obstacle, wheel_folder
 from lisa_models.mm_setup.install import install
 from lisa_models.mm_setup.pip import Pip
 
@@ -52,6 +52,16 @@ def test_cuda_ops_are_refused_without_nvcc(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
     with pytest.raises(InputError, match="cannot build mmcv's CUDA ops"):
         install(tmp_path, True, print)
+
+
+def test_nvcc_without_the_headers_is_no_toolkit(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
+    for folder in ("bin", "include"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "bin/nvcc").touch(0o755)
+    assert "headers" in toolkit_obstacle()
+    (tmp_path / "include/cuda_runtime_api.h").touch()
+    assert toolkit_obstacle() is None
 
 
 def test_cuda_ops_have_an_architecture_even_where_no_gpu_is_visible(monkeypatch):
