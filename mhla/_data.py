@@ -38,6 +38,11 @@ def real_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
+def is_coarse(dtype: np.dtype) -> bool:
+    """Whether numbers of this type were rounded to less than double precision."""
+    return dtype.kind == "f" and dtype.itemsize < 8
+
+
 def require_finite(array: np.ndarray, name: str) -> None:
     for rows in chunks(len(array), array[:1].size):
         finite = np.isfinite(array[rows])
@@ -71,6 +76,8 @@ def check_labels(value: ArrayLike, count: int) -> np.ndarray:
         unmatched = f"X[{len(labels)}] has no label" if len(labels) < count else f"y[{count}] has no sequence"
         raise InputError(f"X has {count} sequences but y has {len(labels)} labels, so {unmatched}")
     require_finite(labels, "y")
+    if max(float(labels.max()), -float(labels.min())) > 1e150:
+        raise InputError("y has entries beyond 1e150, whose squared error overflows; rescale them towards 1")
     return labels
 
 
@@ -88,8 +95,7 @@ class Sequences:
             self.longest, self.width = max(map(len, self.items)), self.items[0].shape[1]
             dtypes = {tokens.dtype for tokens in self.items}
         # Half precision counts as single: at its own epsilon, ordinary data would look rank-deficient.
-        coarse = any(dtype.kind == "f" and dtype.itemsize < 8 for dtype in dtypes)
-        self.epsilon = float(np.finfo(np.float32 if coarse else np.float64).eps)
+        self.epsilon = float(np.finfo(np.float32 if any(map(is_coarse, dtypes)) else np.float64).eps)
 
     def __len__(self) -> int:
         return len(self.items)

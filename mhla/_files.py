@@ -39,14 +39,19 @@ def read_arrays(
             with np.load(file, allow_pickle=False) as archive:
                 present = archive.files
                 arrays = {name: archive[name] for name in (*required, *optional) if name in present}
-        except (ValueError, zipfile.BadZipFile, zlib.error) as error:
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"{path} is damaged ({error}); copy or write it again") from None
+        except ValueError as error:
             raise InputError(
                 f"cannot read {path}: {error}. Store plain numeric arrays; "
                 "pad sequences of different lengths and add an array named lengths"
             ) from None
     for name in required:
         if name not in arrays:
-            raise InputError(f"{path} has no array named {name}; it holds {present}")
+            raise InputError(
+                f"{path} has no array named {name}; it holds {present}. "
+                f"Check that it is the right file, or write it with numpy.savez(path, {name}=...)"
+            )
     return arrays
 
 
@@ -56,11 +61,13 @@ def read_dataset(path: Path, *, labelled: bool) -> tuple[Dataset, np.ndarray | N
     X, lengths = arrays["X"], arrays.get("lengths")
     if lengths is None or X.ndim != 3:
         return X, arrays.get("y")
-    if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iu":
+    if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iuf":
         raise InputError(
             f"lengths must be {len(X)} integers, one a sequence, "
             f"but it has shape {lengths.shape} and type {lengths.dtype}"
         )
-    if len(wrong := np.flatnonzero((lengths < 1) | (lengths > X.shape[1]))):
-        raise InputError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be from 1 to {X.shape[1]}")
-    return [tokens[:length] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")
+    if len(wrong := np.flatnonzero(~np.isin(lengths, np.arange(1, X.shape[1] + 1)))):
+        raise InputError(
+            f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be a whole number from 1 to {X.shape[1]}"
+        )
+    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")

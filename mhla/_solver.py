@@ -105,8 +105,7 @@ class Summary(ABC):
         factor = self._triangular_factor() if scales.all() else None
         if factor is not None:
             triangle, labels = factor
-            # LAPACK's cheap estimate is in the 1-norm, so it needs a margin to vouch for full rank.
-            if lapack.dtrcon(triangle / scales)[0] > 10 * self.size * self._threshold():
+            if _condition_bound(triangle / scales) < 1 / self._threshold():  # full rank, without an SVD
                 coefficients = np.zeros((self.outputs, feature_count(self.width)))
                 coefficients[:, self.columns] = lapack.dtrtrs(triangle, labels)[0].T
                 return coefficients
@@ -191,6 +190,12 @@ class GramSummary(Summary):
         singular, directions = np.sqrt(squares[positive]), directions[:, positive]
         moments = self._upper[used, self.size :] / scales[:, None]
         return singular, directions, directions.T @ moments / singular[:, None]
+
+
+def _condition_bound(triangle: np.ndarray) -> float:
+    """‖R‖_F ‖R⁻¹‖_F, which is at least σ_max / σ_min."""
+    inverse, singular = lapack.dtrtri(triangle)
+    return np.inf if singular else lapack.dlange("F", triangle) * lapack.dlange("F", inverse)
 
 
 SOLVERS: dict[str, type[QRSummary | GramSummary]] = {"qr": QRSummary, "gram": GramSummary}

@@ -1,6 +1,7 @@
 """The `mhla` command."""
 
 import json
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from . import _benchmark
+from ._data import is_coarse
 from ._files import read_dataset, replacing
 from ._solver import DEFAULT_MEMORY_LIMIT_GB
 from .certificate import certify
@@ -53,7 +55,10 @@ def fit(
     out: Annotated[Path | None, typer.Option(help="Save the model here, for MHLA.load.")] = None,
     ridge: Annotated[float, typer.Option(help="Penalty on the squared norm of the weights.")] = 0.0,
     compress: Annotated[bool, typer.Option("--compress", help="Search for fewer heads.")] = False,
-    tolerance: Annotated[float, typer.Option(help="The relative change that --compress may make.")] = 1e-9,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The relative change that --compress may make: 1e-9, or 1e-5 on float32 data."),
+    ] = None,
     solver: SolverChoice = Solver.qr,
     memory_limit_gb: MemoryLimit = DEFAULT_MEMORY_LIMIT_GB,
     overwrite: Overwrite = False,
@@ -62,9 +67,13 @@ def fit(
     """Fit the best layer to labelled sequences, and certify them."""
     if out and out.resolve() == data.resolve():
         raise InputError(f"--out is the data file {data}, which is never replaced; choose another name")
+    if tolerance is not None and not compress:
+        raise InputError("--tolerance applies only to --compress; add that flag")
     _check_output(out, overwrite)
     X, y = read_dataset(data, labelled=True)
     regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
+    if tolerance is None:
+        tolerance = 1e-5 if any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y)) else 1e-9
     model = regressor.model_.compress(tolerance=tolerance) if compress else regressor.model_
     labels = np.asarray(y, dtype=float).reshape(-1, model.outputs)
     loss = float(np.mean(np.sum((model.predict(X) - labels) ** 2, axis=1)))
@@ -219,7 +228,8 @@ def _check_output(path: Path | None, overwrite: bool, *, folder: bool = False) -
 
 
 def _parse_tape(text: str) -> list[int]:
-    symbols = text.replace(",", " ").split() if "," in text or " " in text.strip() else list(text.strip())
+    text = text.strip()
+    symbols = re.split(r"\s*,\s*|\s+", text.rstrip(",")) if re.search(r"[,\s]", text) else list(text)
     for cell, symbol in enumerate(symbols):
         if not symbol.isdecimal():
             raise InputError(f"tape[{cell}] is {symbol!r}; write symbols as numbers, as in 1011 or 1,0,12")

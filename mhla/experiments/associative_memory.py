@@ -15,7 +15,7 @@ from .._features import features
 from ..model import MHLA
 from ..regressor import MHLARegressor
 from ._rows import Row, column, group, medians
-from ._training import Descent, warmup_cosine
+from ._training import Descent, one_thread, warmup_cosine
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ SIZES = {
     "quick": Settings(
         1024, adam_steps=5, gaussian_shares=(0.0, 0.05), descent_steps=20, heads=(1, 2), seeds=1
     ),
-    "default": Settings(2**14, adam_steps=4800),
+    "default": Settings(2**14, adam_steps=3200),
     "paper": Settings(2**14, adam_steps=9600),
 }
 KEY_SIZE = 4
@@ -102,6 +102,7 @@ def _descend_coefficients(X: np.ndarray, y: np.ndarray, steps: int, rng: np.rand
     return MHLA.from_coefficients(coefficients)
 
 
+@one_thread()
 def _train_heads(X: np.ndarray, y: np.ndarray, start: MHLA, settings: Settings) -> MHLA:
     student = start.to_torch().float()
     tokens, labels = torch.from_numpy(X).float(), torch.from_numpy(y).float()

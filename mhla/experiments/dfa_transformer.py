@@ -32,7 +32,7 @@ class Settings:
 
 SIZES = {
     "quick": Settings((2, 2, 2), ((2,), (2,), (1, 2)), (16,), steps=3, test_samples=32),
-    "default": Settings((2, 2, 4), ((2, 3), (2, 3, 4), (2, 4, 6)), (16, 64, 256, 1024, 4096), steps=1000),
+    "default": Settings((2, 2, 4), ((2, 3), (2, 3), (2, 4, 6)), (16, 64, 256, 1024, 4096), steps=1000),
     "paper": Settings(
         (4, 4, 4),
         ((2, 4, 8, 16),) * 3,

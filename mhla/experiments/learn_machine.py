@@ -87,7 +87,8 @@ def learn(histories: list[History]) -> tuple[MHLA, Certificate]:
     columns = np.flatnonzero(features(np.asarray(totals), np.eye(width)).sum(axis=0))
     summary = GramSummary(width, width, columns)  # sums of small integers are exact, so QR gains little
     summary.add_sequences(sequences, np.vstack([history.outputs for history in histories]))
-    return MHLA.from_coefficients(summary.solve()), Certificate(summary)
+    certificate = Certificate(summary)  # its decomposition is most of the cost, so the fit reuses it
+    return MHLA.from_coefficients(certificate._spectrum.shortest_solution(width)), certificate
 
 
 def count(settings: Settings) -> int:

@@ -14,7 +14,7 @@ from .._solver import QRSummary
 from ..model import MHLA
 from ..nn import LinearAttention
 from ._rows import Row, column, group, medians, plot_band
-from ._training import Descent, warmup_cosine
+from ._training import Descent, one_thread, warmup_cosine
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Settings:
 
 SIZES = {
     "quick": Settings(((2, 64), (4, 64)), tokens=6, epochs=3, seeds=1),
-    "default": Settings(((2, 512), (4, 1024)), tokens=20, epochs=150),
+    "default": Settings(((2, 512), (4, 1024)), tokens=20, epochs=125),
     "paper": Settings(((2, 512), (4, 2048)), tokens=100, epochs=500),
 }
 STUDENTS = [  # kind, heads, layers
@@ -125,6 +125,7 @@ def _fit_every_prefix(X: np.ndarray, y: np.ndarray) -> MHLA:
     return MHLA.from_coefficients(summary.solve())
 
 
+@one_thread()
 def _train(
     student: nn.Module, X: Tensor, y: Tensor, X_test: Tensor, y_test: Tensor, settings: Settings
 ) -> dict[int, float]:

@@ -26,10 +26,11 @@ def history_text(run: Run, named_states: int, columns: int) -> Text:
         state = run.history[time - 1].state if time else 0
         text.append(f"{time:>{margin}} {ascii_uppercase[state] if state < named_states else '-'} ", "dim")
         head = (positions[time] - shown.start) // shown.step
+        brackets = {head: "[", head + 1: "]"} if positions[time] in cells else {}  # it may have left the tape
         for index, symbol in enumerate(tape[shown]):
-            text.append({head: "[", head + 1: "]"}.get(index, " "), "bold red")
+            text.append(brackets.get(index, " "), "bold red")
             text.append(f"{symbol or '.':>{digits}}", f"bold color({2 + symbol % 5})" if symbol else "dim")
-        text.append("]\n" if head == len(shown) - 1 else "\n", "bold red")
+        text.append(brackets.get(len(shown), "") + "\n", "bold red")
     if len(times) <= run.steps or shown.step > 1:
         text.append(
             f"Shown: {len(times)} of {run.steps + 1} tapes, {len(shown)} of {len(cells)} cells.\n", "dim"

@@ -33,7 +33,7 @@ def test_fit_reads_padded_sequences_and_saves_the_model(mhla, rng):
     X, lengths = rng.standard_normal((60, 6, 3)), rng.integers(2, 7, size=60)
     y = label(TEACHER, [tokens[:length] for tokens, length in zip(X, lengths, strict=True)])
     X[np.arange(6) >= lengths[:, None]] = np.nan
-    np.savez_compressed("data.npz", X=X, y=y, lengths=lengths)
+    np.savez_compressed("data.npz", X=X, y=y, lengths=lengths.astype(float))
     report = json.loads(mhla("fit", "data.npz", "--compress", "--out", "model.npz", "--json"))
     assert (report["identifiable"], report["heads"], report["n_samples"]) == (True, 2, 60)
     assert report["train_loss"] < 1e-18
@@ -44,6 +44,15 @@ def test_fit_reads_padded_sequences_and_saves_the_model(mhla, rng):
     assert MHLA.load("model.npz").heads == 2
     assert "full rank" in mhla("fit", "data.npz", "--out", "model.npz", "--overwrite")
     assert MHLA.load("model.npz").heads == 9
+
+
+@pytest.mark.parametrize("rounded", ["X", "y"])
+def test_fit_compresses_single_precision_data(mhla, rng, rounded):
+    X = rng.standard_normal((200, 5, 4))
+    arrays = {"X": X, "y": label(MHLA.random(4, 2, seed=rng), X)}
+    np.savez("data.npz", **arrays | {rounded: arrays[rounded].astype(np.float32)})
+    assert json.loads(mhla("fit", "data.npz", "--compress", "--json"))["heads"] == 2
+    assert json.loads(mhla("fit", "data.npz", "--compress", "--tolerance", "1e-9", "--json"))["heads"] > 2
 
 
 def test_certify_writes_a_counterexample(mhla, rng):
@@ -69,6 +78,8 @@ def test_certify_writes_a_counterexample(mhla, rng):
         ({"X": np.array([[1], [1, 2]], dtype=object), "y": [1, 1]}, "add an array named lengths"),
         ({"X": np.ones((2, 2, 2)), "y": [1, 1], "lengths": [2, 0]}, "lengths[1] is 0"),
         ({"X": np.ones((2, 2, 2)), "y": [1, 1], "lengths": [2]}, "lengths must be 2 integers"),
+        ({"X": np.ones((2, 2, 2)), "y": [1, 1], "lengths": [2, 1.5]}, "lengths[1] is 1.5"),
+        ({"X": np.ones((2, 2, 2)), "y": [1, -1e200]}, "y has entries beyond"),
         ({"X": np.ones((2, 2, 100)), "y": [1, 1]}, "over the limit of 4.5 GB"),
     ],
 )
@@ -81,6 +92,9 @@ def test_missing_and_foreign_files(mhla):
     assert "No such file" in mhla("certify", "data.npz")
     Path("data.npz").write_text("1,2,3")
     assert "not a complete .npz" in mhla("certify", "data.npz")
+    np.savez("data.npz", X=np.ones((2, 2, 2)))
+    Path("data.npz").write_bytes(Path("data.npz").read_bytes().replace(np.ones(1).tobytes(), bytes(8)))
+    assert "damaged" in mhla("certify", "data.npz")
 
 
 def test_turing_reports_and_draws(mhla):
@@ -103,7 +117,19 @@ def test_a_long_run_is_drawn_within_the_terminal(mhla, monkeypatch):
     assert "Reached --max-steps" in lines[-2]
 
 
+@pytest.mark.parametrize("machine", ["1LA1LA", "1RA1RA"])
+def test_a_head_off_the_tape_is_not_drawn(mhla, machine):
+    assert mhla("turing", machine, "--max-cells", "2").splitlines()[2] == "2 A  1 1"
+
+
+@pytest.mark.parametrize("tape", ["110", "1,1,0", " 1, 1, 0,\r\n", "1 1\t0"])
+def test_tape_spellings(mhla, tape):
+    assert json.loads(mhla("turing", "1RZ0RA", "--tape", tape, "--json"))["steps"] == 3
+
+
 def test_bad_arguments(mhla):
+    assert "tape[1] is ''" in mhla("turing", "1RZ0RA", "--tape", "1,,1")
+    assert "only to --compress" in mhla("fit", "data.npz", "--tolerance", "0.1")
     assert "found '[/B'" in mhla("turing", "[/b]")
     assert "tape[1] is 'x'" in mhla("turing", "1RZ0RA", "--tape", "1x")
     assert "must end in" in mhla("turing", "1RZ0RA", "--plot", "tape.txt")

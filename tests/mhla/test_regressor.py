@@ -82,6 +82,13 @@ def test_qr_stays_accurate_on_badly_conditioned_data(rng):
     assert regressor.model_.distance(teacher) < 1e-7
 
 
+@each_solver
+def test_well_conditioned_data_need_no_decomposition(rng, monkeypatch, solver):
+    monkeypatch.delattr("mhla._solver.Summary.spectrum")  # it costs more than the whole fit
+    teacher, X = MHLA.random(10, seed=rng), rng.standard_normal((2200, 8, 10), dtype=np.float32)
+    assert MHLARegressor(solver=solver).fit(X, teacher.predict(X)).model_.distance(teacher) < 1e-9
+
+
 def test_units_of_the_coordinates_do_not_matter(rng):
     X = rng.standard_normal((200, 5, 3))
     y, units = label(MHLA.random(3, 2, seed=rng), X), np.array([1e-6, 1, 1e5])
