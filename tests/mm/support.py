@@ -1,12 +1,16 @@
 """Small datasets, shrunken configs and the upstream scripts, for the OpenMMLab tests."""
 
+import contextlib
+import io
 import json
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -129,6 +133,19 @@ def run_tool(toolbox, script, *arguments, cwd):
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def run_tool_here(toolbox, script, *arguments, cwd):
+    """The same in this process, which spares the ten seconds that the toolboxes take to import."""
+    path, output = tools_folder(Toolbox(toolbox)) / script, io.StringIO()
+    with (
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(output),
+        mock.patch.dict(os.environ),
+        mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]),
+    ):
+        runpy.run_path(str(path), run_name="__main__")
+    return output.getvalue()
 
 
 def logged(output, name):

@@ -10,7 +10,7 @@ from mmseg.apis import MMSegInferencer, init_model
 from PIL import Image
 
 from tests.mm import support
-from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, logged, run_tool
+from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, logged, run_tool, run_tool_here
 
 SCORES = {"mmseg": ["mIoU"], "mmdet": ["coco/bbox_mAP", "coco/segm_mAP"]}
 LISA_SETTINGS = sorted(path for path in CONFIGS.glob("mm*/*_lisa-*.py") if not path.name.startswith("check"))
@@ -30,7 +30,7 @@ def assert_trained_and_scored(toolbox, output):
 
 
 def train_resume_test_and_draw(toolbox, config, image, folder):
-    first = run_tool(toolbox, "train.py", config, "--cfg-options", steps(toolbox, 1)[0], cwd=folder)
+    first = run_tool_here(toolbox, "train.py", config, "--cfg-options", steps(toolbox, 1)[0], cwd=folder)
     assert "starts from scratch" in first
     assert_trained_and_scored(toolbox, first)
 
@@ -40,7 +40,7 @@ def train_resume_test_and_draw(toolbox, config, image, folder):
     assert len(logged(resumed, "loss")) == 2
     assert_trained_and_scored(toolbox, resumed)
 
-    tested = run_tool(toolbox, "test.py", config, checkpoint, cwd=folder)
+    tested = run_tool_here(toolbox, "test.py", config, checkpoint, cwd=folder)
     for name in SCORES[toolbox]:
         assert logged(tested, name) == logged(resumed, name)
 

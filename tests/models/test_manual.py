@@ -8,7 +8,9 @@ from lisa_models.analysis.counts import count_model
 
 @pytest.mark.parametrize("page", ["models.md", "checkpoints.md"])
 def test_snippets_run(page, pytestconfig, tmp_path, monkeypatch):
-    snippets = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs" / page).read_text("utf-8"), re.S)
+    snippets = re.findall(
+        r"```python\n(.*?)```", (pytestconfig.rootpath / "docs" / page).read_text("utf-8"), re.S
+    )
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(snippets), names)

@@ -4,19 +4,20 @@ import csv
 import json
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import timm
+import torch
 import yaml
 from torch.distributed.run import get_args_parser
 
 from lisa_models.analysis.paper import PAPER_ROWS, paper_row
 from lisa_models.errors import InputError
 from lisa_models.models.timm_scripts import RECIPES, find_recipe, run_script
+from lisa_models.training.demo import unpack_sample
 
 LISA_RUN = ["-m", "lisa_models", "run"]
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -57,6 +58,7 @@ def test_recipes_differ_only_in_their_model():
     assert (first["epochs"], first["warmup_epochs"], learning_rate) == (300, 20, 1e-3)
 
 
+@pytest.mark.slow
 def test_train_py_knows_every_key_and_type(checkout):
     """train.py itself accepts a misspelt key, or 1e-8 read as a string, in silence."""
     actions = {
@@ -75,9 +77,9 @@ def test_the_script_gets_its_arguments_the_models_and_the_exit_status(tmp_path):
         "print(json.dumps([__name__, timm.is_model('lisa_pvt_tiny'), *sys.argv[1:]]))\n"
         "sys.exit(3)\n"
     )
-    arguments = ["--help", "two words", "-c", "lisa_pvt_tiny", "--", "$HOME"]
+    arguments = ["--help", "two words", "-c", "lisa_pvt_tiny", "--config=lisa_pvt_tiny", "--", "$HOME"]
     done = subprocess.run([sys.executable, *LISA_RUN, script, *arguments], capture_output=True, text=True)
-    arguments[3] = str(RECIPES / "lisa_pvt_tiny.yaml")
+    arguments[3:5] = str(RECIPES / "lisa_pvt_tiny.yaml"), f"--config={RECIPES / 'lisa_pvt_tiny.yaml'}"
     assert (done.returncode, json.loads(done.stdout)) == (3, ["__main__", True, *arguments])
 
 
@@ -90,12 +92,11 @@ def test_a_missing_script_or_recipe_names_the_remedy(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_validate_py_reproduces_the_score_of_train_py(checkout, real_data, tmp_path, ranks):
-    for folder in (real_data / "imagenette-160").glob("*/*/"):
-        copy = tmp_path / "data" / folder.parent.name / folder.name
-        copy.mkdir(parents=True)
-        for image in sorted(folder.iterdir())[:8]:
-            shutil.copy(image, copy)
+def test_validate_py_reproduces_the_score_of_train_py(checkout, tmp_path, ranks):
+    unpack_sample(tmp_path / "data")
+    for image in tmp_path.glob("data/*/*/*.png"):
+        if int(image.stem) >= 8:
+            image.unlink()
     common = ["--data-dir=data", "--num-classes=10", "--img-size=32", "-b=8", "--device=cpu", "--workers=1"]
     train = [
         checkout / "train.py",
@@ -115,6 +116,12 @@ def test_validate_py_reproduces_the_score_of_train_py(checkout, real_data, tmp_p
     )
     for score in ("top1", "top5"):
         assert float(validated[score]) == pytest.approx(float(trained[f"eval_{score}"]), abs=1e-3)
+
+    trained_state = timm.models.load_state_dict(str(tmp_path / "run/last.pth.tar"))
+    features = timm.create_model(
+        "lisa_pvt_tiny", features_only=True, checkpoint_path=tmp_path / "run/last.pth.tar"
+    )
+    assert all(torch.equal(t, trained_state[name]) for name, t in features.model.state_dict().items())
 
 
 @pytest.mark.slow
