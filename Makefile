@@ -28,7 +28,7 @@ test test-all: lint
 test-gpu: $(VENV)/.test-tools
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"
 	$(PYTEST) -m gpu
-	$(BIN)/lisa bench $(BENCH)
+	LISA_BACKEND=triton $(BIN)/lisa bench $(BENCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ from lisa_models.ops.operands import Settings, Weights
 BACKENDS = ("auto", "reference", "portable", "native", "triton")
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _TRITON_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_TRITON_OPT_IN = "triton has not been tested on a real GPU; LISA_BACKEND=triton opts in"
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -45,7 +46,7 @@ def choose_backend(requested: str, qkv: torch.Tensor, weights: Weights, settings
     """The backend that runs a call. One that was asked for by name runs or raises."""
     if requested in ("reference", "portable"):
         return requested
-    fused = requested if requested != "auto" else "triton" if qkv.is_cuda else "native"
+    fused = "native" if requested == "auto" else requested
     obstacle = _call_obstacle(qkv.dtype, settings) or _backend_obstacle(fused, qkv.device)
     if obstacle is None and fused == "triton":
         obstacle = _triton_limit(qkv, weights, settings)
@@ -77,13 +78,11 @@ def explain_choice(device: torch.device | str) -> tuple[str, str]:
     device, requested = torch.device(device), requested_backend()
     if requested != "auto":
         return requested, "asked for by name"
-    fused = "triton" if device.type == "cuda" else "native"
-    obstacle = _backend_obstacle(fused, device)
-    return (
-        ("portable", f"{fused} cannot run: {obstacle}")
-        if obstacle
-        else (fused, f"the fastest on {device.type}")
-    )
+    if device.type == "cuda":
+        obstacle = _backend_obstacle("triton", device)
+        return "portable", f"triton cannot run: {obstacle}" if obstacle else _TRITON_OPT_IN
+    obstacle = _backend_obstacle("native", device)
+    return ("portable", f"native cannot run: {obstacle}") if obstacle else ("native", "the fastest on cpu")
 
 
 def _checked(name: str, source: str) -> str:

@@ -126,9 +126,11 @@ def test_compiled_code_keeps_the_fused_kernel(backend, device):
     torch.compiler.reset()
     layer, x, _ = built(device)
     graphs = []
-    torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(
-        x, CASE.grid
+    compiled = torch.compile(
+        layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
     )
+    with use_backend("auto" if backend == "native" else backend):
+        compiled(x, CASE.grid)
     assert f"lisa_models.attend('{backend}'" in graphs[0]
 
 

@@ -17,8 +17,9 @@ def built(case):
     return layer.cuda(), x.cuda(), torch.randn(x.shape, device="cuda")
 
 
-def test_auto_takes_triton():
-    assert explain_choice("cuda")[0] == "triton"
+def test_triton_is_opt_in():
+    backend, reason = explain_choice("cuda")
+    assert backend == "portable" and "LISA_BACKEND=triton" in reason
 
 
 @pytest.mark.parametrize("case", [Case((128, 128), 3, 64, 1, batch=1), Case((200, 336), 2, 32)], ids=str)

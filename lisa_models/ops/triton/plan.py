@@ -16,7 +16,7 @@ class Tuning(NamedTuple):
     waves: int = 0  # for a sum over tokens: programs per multiprocessor
 
 
-# Chosen on an H100 by tools/tune_triton.py.
+# Untimed choices that fit shared memory. tools/tune_triton.py finds better ones on a GPU.
 TUNING = {
     "map_features": Tuning(2048, 4, waves=8),
     "summarise": Tuning(4096, 4, stages=3, waves=3),
