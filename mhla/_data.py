@@ -25,7 +25,7 @@ def real_array(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        lengths = [len(row) if np.iterable(row) else 1 for row in value]
+        lengths = [len(list(row)) if np.iterable(row) else 1 for row in value]
         for index, length in enumerate(lengths):
             if length != lengths[0]:
                 raise InputError(

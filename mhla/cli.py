@@ -71,6 +71,7 @@ def fit(
         raise InputError("--tolerance applies only to --compress; add that flag")
     _check_output(out, overwrite)
     X, y = read_dataset(data, labelled=True)
+    assert y is not None
     regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
     if tolerance is None:
         tolerance = 1e-5 if any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y)) else 1e-9

@@ -33,6 +33,11 @@ class MHLARegressor(RegressorMixin, BaseEstimator):
         n_samples_seen_: The number of sequences behind it.
     """
 
+    model_: MHLA
+    n_samples_seen_: int
+    _summary: Summary
+    _flat_labels: bool
+
     def __init__(
         self, *, solver: str = "qr", ridge: float = 0.0, memory_limit_gb: float = DEFAULT_MEMORY_LIMIT_GB
     ) -> None:

@@ -63,7 +63,8 @@ class FocusedLayer(nn.Module):
         conv = None
         if kernel_size:
             conv = nn.Conv2d(filters, filters, kernel_size, padding=kernel_size // 2, groups=filters, **place)
-        self.dwc, self.lepe = (None, conv) if lepe else (conv, None)
+        self.dwc = None if lepe else conv
+        self.lepe = conv if lepe else None
 
     def reset_parameters(self) -> None:
         """Zero the layer's own tensors. Its children reset theirs."""

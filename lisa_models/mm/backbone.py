@@ -39,6 +39,8 @@ class LiSABackbone(BaseModule):
         **model_options: for `timm.create_model`, such as `attention`, `truncation` or `drop_path_rate`.
     """
 
+    _is_init: bool
+
     def __init__(
         self,
         model_name: str,

@@ -43,7 +43,7 @@ def checkpoint_globals() -> torch.serialization.safe_globals:
             )
         return getattr(HistoryBuffer, name)
 
-    builders = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
+    builders: tuple[Any, Any] = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
     return torch.serialization.safe_globals(
         [
             HistoryBuffer,
@@ -133,8 +133,8 @@ def _mend_get_flops_script() -> None:
 
     # The script has imported the function by the time that it reads the config.
     script = vars(sys.modules["__main__"])
-    if script.get(count.__name__) is count:
-        script[count.__name__] = count_inputs
+    if script.get("get_model_complexity_info") is count:
+        script["get_model_complexity_info"] = count_inputs
 
 
 def _read_annotations_as_utf8() -> None:

@@ -68,7 +68,7 @@ def build(
             load_weights(model, local_weights)
         return model
 
-    model = build_model_with_cfg(
+    model: Any = build_model_with_cfg(
         construct,
         name,
         pretrained and not local_weights,

@@ -13,6 +13,9 @@ from lisa_models.models.checkpoint import load_weights
 class FeatureNet(FeatureGetterNet):
     """timm's getter, which keeps the pruned model as `model`, with the methods that training needs."""
 
+    model: Backbone
+    out_indices: tuple[int, ...]
+
     def __init__(self, model: Backbone, **options: Any) -> None:
         super().__init__(model, **options)
         self.layout = self.output_fmt.value

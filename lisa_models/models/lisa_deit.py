@@ -96,7 +96,8 @@ class VisionTransformer(Backbone):
             for rate in drop_path_rates(drop_path_rate, [depth])[0]
         )
         norm = nn.LayerNorm(embed_dim, eps=norm_eps, **place)
-        self.norm, self.fc_norm = (nn.Identity(), norm) if fc_norm else (norm, nn.Identity())
+        self.norm = nn.Identity() if fc_norm else norm
+        self.fc_norm = norm if fc_norm else nn.Identity()
         self.reset_parameters()
         self._finish(
             num_classes,

@@ -106,7 +106,8 @@ class RunFolder:
         if content is None:
             return None
         try:
-            return RunSettings(**content | {"recipe": Recipe(**content["recipe"])})
+            content["recipe"] = Recipe(**content["recipe"])
+            return RunSettings(**content)
         except (KeyError, TypeError) as error:
             raise _damaged(self.path / SETTINGS_FILE, error) from None
 

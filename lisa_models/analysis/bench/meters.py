@@ -50,8 +50,11 @@ def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> i
     return sum(storage.nbytes() for storage in saved.values())
 
 
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Multiply-accumulates per second in one large matrix product."""
+def product_rate(device: torch.device, dtype: torch.dtype, duration: float) -> float:
+    """Multiply-accumulates per second in one large matrix product, at its best over `duration` seconds."""
     side = 8192 if device.type == "cuda" else 1024
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    return side**3 / min(seconds(lambda: torch.mm(a, b, out=out), device) for _ in range(10))
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < duration:
+        times.append(seconds(lambda: torch.mm(a, b, out=out), device))
+    return side**3 / min(times)

@@ -39,7 +39,8 @@ class Runner:
     ) -> None:
         self.rivals, self.device, self.dtype = rivals, device, dtype
         self.seconds_per_rival, self.seconds_per_call = seconds, limit
-        self.product_rate = meters.product_rate(device, dtype)
+        # This is also the warm-up: new threads can share one core for their first second or two.
+        self.product_rate = meters.product_rate(device, dtype, min(10 * seconds, 3))
         self.results: list[Result] = []
         if device.type == "cuda":
             self.megabytes = 0.8 * torch.cuda.get_device_properties(device).total_memory / 1e6

@@ -65,7 +65,8 @@ def command(
 
 
 def _name_and_saved_options(model: str) -> tuple[str, dict[str, Any]]:
-    name, options = model, {}
+    name = model
+    options: dict[str, Any] = {}
     if not timm.is_model(model) and Path(model).is_dir():
         config = read_model_config(model)
         name, options = config["architecture"], config.get("model_args") or {}
