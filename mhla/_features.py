@@ -28,11 +28,14 @@ def multiplicity(width: int) -> np.ndarray:
     return np.repeat(np.where(j == k, 1.0, 2.0), width)
 
 
-def features(moments: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """φ (N, ψ) from S = Σ z zᵀ (N, d, d) and the last tokens (N, d), in LAPACK's column-major order."""
+def features(moments: np.ndarray, last: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """φ (N, ψ) from S = Σ z zᵀ (N, d, d) and the last tokens (N, d). It is column-major, as `out` must be."""
     count, width = last.shape
     upper = np.ascontiguousarray(moments.transpose(1, 2, 0)[_pairs(width)])
-    return (upper[:, None] * np.ascontiguousarray(last.T)).reshape(feature_count(width), count).T
+    if out is None:
+        out = np.empty((count, feature_count(width)), np.result_type(moments, last), order="F")
+    np.multiply(upper[:, None], np.ascontiguousarray(last.T), out=out.T.reshape(len(upper), width, count))
+    return out
 
 
 def feature_scales(token_scale: np.ndarray, last_scale: np.ndarray) -> np.ndarray:

@@ -82,9 +82,11 @@ class Summary(ABC):
             raise InputError("the data are too large or too small for cubic features; rescale them towards 1")
 
     def add(self, moments: np.ndarray, last: np.ndarray, labels: np.ndarray | None) -> None:
-        design = features(moments, last)
         block = np.empty((len(last), len(self._upper)), order="F")
-        block[:, : self.size] = design if self.size == design.shape[1] else design[:, self.columns]
+        if self.size == feature_count(self.width):
+            features(moments, last, out=block[:, : self.size])
+        else:
+            block[:, : self.size] = features(moments, last)[:, self.columns]
         if labels is not None:
             block[:, self.size :] = labels.reshape(len(last), self.outputs)
         self._absorb(block)
