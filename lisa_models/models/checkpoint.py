@@ -41,6 +41,12 @@ _INVISIBLE_OPTIONS = (
     "alpha",
     "beta",
     "truncation",
+    "hop_weighting",
+    "attention",
+    "linear_stages",
+    "window_size",
+    "n_win",
+    "norm_eps",
 )
 _GRID_TABLES = (".key_pos", ".pos_embed", "_bias.rows", "_bias.columns")
 # Training scripts store their settings beside the weights. Swin's and FLatten's are read as plain mappings.

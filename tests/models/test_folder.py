@@ -114,3 +114,21 @@ def test_a_failed_save_leaves_the_old_model(folder, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         save_model_folder(create("pvt"), folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("family", "shared", "name", "value"),
+    [
+        ("swin", {}, "window_size", 7),
+        ("pvt", {}, "attention", "flatten"),
+        ("swin", {}, "linear_stages", [0, 1]),
+        ("pvt", {}, "hop_weighting", "geometric"),
+        ("biformer", {"attention": "softmax"}, "n_win", 8),
+        ("deit", {}, "norm_eps", 1e-5),
+    ],
+)
+def test_another_layout_is_reported(family, shared, name, value, tmp_path):
+    model = create(family, **shared, **{name: value})
+    save_model_folder(model, tmp_path)
+    assert not load_weights(model, tmp_path).other_options
+    assert f"{name}={value}" in load_weights(create(family, **shared), tmp_path).other_options
