@@ -11,12 +11,18 @@ import timm
 from timm.models import filter_pretrained_cfg
 
 from lisa_models.errors import InputError
+from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
+# Their defaults follow from the attention and from one another.
+_DEPENDENT_OPTIONS = (
+    *ATTENTION_OPTIONS,
+    *("linear_stages", "num_heads", "class_token", "global_pool", "n_win", "pos_embed_resize"),
+)
 
 
 def save_model_folder(
@@ -87,6 +93,23 @@ def read_model_config(folder: str | os.PathLike) -> dict[str, Any]:
             f"{path} names the unknown model {config.get('architecture')!r}; `lisa list` shows ours"
         )
     return config
+
+
+def amended_options(name: str, saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A folder's options under `changes`. It records even its defaults, which the changes may rule out."""
+
+    def is_default(key: str) -> bool:
+        others = {other: value for other, value in saved.items() if other != key}
+        try:
+            model: Any = timm.create_model(name, **others, device="meta")
+        except (TypeError, ValueError):  # such as default heads that do not divide the saved widths
+            return False
+        return json.loads(json.dumps(model.resolved_options().get(key))) == saved[key]
+
+    if changes.keys().isdisjoint(["attention", *_DEPENDENT_OPTIONS]):
+        return saved | changes
+    kept = {key: value for key, value in saved.items() if not (key in _DEPENDENT_OPTIONS and is_default(key))}
+    return kept | changes
 
 
 def _describe(

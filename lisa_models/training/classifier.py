@@ -1,7 +1,6 @@
 """Building the model that a recipe asks for, and opening a saved one."""
 
 import difflib
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,9 @@ import torch
 from timm.data import resolve_data_config
 
 from lisa_models.errors import InputError
-from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import load_model_folder, read_model_config
+from lisa_models.models.folder import amended_options, load_model_folder, read_model_config
 from lisa_models.ops.backends import explain_choice
 from lisa_models.training.class_folders import Say, held_out_by, read_evaluation_set
 from lisa_models.training.hardware import Hardware
@@ -51,7 +49,7 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     if name is None:
         raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
     inherited = saved.get("model_args", {}) if name == saved.get("architecture") else {}
-    options = _amended(name, inherited, recipe.model_kwargs)
+    options = amended_options(name, inherited, recipe.model_kwargs)
     options |= {"num_classes": len(class_names)} | ({"img_size": recipe.img_size} if recipe.img_size else {})
     torch.manual_seed(recipe.seed)
     model = create_model(name, options)
@@ -112,7 +110,7 @@ class SavedClassifier:
         return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
     def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
-        if images := held_out_by(RunFolder(self.folder), data):
+        if images := held_out_by(RunFolder(self.folder), data, reporter.say):
             reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
         else:
             images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
@@ -130,19 +128,6 @@ class SavedClassifier:
             else:
                 probabilities, indices = (part.tolist() for part in result.topk(min(top_k, len(names))))
                 yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
-
-
-def _amended(name: str, saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A folder records even its defaults, and `alpha=1` or another attention may rule some of them out."""
-    if not saved or changes.keys().isdisjoint(["attention", *ATTENTION_OPTIONS]):
-        return saved | changes
-    attention = saved.get("attention")
-    plain = create_model(name, {"attention": attention, "device": "meta"})
-    defaults = json.loads(json.dumps(plain.resolved_options()))  # in the form that they were saved in
-    # The attention also sets the host's defaults, such as PVT's heads.
-    open_again = ATTENTION_OPTIONS if changes.get("attention", attention) == attention else defaults
-    kept = {key: value for key, value in saved.items() if key not in open_again or value != defaults.get(key)}
-    return kept | changes
 
 
 def _require_ours(name: str) -> None:

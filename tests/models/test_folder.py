@@ -8,7 +8,7 @@ import torch
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import load_model_folder, read_model_config, save_model_folder
+from lisa_models.models.folder import amended_options, load_model_folder, read_model_config, save_model_folder
 from tests.models.small import LAYOUTS, create, perturbed
 
 NAMES = ["tench", "église", "[b]", "$x$", "a/b", " ", "0"]
@@ -132,3 +132,21 @@ def test_another_layout_is_reported(family, shared, name, value, tmp_path):
     save_model_folder(model, tmp_path)
     assert not load_weights(model, tmp_path).other_options
     assert f"{name}={value}" in load_weights(create(family, **shared), tmp_path).other_options
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen", "changes"),
+    [
+        ("lisa_pvt_tiny", {"depths": [1, 1]}, {"linear_stages": [0]}),
+        ("lisa_pvt_tiny", {"depths": [1, 1], "num_heads": [4, 4]}, {"linear_stages": [0]}),
+        ("lisa_pvt_tiny", {"depths": [1, 1], "linear_stages": [0]}, {"linear_stages": [0, 1]}),
+        ("lisa_biformer_tiny", {"depths": [1, 1], "attention": "softmax"}, {"attention": "lisa"}),
+        ("lisa_swin_tiny", {"depths": [1, 1], "attention": "agent"}, {"attention": "lisa"}),
+        ("lisa_deit_tiny", {"depth": 1}, {"attention": "softmax"}),
+    ],
+)
+def test_amending_keeps_choices_and_reopens_defaults(name, chosen, changes):
+    def resolved(options):
+        return json.loads(json.dumps(timm.create_model(name, **options, device="meta").resolved_options()))
+
+    assert resolved(amended_options(name, resolved(chosen), changes)) == resolved(chosen | changes)

@@ -85,6 +85,8 @@ def test_init_keeps_the_body_and_only_a_head_for_the_same_classes(trained, tmp_p
         ("local_window=5", "alpha=1", {"alpha": 1, "local_window": 5}),
         ("local_window=5", "attention=lisa", {"local_window": 5}),
         ("focus_power=2", "attention=flatten", {"attention": "flatten", "focus_power": 2}),
+        ("use_key_pos=true", "attention=softmax", {"attention": "softmax", "linear_stages": None}),
+        ("attention=softmax", "attention=lisa", {"linear_stages": [0, 1], "class_token": False}),
         ("truncation=5", "truncation=none", {"truncation": 3}),
         ("attention=flatten", "attention=lisa", {"attention": "lisa", "truncation": 3}),
         ("attention=flatten", "dwc_kernel_size=3", {"attention": "flatten", "dwc_kernel_size": 3}),
@@ -183,3 +185,15 @@ def test_a_diverging_rate_saves_nothing_and_frees_the_folder(colours, trained, t
     assert not (tmp_path / "model.safetensors").exists()
     lisa("train", colours, *TINY, "--output", tmp_path)
     assert_same_run(tmp_path, trained)
+
+
+def test_a_run_names_its_classes_and_the_folders_that_it_skips(tmp_path):
+    data = write_classes(tmp_path / "data", 2, ["train/steam", "train/diesel", "car", "bus"])
+    (data / "notes").mkdir()
+    said = lisa("train", data, *TINY, "--epochs", 1, "--output", tmp_path / "run").err
+    assert "beside it: 'bus', 'car'." in said and "2 classes ('diesel', 'steam')" in said
+
+
+def test_info_amends_a_run_as_init_does(trained):
+    answer = json.loads(lisa("info", trained, "--model-kwargs", "attention=flatten", "--json").out)
+    assert answer["options"].items() >= (TINY_LAYOUT | {"attention": "flatten"}).items()

@@ -12,7 +12,7 @@ from lisa_models.analysis.counts import count_model
 from lisa_models.analysis.paper import paper_row
 from lisa_models.cli.classifier_options import AsJson, parse_model_kwargs
 from lisa_models.errors import InputError
-from lisa_models.models.folder import read_model_config
+from lisa_models.models.folder import amended_options, read_model_config
 
 MAX_SIDE = 65_536
 
@@ -29,8 +29,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's options, parameters and multiply-accumulates, beside the paper's figures."""
-    name, options = _name_and_saved_options(model)
-    options |= parse_model_kwargs(model_kwargs or [])
+    name, saved = _name_and_saved_options(model)
+    options = amended_options(name, saved, parse_model_kwargs(model_kwargs or []))
     if "features_only" in options:
         raise InputError("lisa info counts whole models; for features_only, give num_classes=0 instead")
     if img_size is not None:
