@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lisa_models.errors import InputError
+from lisa_models.errors import BackendError, InputError
 from lisa_models.ops.native import library as native_library
 from lisa_models.ops.operands import Settings, Weights
 
@@ -54,7 +54,7 @@ def choose_backend(requested: str, qkv: torch.Tensor, weights: Weights, settings
         return fused
     if requested == "auto":
         return "portable"
-    raise RuntimeError(
+    raise BackendError(
         f"the {fused} backend cannot run this call: {obstacle}. Use the 'auto' or 'portable' backend"
     )
 
@@ -77,7 +77,8 @@ def explain_choice(device: torch.device | str) -> tuple[str, str]:
     """The backend that a default layer takes on `device`, and the reason."""
     device, requested = torch.device(device), requested_backend()
     if requested != "auto":
-        return requested, "asked for by name"
+        obstacle = _backend_obstacle(requested, device) if requested in ("native", "triton") else None
+        return requested, "asked for by name" + (f", but cannot run: {obstacle}" if obstacle else "")
     if device.type == "cuda":
         obstacle = _backend_obstacle("triton", device)
         return "portable", f"triton cannot run: {obstacle}" if obstacle else _TRITON_OPT_IN

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lisa_models.ops import portable
 from lisa_models.ops.features import add_key_positions, focused_features
@@ -38,7 +39,8 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings, backend: str, by_n
         settings.local_window,
         power,
     ]
-    if torch.compiler.is_compiling():
+    # Tracers and fake tensors have no memory to hand to a kernel.
+    if torch.compiler.is_compiling() or type(qkv) is not Tensor or is_in_torch_dispatch_mode():
         y = torch.ops.lisa_models.attend(backend, layout, qkv, *weights)[0]
     else:
         y = _EagerAttend.apply(by_name, backend, layout, qkv, *weights)
@@ -128,15 +130,19 @@ def _backward_without_views(*arguments: Any) -> list[Tensor]:
 def _differentiable_backward(
     layout: list[int], grad_y: Tensor, qkv: Tensor, *tensors: Tensor | None
 ) -> list[Tensor | None]:
-    """For `create_graph=True`: the kernels' backward pass has no derivative of its own."""
+    """For `create_graph=True` and batched gradients, which the kernels' backward pass cannot give."""
     heads, height, width, prefix, window, power = layout
     settings = Settings(heads, height, width, prefix, window, float(power))
-    with full_precision(qkv.device):
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), full_precision(qkv.device):
+        # Fresh aliases, or the weights of a layer that is used twice would count again, behind `qkv`.
+        qkv = qkv.view_as(qkv)
+        weights = Weights(*(None if x is None else x.view_as(x) for x in tensors))
         wide = qkv.float()
-        y = portable.attend(wide, weights_like(Weights(*tensors), wide), settings).to(qkv.dtype)
-    present = [x for x in (qkv, *tensors) if x is not None]
+        y = portable.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
+    present = [x for x in (qkv, *weights) if x is not None]
     wanted = [x for x in present if x.requires_grad]
-    grads = iter(torch.autograd.grad(y, wanted, grad_y, create_graph=True, allow_unused=True))
+    grads = iter(torch.autograd.grad(y, wanted, grad_y, create_graph=create_graph, allow_unused=True))
     return [next(grads) if x.requires_grad else None for x in present]
 
 
@@ -145,9 +151,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     ctx.save_for_backward(output[1], output[2], *tensors)
 
 
+def _is_batched(x: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(x) or torch._C._functorch.is_legacy_batchedtensor(x)
+
+
 def _input_gradients(ctx: Any, backward: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     norms, state, *inputs = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or _is_batched(grad_y):
         grads = iter(_differentiable_backward(ctx.layout, grad_y, *inputs))
     else:
         grads = iter(backward(ctx.backend, ctx.layout, grad_y, norms, state, *inputs))

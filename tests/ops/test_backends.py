@@ -3,6 +3,8 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops import lisa_attention
@@ -101,3 +103,32 @@ def test_the_import_adds_nothing_heavy_to_torch_and_timm():
     }
     assert "lisa_models" in added
     assert not added & {"triton", "matplotlib", "mmengine", "mmcv", "mmseg", "mmdet", "mhla", "typer"}
+
+
+def test_a_named_backend_that_cannot_run_is_explained():
+    with use_backend("native"):
+        assert "cannot run: it runs on the CPU" in explain_choice("meta")[1]
+
+
+def test_a_layer_used_twice_has_the_right_differentiable_gradients():
+    layer, x = LiSAAttention(16, 2, (4, 5), 1), torch.randn(2, 21, 16)
+
+    def gradients(backend):
+        with use_backend(backend):
+            loss = layer(layer(x, (4, 5)), (4, 5)).square().sum()
+        return torch.autograd.grad(loss, list(layer.parameters()), create_graph=True)
+
+    torch.testing.assert_close(gradients("auto"), gradients("reference"), rtol=1e-3, atol=1e-4)
+
+
+def test_tensors_without_memory_never_reach_the_kernel():
+    layer, (x, other) = LiSAAttention(16, 2, (2, 3)), torch.randn(2, 1, 6, 16)
+
+    def run(x):
+        return layer(x, (2, 3))
+
+    torch.testing.assert_close(make_fx(run)(x)(other), run(other))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert run(torch.randn(3, 6, 16)).shape == (3, 6, 16)
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(run, x, vectorize=True), jacobian(run, x))
