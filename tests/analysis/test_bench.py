@@ -60,6 +60,16 @@ def test_a_rival_past_the_limit_is_skipped():
     assert measured == [{"softmax"}, set()]
 
 
+def test_a_matrix_too_large_for_memory_is_never_tried():
+    runner = Runner(["softmax-matrix"], CPU, torch.float32, seconds=0, limit=60)
+    assert runner.measure(Case("pvt-layer", "forward", 1, (4096, 4096))).rivals == {}
+
+
+def test_autocasts_copies_of_the_weights_are_not_activations():
+    result = Runner(["softmax"], CPU, torch.bfloat16, 0, 60).measure(Case("deit-layer", "train", 1, (64, 64)))
+    assert 5 <= result.rivals["softmax"].kept_ratio < 5.5  # x, qkv and the heads' output
+
+
 def test_the_floor_counts_the_products_that_pytorch_counts():
     case = Case("deit-layer", "forward", 2, (64, 96))
     workload = Workload(case, RIVALS["lisa-portable"], CPU, torch.float32)

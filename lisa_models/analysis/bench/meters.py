@@ -39,9 +39,13 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
     """The activations that `forward` saves for the backward pass."""
     saved: dict[int, torch.UntypedStorage] = {}
+    parameters = list(parameters)
+    matrices = {parameter.shape: parameter.dtype for parameter in parameters if parameter.ndim == 2}
 
     def record(tensor: Tensor) -> None:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        is_cast_weight = tensor.ndim == 2 and matrices.get(tensor.T.shape, tensor.dtype) != tensor.dtype
+        if not is_cast_weight:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
         forward()

@@ -41,6 +41,8 @@ class Runner:
         self.seconds_per_rival, self.seconds_per_call = seconds, limit
         # This is also the warm-up: new threads can share one core for their first second or two.
         self.product_rate = meters.product_rate(device, dtype, min(10 * seconds, 3))
+        if device.type == "cpu" and dtype != torch.float32:  # the kernel widens, and a CPU may emulate halves
+            self.product_rate = max(self.product_rate, meters.product_rate(device, torch.float32, seconds))
         self.results: list[Result] = []
         if device.type == "cuda":
             self.megabytes = 0.8 * torch.cuda.get_device_properties(device).total_memory / 1e6
@@ -94,7 +96,9 @@ class Runner:
         return megabytes, kept / (x.numel() * self.dtype.itemsize)
 
     def _fits(self, case: Case, name: str) -> bool:
-        """Whether some earlier case, scaled up, stays inside the limits. The first case always runs."""
+        """Whether some earlier case, scaled up, stays inside the limits. With none, the rival gets a try."""
+        if name == "softmax-matrix" and 3 * case.matrix_megabytes() > self.megabytes:  # it holds up to three
+            return False
         estimates = []
         for result in self.results:
             known, earlier = result.rivals.get(name), result.case

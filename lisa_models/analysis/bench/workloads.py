@@ -67,6 +67,12 @@ class Case:
         plain = self.subject.startswith(("deit-layer", "lisa_deit", "lisa_vit"))
         return LAYERS["deit-layer" if plain else "pvt-layer"]
 
+    def matrix_megabytes(self) -> float:
+        """One fp32 token-by-token matrix for each head. A pyramid's softmax hosts never form it."""
+        if self.subject not in LAYERS and self._first_layer is not LAYERS["deit-layer"]:
+            return 0
+        return 4e-6 * self.batch * self._first_layer.heads * self.tokens**2
+
     def product_macs(self) -> int | None:
         """Multiply-accumulates in a LiSA layer's projections, gate, summaries and read-outs."""
         if self.subject not in LAYERS:
