@@ -19,6 +19,7 @@ from .errors import InputError
 
 DEFAULT_MEMORY_LIMIT_GB = 4.5  # admits width 24
 _WORK_MATRICES = 10  # at the peak: two summaries, a scaled copy, and an SVD with its workspace
+_MAX_CANCELLATION = 1e4
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -49,6 +50,11 @@ class Spectrum:
             targets = (self.labels / self.singular[:, None])[pivots]
             x = basis @ scipy.linalg.solve_triangular(triangle, targets, trans="T")
             coefficients[:, self.columns[order]] = x.T * weight[order]
+            # In very unequal units its terms cancel on the data. The shortest in their own units does not.
+            unitless = (self.directions @ (self.labels / self.singular[:, None])).T
+            terms = coefficients[:, self.columns] * self.scales
+            if np.abs(terms).max() > _MAX_CANCELLATION * np.abs(unitless).max():
+                coefficients[:, self.columns] = unitless / self.scales
         return coefficients
 
 
@@ -103,21 +109,24 @@ class Summary(ABC):
         """The coefficients (outputs, ψ) that minimise the summed squared error plus ridge · ‖W‖²."""
         if ridge:
             return self._penalised(ridge).solve()
-        scales = self._scales()
+        # Only the certificate discounts the data's rounding: here, that could drop a real direction.
+        scales, threshold = self._scales(), self._threshold(_EPSILON)
         factor = self._triangular_factor() if scales.all() else None
         if factor is not None:
             triangle, labels = factor
-            if _condition_bound(triangle / scales) < 1 / self._threshold():  # full rank, without an SVD
+            if _condition_bound(triangle / scales) < 1 / threshold:  # full rank, without an SVD
                 coefficients = np.zeros((self.outputs, feature_count(self.width)))
                 coefficients[:, self.columns] = lapack.dtrtrs(triangle, labels)[0].T
                 return coefficients
-        return self.spectrum().shortest_solution(self.width)
+        return self._spectrum(threshold).shortest_solution(self.width)
 
     def spectrum(self) -> Spectrum:
+        return self._spectrum(self._threshold(self.data_epsilon))
+
+    def _spectrum(self, threshold: float) -> Spectrum:
         scales = self._scales()
         used = np.flatnonzero((scales > 0) & self._upper[:, : self.size].any(axis=0))
         singular, directions, labels = self._decompose(used, scales[used])
-        threshold = self._threshold()
         rank = np.count_nonzero(singular > threshold * singular.max(initial=0))
         directions = directions[:, :rank].copy()
         return Spectrum(
@@ -129,9 +138,9 @@ class Summary(ABC):
         scales = feature_scales(*self.coordinate_scales())[self.columns]
         return np.hypot(scales, np.sqrt(self._ridge / max(self.count, 1)))
 
-    def _threshold(self) -> float:
+    def _threshold(self, data_epsilon: float) -> float:
         # Rounding the data moves F by a few ε ‖F‖_F ≤ ε √ψ σ_max, however many rows it has.
-        return max(self._arithmetic_threshold(), 4 * self.size**0.5 * self.data_epsilon)
+        return max(self._arithmetic_threshold(), 4 * self.size**0.5 * data_epsilon)
 
     def _arithmetic_threshold(self) -> float:
         return max(self.count, self.size) * _EPSILON
@@ -139,7 +148,7 @@ class Summary(ABC):
     def _penalised(self, ridge: float) -> Self:
         """The penalty as ψ further samples, each of which says that one coefficient is zero."""
         summary = copy.deepcopy(self)
-        summary._ridge, summary.data_epsilon = ridge, _EPSILON
+        summary._ridge = ridge
         weights = np.sqrt(ridge / multiplicity(self.width)[self.columns])
         for rows in chunks(self.size, self.size):
             identity = np.eye(len(weights[rows]), len(self._upper), k=rows.start, order="F")

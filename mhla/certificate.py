@@ -38,6 +38,7 @@ class Certificate:
     def __init__(self, summary: Summary) -> None:
         self._spectrum = spectrum = summary.spectrum()
         self._coordinate_scales = summary.coordinate_scales()
+        self._rounded = summary.data_epsilon > np.finfo(float).eps
         self.width = summary.width
         self.n_samples = summary.count
         self.psi = feature_count(self.width)
@@ -54,7 +55,7 @@ class Certificate:
 
     @property
     def reason(self) -> str:
-        """The verdict in one sentence."""
+        """The verdict in words."""
         if self.identifiable:
             return "The features have full rank, so all exact fits are the same function."
         if self.n_samples < self.psi:
@@ -63,7 +64,13 @@ class Certificate:
         for scale, where in ((token_scale, "every token"), (last_scale, "every last token")):
             if not scale.all():
                 return f"Coordinate {np.argmin(scale)} is zero in {where}."
-        return f"The features span only {self.rank} of {self.psi} dimensions, so exact fits can differ."
+        reason = f"The features span only {self.rank} of {self.psi} dimensions, so exact fits can differ."
+        if self._rounded:
+            reason += (
+                " That is judged in single precision, where an outlier or a large mean can hide dimensions;"
+                " if the values are exact, cast them to float64."
+            )
+        return reason
 
     def to_dict(self) -> dict[str, Any]:
         """The report in values that JSON can hold: an infinite condition number becomes None."""

@@ -75,7 +75,10 @@ def fit(
     regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
     if tolerance is None:
         tolerance = 1e-5 if any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y)) else 1e-9
-    model = regressor.model_.compress(tolerance=tolerance) if compress else regressor.model_
+    model = regressor.model_
+    if compress:
+        scales = regressor._summary.coordinate_scales()[0]
+        model = model.compress(tolerance=tolerance, scales=np.where(scales > 0, scales, 1))
     labels = np.asarray(y, dtype=float).reshape(-1, model.outputs)
     loss = float(np.mean(np.sum((model.predict(X) - labels) ** 2, axis=1)))
     report = {

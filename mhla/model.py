@@ -139,18 +139,27 @@ class MHLA:
             raise InputError(f"cannot compare {self!r} with {other!r}; width and outputs must match")
         return float(np.linalg.norm(self.coefficients() - other.coefficients()))
 
-    def compress(self, *, tolerance: float = 1e-9, max_heads: int | None = None) -> "MHLA":
+    def compress(
+        self, *, tolerance: float = 1e-9, max_heads: int | None = None, scales: ArrayLike | None = None
+    ) -> "MHLA":
         """The same function with as few heads as a local search finds, or this model if it finds no fewer.
 
         Args:
             tolerance: How far the coefficients may move, relative to their norm.
             max_heads: The largest number of heads to try. The default is twice the width.
+            scales: Each input coordinate's typical size. Give it where their units differ: a large
+                coordinate has small coefficients, which the tolerance would otherwise overlook.
         """
         if not 0 < tolerance < 1:
             raise InputError(f"tolerance is {tolerance}; it must lie between 0 and 1")
         limit = min(self.heads - 1, 2 * self.width if max_heads is None else max_heads)
-        heads = fewest_heads(self.coefficients(), self.width, limit, tolerance)
-        return self if heads is None else MHLA(*heads)
+        units = np.ones(self.width) if scales is None else real_array(scales, "scales").astype(float)
+        if units.shape != (self.width,) or not np.all((units > 0) & (units < np.inf)):
+            raise InputError(f"scales is {units}; it must be {self.width} positive numbers")
+        pairs = np.outer(units, units)
+        unitless = MHLA(self.V * units, self.Q * pairs)
+        heads = fewest_heads(unitless.coefficients(), self.width, limit, tolerance)
+        return self if heads is None else MHLA(heads[0] / units, heads[1] / pairs)
 
     def to_torch(self) -> "LinearAttention":
         """A trainable copy, in float64."""

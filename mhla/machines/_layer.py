@@ -48,7 +48,7 @@ class Fields:
     def encode(self, **indices: int) -> np.ndarray:
         token = np.zeros(self.width)
         for name, index in indices.items():
-            token[self._slices[name]][index] = 1
+            token[self._slices[name]][int(index)] = 1  # a bool would index as a mask
         return token
 
     def decode(self, token: np.ndarray, name: str) -> int | None:

@@ -146,3 +146,10 @@ def test_dfa_layer_matches_a_plain_simulator(rng, bounds, width, heads):
         table, start = rng.integers(states, size=(states, letters)), int(rng.integers(states))
         word = rng.integers(letters, size=length).tolist()
         assert layer.run(DFA(table, start), word) == list(accumulate(word, table.item, initial=start))[1:]
+
+
+@pytest.mark.parametrize("kind", [bool, float])
+def test_symbols_count_by_their_value(kind):
+    symbols = [kind(symbol) for symbol in (1, 0, 1)]
+    assert list(UniversalDFA(2, 2, 4).run(DFA([[0, 1], [1, 0]]), symbols)) == [1, 1, 0]
+    assert run_turing("1RB1LB_1LA1RZ", symbols).steps == run_turing("1RB1LB_1LA1RZ", [1, 0, 1]).steps

@@ -171,3 +171,30 @@ def test_bad_data_are_named_by_position(X, y, message):
 def test_bad_options_are_named(options):
     with pytest.raises(InputError, match=next(iter(options)).split("_")[0]):
         MHLARegressor(**options).fit(np.ones((2, 2, 2)), [1, 1])
+
+
+@pytest.mark.parametrize("fault", ["offset", "outlier"])
+def test_single_precision_costs_the_fit_no_direction(rng, fault):
+    teacher, X = MHLA.random(4, 2, seed=rng), rng.standard_normal((500, 6, 4), dtype=np.float32)
+    if fault == "offset":
+        X += 30
+    else:
+        X[0] *= 100
+    regressor = MHLARegressor().fit(X, teacher.predict(X))
+    assert regressor.model_.distance(teacher) < 1e-6
+    assert "float64" in regressor.certify().reason
+
+
+@pytest.mark.parametrize("spread", [10, 30, 100, 1e3, 1e6])
+def test_an_undetermined_fit_in_unequal_units_still_fits(rng, spread):
+    Z = rng.standard_normal((500, 1, 4))
+    X, y = Z * [1 / spread, 1, 1, spread], MHLA.random(4, 2, seed=rng).predict(Z)
+    assert MHLARegressor().fit(X, y).score(X, y) > 1 - 1e-10
+
+
+def test_compression_in_unequal_units_keeps_the_function(rng):
+    Z, units = rng.standard_normal((500, 6, 4)), np.array([1, 100, 100, 1e4])
+    y = MHLA.random(4, 2, seed=0).predict(Z)
+    small = MHLARegressor().fit(Z * units, y).model_.compress(tolerance=1e-5, scales=units)
+    assert small.heads == 2
+    assert np.abs(small.predict(Z * units) - y).max() < 1e-4 * np.abs(y).max()
