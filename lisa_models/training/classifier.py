@@ -61,6 +61,8 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     preprocessing = _preprocessing(model, saved.get("pretrained_cfg") or model.pretrained_cfg)
     if recipe.augment == Augment.none:
         preprocessing["crop_pct"] = 1.0  # the margin only makes up for the zoom of random crops
+    elif preprocessing["crop_pct"] == 1.0:  # `init` was trained without them
+        preprocessing["crop_pct"] = model.pretrained_cfg["crop_pct"]
     return model, preprocessing
 
 

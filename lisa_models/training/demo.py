@@ -38,6 +38,9 @@ def train_demo(
     """`train` on the sample, then draw a sheet of predictions."""
     reporter.say(CREDIT)
     data = run.path.resolve() / DATA_FOLDER
+    saved = hardware.on_primary(run.load_settings)
+    if saved and Path(saved.recipe.data).name != DATA_FOLDER:
+        raise InputError(f"{run.path} holds a run on {saved.recipe.data}. To resume it, leave out --demo.")
     hardware.on_primary(lambda: unpack_sample(data))
     resumes = hardware.on_primary(run.holds_run)  # then the run has its own recipe
     last = train(

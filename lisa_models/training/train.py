@@ -56,8 +56,10 @@ def train(
     train_set = training_dataset(train_images, preprocessing, recipe.augment, recipe.flip)
     val_set = evaluation_dataset(val_images, preprocessing)
     trainer = Trainer(model, train_set, val_set, recipe, hardware, reporter)
+    first_names = ", ".join(map(repr, class_names[:5])) + (", ..." if len(class_names) > 5 else "")
     reporter.say(
-        f"Data: {len(class_names)} classes, {len(train_set):,} training and {len(val_set):,} held-out images"
+        f"Data: {len(class_names)} classes ({first_names}), "
+        f"{len(train_set):,} training and {len(val_set):,} held-out images"
     )
     reporter.say(describe_classifier(model, hardware))
 
@@ -98,7 +100,7 @@ def train(
 def _refuse_output_among(images: Sequence[Path], root: Path, output: Path) -> None:
     """Searches skip a run's folder, so the images in it would drop out of the dataset."""
     place = output.resolve()
-    if root in place.parents and any(folder.is_relative_to(place) for folder in {i.parent for i in images}):
+    if place.is_relative_to(root) and any(f.is_relative_to(place) for f in {i.parent for i in images}):
         raise InputError(f"{output} holds some of the images. Give --output a folder of its own.")
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.training.commands import QUICK_DEMO, lisa, metrics, weights
+from tests.training.commands import QUICK_DEMO, lisa, metrics, refusal, weights
 
 
 def test_the_sample_is_small_and_credited():
@@ -41,3 +41,8 @@ def test_mixed_precision_learns_on_a_gpu(tmp_path, precision):
     on_cpu = json.loads(lisa("eval", tmp_path, tmp_path / "fashion-mnist", "--json", "--device", "cpu").out)
     assert top1 > 65 and on_cpu["top1"] == pytest.approx(top1, abs=2)
     assert "Resuming" in lisa("train", "--demo", "--resume", "--output", tmp_path).err
+
+
+def test_the_demo_leaves_another_run_alone(trained):
+    assert "leave out --demo" in refusal("train", "--demo", "--resume", "--output", trained)
+    assert not (trained / "fashion-mnist").exists()

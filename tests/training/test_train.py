@@ -145,9 +145,10 @@ def test_another_run_is_left_alone(colours, trained):
     assert {path: path.read_bytes() for path in trained.iterdir()} == before
 
 
-def test_a_class_folder_cannot_be_the_output(tmp_path):
+@pytest.mark.parametrize("output", ["train/red", "."])
+def test_a_folder_of_the_images_cannot_be_the_output(tmp_path, output):
     write_splits(tmp_path)
-    assert "holds some of the images" in refusal("train", tmp_path, *TINY, "--output", tmp_path / "train/red")
+    assert "holds some of the images" in refusal("train", tmp_path, *TINY, "--output", tmp_path / output)
 
 
 def test_every_unreadable_image_is_named_before_training(colours, tmp_path):
@@ -197,3 +198,16 @@ def test_a_run_names_its_classes_and_the_folders_that_it_skips(tmp_path):
 def test_info_amends_a_run_as_init_does(trained):
     answer = json.loads(lisa("info", trained, "--model-kwargs", "attention=flatten", "--json").out)
     assert answer["options"].items() >= (TINY_LAYOUT | {"attention": "flatten"}).items()
+
+
+def test_the_crop_margin_follows_the_new_runs_augmentation(colours, tmp_path):
+    start, run = tmp_path / "start", tmp_path / "run"
+    lisa("train", colours, *TINY, "--epochs", 1, "--augment", "none", "--output", start)
+    lisa("train", colours, "--init", start, "--epochs", 1, "--output", run)
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (start, run)]
+    assert [config["pretrained_cfg"]["crop_pct"] for config in configs] == [1.0, 0.875]
+
+
+@pytest.mark.parametrize("pair", ["pretrained_cfg=x", "pretrained_cfg_overlay=x", "checkpoint_path=x"])
+def test_info_refuses_options_that_load_weights(pair):
+    assert "loads no weights" in refusal("info", "lisa_pvt_tiny", "--model-kwargs", pair)

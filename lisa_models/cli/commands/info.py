@@ -33,6 +33,8 @@ def command(
     options = amended_options(name, saved, parse_model_kwargs(model_kwargs or []))
     if "features_only" in options:
         raise InputError("lisa info counts whole models; for features_only, give num_classes=0 instead")
+    if loading := sorted(options.keys() & {"pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}):
+        raise InputError(f"lisa info loads no weights; leave out {loading[0]}, or name a model's folder")
     if img_size is not None:
         options["img_size"] = parse_size(img_size)
     try:
