@@ -5,6 +5,7 @@ import os
 import random
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,10 @@ def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[Labe
     val_folder = _find_split(root, VALIDATION_NAMES)
     if val_folder and not train_folder:
         raise InputError(f"{root} has {val_folder.name}/ but no class folders in train/. {LAYOUT}")
+    if train_folder:
+        others = [folder for folder in _subfolders(root) if folder not in (train_folder, val_folder)]
+        if ignored := [folder.name for folder in others if find_images(folder)]:
+            say(f"The classes are in {train_folder}. Skipping the folders beside it: {_listed(ignored)}.")
     train = _read_classes(train_folder or root, say)
     if len(train) < 2:
         raise InputError(
@@ -70,16 +75,21 @@ def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[Labe
     return LabelledImages.from_classes(train, list(train)), LabelledImages.from_classes(val, list(train))
 
 
-def held_out_by(run: RunFolder, root: Path) -> LabelledImages | None:
+def held_out_by(run: RunFolder, root: Path, say: Say) -> LabelledImages | None:
     """The images that `run` validated on, if `root` is the dataset that it was trained on."""
     settings = run.load_settings()
     if settings is None:
         return None
-    try:
+    with suppress(InputError):
         train, val = read_splits(root, settings.recipe.val_share, settings.recipe.seed, lambda _: None)
-    except InputError:
-        return None
-    return val if settings.images == fingerprints(root, train, val) else None
+        if settings.images == fingerprints(root, train, val):
+            return val
+    if root.resolve() == Path(settings.recipe.data) and not _find_split(root, VALIDATION_NAMES):
+        say(
+            f"Warning: {root} has changed since the model was trained on it, so the held-out images are "
+            "unknown. A score on it includes training images, and is too high."
+        )
+    return None
 
 
 def fingerprints(root: Path, train: LabelledImages, val: LabelledImages) -> dict[str, str]:

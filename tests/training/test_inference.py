@@ -86,3 +86,12 @@ def test_unusable_models_get_a_message(command, trained, colours, tmp_path):
     assert "damaged" in refusal(command, tmp_path, colours)
     save_file(weights(trained) | {"head.bias": torch.full([3], torch.nan)}, tmp_path / "model.safetensors")
     assert "not finite" in refusal(command, tmp_path, colours)
+
+
+def test_eval_warns_when_the_training_folder_has_changed(trained, tmp_path):
+    data, run = write_classes(tmp_path / "data", 3), tmp_path / "run"
+    lisa("train", data, *TINY, "--epochs", 1, "--output", run)
+    assert "Warning" not in lisa("eval", run, data).err
+    (data / "red/0.png").rename(data / "red/renamed.png")
+    assert "includes training images" in lisa("eval", run, data).err
+    assert "Warning" not in lisa("eval", trained, data).err
