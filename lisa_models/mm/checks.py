@@ -1,6 +1,8 @@
 """A hook that compares the data, the model and the checkpoint before the first step."""
 
 import logging
+import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.logging import print_log
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
-from mmengine.runner import Runner
+from mmengine.runner import BaseLoop, Runner
 from mmseg.models import BaseSegmentor
 from PIL import Image
 from torch import nn
@@ -37,16 +39,40 @@ class InputCheckHook(Hook):
         _check_class_count(_bare_model(runner), runner.test_dataloader.dataset)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        """mmengine only warns when a checkpoint fits nothing, and goes on with random weights."""
-        saved = {key.removeprefix("module.") for key in checkpoint.get("state_dict", checkpoint)}
-        wanted = [key.removeprefix("module.") for key in _bare_model(runner).state_dict()]
-        backbone = [key for key in wanted if key.startswith("backbone.")]
-        found = sum(key in saved for key in backbone)
-        if 2 * found < len(backbone):
+        """mmengine only warns when a checkpoint does not fit, and goes on with partly random weights."""
+        saved = _backbone_shapes(checkpoint.get("state_dict", checkpoint))
+        wanted = _backbone_shapes(_bare_model(runner).state_dict())
+        found = sum(saved.get(key) == shape for key, shape in wanted.items())
+        if 2 * found < len(wanted):
             raise InputError(
-                f"the checkpoint holds {found} of the backbone's {len(backbone)} tensors, so it belongs to "
+                f"the checkpoint fits {found} of the backbone's {len(wanted)} tensors, so it belongs to "
                 f"another config. A classifier's weights go in {CHECKPOINT_SETTING}"
             )
+        # Only training builds its loop before it loads. A new run may start from another attention.
+        if isinstance(runner._train_loop, BaseLoop) and not runner._resume:
+            faults = {"lacks": _blocks(wanted) - _blocks(saved)}
+        else:
+            faults = {
+                "lacks": wanted.keys() - saved,
+                "also holds": saved.keys() - wanted,
+                "has another shape for": {key for key in wanted.keys() & saved if saved[key] != wanted[key]},
+            }
+        for fault, names in faults.items():
+            if names:
+                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise InputError(
+                    f"the checkpoint is of another backbone: it {fault} {min(names)}{others}. "
+                    "Give model.backbone the options that it was trained with"
+                )
+
+
+def _backbone_shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    bare = {key.removeprefix("module."): tensor for key, tensor in state.items()}
+    return {key: tuple(tensor.shape) for key, tensor in bare.items() if key.startswith("backbone.")}
+
+
+def _blocks(keys: Iterable[str]) -> set[str]:
+    return {found[0] for key in keys if (found := re.match(r".+\.blocks\.\d+", key))}
 
 
 def _bare_model(runner: Runner) -> nn.Module:

@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
+from lisa_models.mm import LiSABackbone
 from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, copy_template, write_coco, write_masks
 
 
@@ -22,15 +23,17 @@ class StopAtFirstStep(Hook):
     def before_train_iter(self, *_, **__):
         raise FirstStep
 
+    before_test_iter = before_train_iter
 
-def start(path, folder, changes=None):
+
+def start(path, folder, changes=None, action=Runner.train):
     config = Config.fromfile(path)
     config.merge_from_dict({**SLIM, "work_dir": str(folder / "run"), "log_level": "ERROR", **(changes or {})})
-    for loader in (config.train_dataloader, config.val_dataloader):
+    for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
         loader.update(num_workers=0, persistent_workers=False)
     runner = Runner.from_cfg(config)
     runner.register_hook(StopAtFirstStep())
-    runner.train()
+    return action(runner)
 
 
 @pytest.fixture(autouse=True)
@@ -177,3 +180,24 @@ def test_a_classifier_in_load_from_is_refused(tmp_path):
     config = copy_template(SEG_TEMPLATE, tmp_path, data_root=write_masks(tmp_path / "data"))
     with pytest.raises(InputError, match=r"init_cfg\.checkpoint"):
         start(config, tmp_path, {"load_from": str(tmp_path / "classifier.pth")})
+
+
+@pytest.mark.parametrize(
+    ("use", "options", "message"),
+    [
+        ("test", {}, None),
+        ("test", {"attention": "softmax", "class_token": False}, "it lacks"),
+        ("test", {"attention": "flatten"}, "it also holds"),
+        ("resume", {"img_size": 96}, "another shape"),
+        ("load_from", {"depths": (2, 1, 1, 1)}, r"lacks backbone\.model\.stages\.0\.blocks\.1\."),
+        ("load_from", {"attention": "flatten"}, None),
+    ],
+)
+def test_another_backbones_checkpoint_is_refused(use, options, message, tmp_path):
+    saved = LiSABackbone("lisa_pvt_tiny", depths=(1, 1, 1, 1), img_size=64).state_dict(prefix="backbone.")
+    torch.save({"state_dict": saved}, tmp_path / "saved.pth")
+    config = copy_template(SEG_TEMPLATE, tmp_path, data_root=write_masks(tmp_path / "data"), size=64)
+    changes = {f"model.backbone.{name}": value for name, value in options.items()}
+    changes |= {"load_from": str(tmp_path / "saved.pth"), "resume": use == "resume"}
+    with pytest.raises(InputError, match=message) if message else pytest.raises(FirstStep):
+        start(config, tmp_path, changes, Runner.test if use == "test" else Runner.train)
