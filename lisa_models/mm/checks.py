@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -96,13 +97,16 @@ def _checked_labels(dataset: Any) -> set[int]:
     """Every value in the dataset's masks. Each rank reads a share of them, and all ranks raise together."""
     rank, ranks = get_dist_info()
     print_log(f"Checking the labels in {len(dataset)} masks", logger="current")
-    records = map(dataset.get_data_info, range(rank, len(dataset), ranks))
+    records = [dataset.get_data_info(index) for index in range(rank, len(dataset), ranks)]
     class_count = len(dataset.metainfo["classes"])
     labels: set[int] = set()
-    faults = []
+    faults, maybe_0_255 = [], []
     pool = ThreadPoolExecutor()
     try:
-        labels = labels.union(*pool.map(lambda record: _mask_labels(record, class_count), records))
+        for record, found in zip(records, pool.map(_mask_labels, records, repeat(class_count)), strict=True):
+            labels |= found
+            if found == {0, IGNORED}:
+                maybe_0_255.append(record["seg_map_path"])
     except InputError as error:
         faults.append(str(error))
     finally:
@@ -115,6 +119,13 @@ def _checked_labels(dataset: Any) -> set[int]:
         raise InputError(
             f"the masks, such as {dataset.get_data_info(0)['seg_map_path']}, hold only the values "
             f"{sorted(labels)}, and 255 means 'ignore this pixel'. Code the foreground as 1"
+        )
+    if suspects := [path for share in all_gather_object(maybe_0_255) for path in share]:
+        print_log(
+            f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
+            "means 'ignore this pixel'. If it is their foreground, code it as 1",
+            "current",
+            logging.WARNING,
         )
     return labels
 

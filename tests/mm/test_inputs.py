@@ -201,3 +201,14 @@ def test_another_backbones_checkpoint_is_refused(use, options, message, tmp_path
     changes |= {"load_from": str(tmp_path / "saved.pth"), "resume": use == "resume"}
     with pytest.raises(InputError, match=message) if message else pytest.raises(FirstStep):
         start(config, tmp_path, changes, Runner.test if use == "test" else Runner.train)
+
+
+def test_some_masks_coded_0_255_are_counted(tmp_path, capsys):
+    root = write_masks(tmp_path / "data")
+    for path in root.glob("annotations/training/[123].png"):
+        Image.open(path).point(lambda label: 255 * label).save(path)
+    with pytest.raises(FirstStep):
+        start(
+            copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64), tmp_path, {"log_level": "WARNING"}
+        )
+    assert "3 of 4 masks" in capsys.readouterr().out
