@@ -9,7 +9,7 @@ import mmseg.registry
 from mmdet.datasets import CocoDataset
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.datasets.transforms import LoadAnnotations as LoadInstances
-from mmengine.fileio import exists
+from mmengine.fileio import exists, get_local_path
 from mmseg.datasets import BaseSegDataset
 from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 from PIL import ExifTags, Image
@@ -88,6 +88,7 @@ class CheckedCocoDataset(CocoDataset):
                 raise InputError(
                     f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
                 )
+            self._check_size(record)
         instances = [(record, instance) for record in records for instance in record["instances"]]
         if not self.test_mode and not instances:
             raise InputError(f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']}")
@@ -98,6 +99,21 @@ class CheckedCocoDataset(CocoDataset):
                         f"an object in {record['img_path']} has no segmentation in {self.ann_file}. "
                         "Add one, or train on boxes alone, with with_mask=False and no mask head"
                     )
+
+    def _check_size(self, record: dict) -> None:
+        path, listed = record["img_path"], (record["width"], record["height"])
+        modes = {getattr(step, "color_type", None) for step in self.pipeline.transforms}
+        as_stored = modes & {"unchanged", "color_ignore_orientation", "grayscale_ignore_orientation"}
+        try:
+            with get_local_path(path, self.backend_args) as local, Image.open(local) as picture:
+                size = picture.size if as_stored else _upright_size(picture)
+        except OSError as error:
+            raise InputError(f"cannot read {path}, which {self.ann_file} lists: {error}") from None
+        if size != listed:
+            raise InputError(
+                f"{path} loads as {size}, and {self.ann_file} gives its size as {listed}, so its objects "
+                "would be misplaced. Correct the annotations, or the image's size or EXIF rotation"
+            )
 
 
 @mmseg.registry.DATASETS.register_module()
@@ -121,9 +137,7 @@ class MaskFolderDataset(BaseSegDataset):
                     f"{image} has no mask. Add {Path(self.data_prefix['seg_map_path'], name)}.png"
                 )
             with Image.open(image) as picture, Image.open(masks[name]) as mask:
-                # OpenCV turns a photograph upright as it loads it.
-                sideways = "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4
-                size = picture.size[::-1] if sideways else picture.size
+                size = _upright_size(picture)
                 if size != mask.size:
                     raise InputError(
                         f"{image} is {size} and its mask {masks[name]} is {mask.size}. Resize one"
@@ -139,6 +153,12 @@ class MaskFolderDataset(BaseSegDataset):
                 }
             )
         return records
+
+
+def _upright_size(picture: Image.Image) -> tuple[int, int]:
+    """OpenCV turns a photograph upright as it loads it."""
+    sideways = "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4
+    return (picture.height, picture.width) if sideways else picture.size
 
 
 def _keep_one_channel(sample: dict) -> dict:

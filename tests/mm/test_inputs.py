@@ -212,3 +212,20 @@ def test_some_masks_coded_0_255_are_counted(tmp_path, capsys):
             copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64), tmp_path, {"log_level": "WARNING"}
         )
     assert "3 of 4 masks" in capsys.readouterr().out
+
+
+def coco_dataset(root, **settings):
+    config = Config.fromfile(copy_template(DET_TEMPLATE, root, data_root=root, **settings))
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        return DATASETS.build(config.val_dataloader.dataset)
+
+
+def test_a_photograph_is_annotated_upright(tmp_path):
+    path, exif = write_coco(tmp_path) / "val/2.jpg", Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright = Image.open(path).copy()
+    upright.rotate(90, expand=True).save(path, exif=exif)
+    assert coco_dataset(tmp_path)[2]["data_samples"].ori_shape == (64, 80)
+    upright.save(path, exif=exif)
+    with pytest.raises(InputError, match=r"2\.jpg loads as \(64, 80\).*size as \(80, 64\)"):
+        coco_dataset(tmp_path)
