@@ -1,6 +1,7 @@
 """Datasets that name a mistake where the stock ones would drop a class or fail somewhere else."""
 
 import difflib
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,14 @@ _MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")  # lossless, so that labels s
 @mmdet.registry.DATASETS.register_module()
 class CheckedCocoDataset(CocoDataset):
     """`CocoDataset`, with its class names, images and masks checked against the annotation file."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        palette, count = self._metainfo["palette"], len(self._metainfo["classes"])
+        if (
+            isinstance(palette, list) and len(palette) < count
+        ):  # drawing needs a colour per class; COCO has 80
+            self._metainfo["palette"] = list(islice(cycle(palette), count))
 
     def load_data_list(self) -> list[dict]:
         if not exists(self.ann_file, backend_args=self.backend_args):

@@ -229,3 +229,10 @@ def test_a_photograph_is_annotated_upright(tmp_path):
     upright.save(path, exif=exif)
     with pytest.raises(InputError, match=r"2\.jpg loads as \(64, 80\).*size as \(80, 64\)"):
         coco_dataset(tmp_path)
+
+
+def test_every_one_of_many_classes_has_a_colour(tmp_path):
+    names = [f"class{index}" for index in range(100)]
+    categories = [{"id": index, "name": name} for index, name in enumerate(names)]
+    write_coco(tmp_path, lambda content: content.update(categories=categories))
+    assert len(coco_dataset(tmp_path, classes=names).metainfo["palette"]) == 100
