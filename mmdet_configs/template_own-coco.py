@@ -36,7 +36,7 @@ val_evaluator = test_evaluator = dict(ann_file=f"{data_root}/{val['ann_file']}")
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=1e-4, weight_decay=1e-4))
 param_scheduler = [
-    dict(type="LinearLR", start_factor=0.001, end=warmup_steps, by_epoch=False),
+    dict(type="LinearLR", start_factor=0.001, end=max(2, warmup_steps), by_epoch=False),
     dict(type="MultiStepLR", milestones=[max(1, round(epochs * at / 12)) for at in (8, 11)], by_epoch=True),
 ]
 train_cfg = dict(max_epochs=epochs)

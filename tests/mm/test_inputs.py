@@ -6,7 +6,7 @@ import pytest
 import torch
 from mmengine import Config
 from mmengine.hooks import Hook
-from mmengine.registry import DATASETS, DefaultScope
+from mmengine.registry import DATASETS, PARAM_SCHEDULERS, DefaultScope
 from mmengine.runner import Runner
 from PIL import ExifTags, Image
 
@@ -236,3 +236,13 @@ def test_every_one_of_many_classes_has_a_colour(tmp_path):
     categories = [{"id": index, "name": name} for index, name in enumerate(names)]
     write_coco(tmp_path, lambda content: content.update(categories=categories))
     assert len(coco_dataset(tmp_path, classes=names).metainfo["palette"]) == 100
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_the_shortest_warm_up_reaches_the_full_rate(steps, tmp_path):
+    warm_up = Config.fromfile(copy_template(DET_TEMPLATE, tmp_path, warmup_steps=steps)).param_scheduler[0]
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    scheduler = PARAM_SCHEDULERS.build(warm_up, default_args={"optimizer": optimizer})
+    optimizer.step()
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(1.0)
