@@ -140,3 +140,8 @@ class LiSABackbone(BaseModule):
             load_weights(
                 self.model, source, use_ema=use_ema, prefix=prefix and prefix.rstrip(".") + ".", logger=logger
             )
+        if prefix and self.out_norms.state_dict():
+            logger.warning(
+                f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
+                "To keep trained ones, give the file as load_from"
+            )

@@ -91,7 +91,7 @@ def load_weights(
     Args:
         source: a model folder, a checkpoint file, or what such a file holds.
         use_ema: prefer a training checkpoint's averaged weights, as timm does.
-        prefix: take only the keys under it, such as `"backbone."` in a whole detector.
+        prefix: take only the keys under it, such as `"backbone.model."` in one of our detectors.
     """
     backbone = getattr(model, "model", model)
     if not isinstance(backbone, Backbone):

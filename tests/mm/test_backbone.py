@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 from mmengine import Config
+from mmengine.logging import HistoryBuffer
 from mmengine.registry import DefaultScope
 from timm.utils import CheckpointSaver, ModelEmaV3
 
@@ -16,6 +17,8 @@ from lisa_models import LiSAAttention
 from lisa_models.analysis.bench.meters import peak_bytes, seconds
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone
+from lisa_models.mm.compat import checkpoint_globals
+from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import save_model_folder
 from tests.mm.support import DET_TEMPLATE, SEG_TEMPLATE
 
@@ -158,12 +161,17 @@ def test_a_checkpoint_from_timms_training_loads_unconverted(with_ema, tmp_path):
     assert_holds(adapter, average.module if with_ema else model)
 
 
-def test_a_backbone_loads_out_of_a_whole_model(tmp_path):
-    source = backbone(out_norm=True)
-    torch.save({"state_dict": source.state_dict(prefix="backbone.")}, tmp_path / "whole.pth")
-    adapter = backbone(init_cfg={"checkpoint": tmp_path / "whole.pth", "prefix": "backbone.model"})
+@pytest.mark.parametrize("out_norm", [False, True])
+def test_a_backbone_loads_out_of_a_whole_model(out_norm, tmp_path, mm_log):
+    source, path = backbone(out_norm=True), tmp_path / "whole.pth"
+    torch.save({"state_dict": source.state_dict(prefix="backbone."), "log": HistoryBuffer([1.0], [1])}, path)
+    adapter = backbone(out_norm=out_norm, init_cfg={"checkpoint": path, "prefix": "backbone.model"})
     adapter.init_weights()
     assert_holds(adapter, source.model)
+    assert any("out_norms start fresh" in record.getMessage() for record in mm_log) == out_norm
+    with checkpoint_globals():
+        report = load_weights(classifier(), path, prefix="backbone.model.")
+    assert {name.partition(".")[0] for name in report.fresh} == {"head", "norm"}
 
 
 @pytest.mark.parametrize("other", [{"name": "lisa_swin_tiny"}, {"depths": (1, 1, 1, 1)}], ids=str)
