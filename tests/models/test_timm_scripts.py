@@ -132,7 +132,7 @@ def test_benchmark_py(checkout, tmp_path):
         checkout / "benchmark.py",
         *options,
         "--num-warm-iter=1",
-        "--num-bench-iter=2",
+        "--num-bench-iter=5",
         cwd=tmp_path,
     )
     result = json.loads(output.partition("--result")[2])
