@@ -1,7 +1,7 @@
 """What `features_only=True` returns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from timm.models._features import FeatureGetterNet
 from torch import Tensor
@@ -13,8 +13,9 @@ from lisa_models.models.checkpoint import load_weights
 class FeatureNet(FeatureGetterNet):
     """timm's getter, which keeps the pruned model as `model`, with the methods that training needs."""
 
-    model: Backbone
-    out_indices: tuple[int, ...]
+    if TYPE_CHECKING:  # TorchScript cannot read these
+        model: Backbone
+        out_indices: tuple[int, ...]
 
     def __init__(self, model: Backbone, **options: Any) -> None:
         super().__init__(model, **options)
