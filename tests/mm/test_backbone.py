@@ -246,16 +246,16 @@ def test_a_training_step_at_detection_size_is_finite(options, bf16):
     adapter, images = LiSABackbone(PVT, **options), torch.randn(1, 3, 800, 1344)
     optimizer, losses = torch.optim.AdamW(adapter.parameters(), lr=2e-4), []
 
-    def step():
+    def step(images=images):
         optimizer.zero_grad(set_to_none=False)
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             losses.append(sum(output.float().square().mean() for output in adapter(images)))
         losses[-1].backward()
         optimizer.step()
 
-    step()  # allocates the gradients and the optimiser's state
-    peak = peak_bytes(step, images.device)
-    fastest = min(seconds(step, images.device) for _ in range(2))
-    print(f"\n{options or 'lisa'}, bf16={bf16}: {fastest:.2f} s, {peak / 2**20:.0f} MiB")
+    step(images[..., :64, :64])  # allocates the gradients and the optimiser's state
+    times = []  # of one step only: a CPU that emulates bf16 takes minutes
+    peak = peak_bytes(lambda: times.append(seconds(step, images.device)), images.device)
+    print(f"\n{options or 'lisa'}, bf16={bf16}: {times[0]:.2f} s, {peak / 2**20:.0f} MiB")
     assert torch.stack(losses).isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in adapter.parameters())
