@@ -47,11 +47,11 @@ class Spectrum:
             order = np.argsort(-self.scales)  # QR keeps small rows accurate only if they come last
             constraints = (self.directions * (self.scales * weight)[:, None])[order]
             basis, triangle, pivots = scipy.linalg.qr(constraints, mode="economic", pivoting=True)
-            targets = (self.labels / self.singular[:, None])[pivots]
-            x = basis @ scipy.linalg.solve_triangular(triangle, targets, trans="T")
+            targets = self.labels / self.singular[:, None]
+            x = basis @ scipy.linalg.solve_triangular(triangle, targets[pivots], trans="T")
             coefficients[:, self.columns[order]] = x.T * weight[order]
             # In very unequal units its terms cancel on the data. The shortest in their own units does not.
-            unitless = (self.directions @ (self.labels / self.singular[:, None])).T
+            unitless = (self.directions @ targets).T
             terms = coefficients[:, self.columns] * self.scales
             if np.abs(terms).max() > _MAX_CANCELLATION * np.abs(unitless).max():
                 coefficients[:, self.columns] = unitless / self.scales
@@ -110,21 +110,18 @@ class Summary(ABC):
         if ridge:
             return self._penalised(ridge).solve()
         # Only the certificate discounts the data's rounding: here, that could drop a real direction.
-        scales, threshold = self._scales(), self._threshold(_EPSILON)
+        scales = self._scales()
         factor = self._triangular_factor() if scales.all() else None
         if factor is not None:
             triangle, labels = factor
-            if _condition_bound(triangle / scales) < 1 / threshold:  # full rank, without an SVD
+            if _condition_bound(triangle / scales) < 1 / self._threshold(_EPSILON):  # full rank, with no SVD
                 coefficients = np.zeros((self.outputs, feature_count(self.width)))
                 coefficients[:, self.columns] = lapack.dtrtrs(triangle, labels)[0].T
                 return coefficients
-        return self._spectrum(threshold).shortest_solution(self.width)
+        return self.spectrum(_EPSILON).shortest_solution(self.width)
 
-    def spectrum(self) -> Spectrum:
-        return self._spectrum(self._threshold(self.data_epsilon))
-
-    def _spectrum(self, threshold: float) -> Spectrum:
-        scales = self._scales()
+    def spectrum(self, data_epsilon: float) -> Spectrum:
+        scales, threshold = self._scales(), self._threshold(data_epsilon)
         used = np.flatnonzero((scales > 0) & self._upper[:, : self.size].any(axis=0))
         singular, directions, labels = self._decompose(used, scales[used])
         rank = np.count_nonzero(singular > threshold * singular.max(initial=0))

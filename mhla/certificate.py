@@ -36,7 +36,7 @@ class Certificate:
     """
 
     def __init__(self, summary: Summary) -> None:
-        self._spectrum = spectrum = summary.spectrum()
+        self._spectrum = spectrum = summary.spectrum(summary.data_epsilon)
         self._coordinate_scales = summary.coordinate_scales()
         self._rounded = summary.data_epsilon > np.finfo(float).eps
         self.width = summary.width

@@ -73,10 +73,11 @@ def fit(
     X, y = read_dataset(data, labelled=True)
     assert y is not None
     regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
-    if tolerance is None:
-        tolerance = 1e-5 if any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y)) else 1e-9
     model = regressor.model_
     if compress:
+        if tolerance is None:
+            rounded = any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y))
+            tolerance = 1e-5 if rounded else 1e-9
         scales = regressor._summary.coordinate_scales()[0]
         model = model.compress(tolerance=tolerance, scales=np.where(scales > 0, scales, 1))
     labels = np.asarray(y, dtype=float).reshape(-1, model.outputs)
