@@ -28,9 +28,8 @@ class CheckedCocoDataset(CocoDataset):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         palette, count = self._metainfo["palette"], len(self._metainfo["classes"])
-        if (
-            isinstance(palette, list) and len(palette) < count
-        ):  # drawing needs a colour per class; COCO has 80
+        # Drawing needs a colour for each class, and COCO has 80.
+        if isinstance(palette, list) and len(palette) < count:
             self._metainfo["palette"] = list(islice(cycle(palette), count))
 
     def load_data_list(self) -> list[dict]:

@@ -22,7 +22,7 @@ class Toolbox(enum.StrEnum):
 def install(
     cuda: Annotated[
         bool | None,
-        typer.Option(help="Build mmcv's CUDA ops. By default they are built where nvcc is found."),
+        typer.Option(help="Build mmcv's CUDA ops. By default, where nvcc and CUDA's headers are found."),
     ] = None,
     cache_dir: Annotated[
         Path | None, typer.Option(help="Where built wheels are kept. By default, ~/.cache/lisa-models/mmcv.")
