@@ -5,13 +5,15 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_function
 from torch import Tensor, nn
 
+from lisa_models.ops.capture import is_traced_or_exported
+
 
 @register_notrace_function
 def resize_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
     """An `(H, W, C)` table at another grid: bilinear, without aligned corners or antialiasing."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
         # An export would bake in either shortcut.
-        if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        if not is_traced_or_exported():
             if table.shape[0] == grid[0] and table.shape[1] == grid[1]:
                 return table
             if table.is_cuda and torch.are_deterministic_algorithms_enabled():

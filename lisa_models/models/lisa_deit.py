@@ -17,6 +17,7 @@ from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, PatchEmbed, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
 from lisa_models.models.layout import drop_path_rates
+from lisa_models.ops.capture import is_traced_or_exported
 
 
 class VisionTransformer(Backbone):
@@ -173,11 +174,7 @@ def _resize_flat_table(
     """A `(1, prefix + H·W, C)` table at another grid."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
         # An export would bake in the shortcut.
-        if (
-            not (torch.jit.is_tracing() or torch.compiler.is_exporting())
-            and old[0] == new[0]
-            and old[1] == new[1]
-        ):
+        if not is_traced_or_exported() and old[0] == new[0] and old[1] == new[1]:
             return table
     cells = table[0, prefix:].unflatten(0, old)
     if mode == "bilinear":

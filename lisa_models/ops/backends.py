@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from lisa_models.errors import BackendError, InputError
+from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.native import library as native_library
 from lisa_models.ops.operands import Settings, Weights
 
@@ -97,7 +98,7 @@ def _call_obstacle(dtype: torch.dtype, settings: Settings) -> str | None:
         return f"it takes fp32, fp16 and bf16, not {dtype}"
     if settings.infinite_beta is not None:
         return "it has no infinite walk"
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if is_traced_or_exported():
         return "a traced or exported model holds standard operators only"
     if torch.compiler.is_compiling():
         return None
