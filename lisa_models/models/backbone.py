@@ -130,15 +130,16 @@ class Backbone(nn.Module):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         num_classes = whole_number("num_classes", num_classes, 0, minimum=0)
         if global_pool is not None:
-            choices = ("token",) * self.has_cls_token + ("avg", "max", "avgmax", "")
+            choices = ("token", "token_avg") * self.has_cls_token + ("avg", "max", "avgmax", "")
             if global_pool not in choices:
                 raise ValueError(f"global_pool must be one of {choices} for this model, got {global_pool!r}")
             self.global_pool: str = global_pool
         self.num_classes = num_classes
+        self.head_hidden_size = self.num_features * (2 if self.global_pool == "token_avg" else 1)
         like = next(self.parameters())
         classifier: nn.Module = nn.Identity()
         if num_classes:
-            classifier = nn.Linear(self.num_features, num_classes, device=like.device, dtype=like.dtype)
+            classifier = nn.Linear(self.head_hidden_size, num_classes, device=like.device, dtype=like.dtype)
             _init_linear(classifier)
         self.set_submodule(self.classifier_name, classifier.train(self.training))
 
@@ -206,7 +207,8 @@ class Backbone(nn.Module):
         return x
 
     def _remove_head(self) -> None:
-        self.reset_classifier(0, "avg" if self.global_pool == "token" and not self.has_cls_token else None)
+        lost_its_token = self.global_pool.startswith("token") and not self.has_cls_token
+        self.reset_classifier(0, "avg" if lost_its_token else None)
 
     def _finish(self, num_classes: int, global_pool: str | None, drop_rate: float, **options: Any) -> None:
         """Add the classifier, record the family's own options, and draw the linear layers' weights."""
@@ -250,6 +252,8 @@ def _init_linear(linear: nn.Linear) -> None:
 def _pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
     if global_pool == "":
         return x
+    if global_pool == "token_avg":  # DINOv2's classifiers read the class token beside the mean patch
+        return torch.cat([x[:, 0], x[:, num_prefix_tokens:].mean(1)], dim=-1)
     return global_pool_nlc(to_tokens(x) if x.ndim == 4 else x, global_pool, num_prefix_tokens)
 
 

@@ -104,7 +104,7 @@ def load_weights(
 
     fitted, resized = {}, []
     for name in (name for name in target if name in state):
-        tensor = _fit(name, state, target[name], backbone, saved.get("img_size"))
+        tensor = _fit(name, state, target[name], backbone, saved)
         if tensor.shape == target[name].shape:
             fitted[name] = tensor
             resized += [name] if tensor is not state[name] else []
@@ -130,11 +130,16 @@ def _read(path: Path) -> tuple[Any, dict[str, Any]]:
         path = pickled if pickled.is_file() and not (path / WEIGHTS_FILE).exists() else path / WEIGHTS_FILE
     if not path.is_file():
         raise InputError(f"there are no weights at {path}; give a model folder or a checkpoint file")
+    return read_checkpoint(path), saved
+
+
+def read_checkpoint(path: Path) -> Any:
+    """A file's content. Nothing in it can run."""
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path), saved
+            return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_HARMLESS_GLOBALS):
-            return torch.load(path, map_location="cpu", weights_only=True), saved
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} cannot be loaded safely: it is no checkpoint, or it holds more than tensors. "
@@ -159,13 +164,13 @@ def _weights_in(checkpoint: Any, use_ema: bool, prefix: str, label: str) -> tupl
     return {name.removeprefix("model."): t for name, t in state.items()}, place.endswith("_ema")
 
 
-def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, saved_size: Any) -> Tensor:
+def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, saved: dict[str, Any]) -> Tensor:
     """`state[name]`, adapted to the model where only the image's size or channels differ."""
     tensor = state[name]
     if tensor.ndim != like.ndim:
         return tensor
     if name == "pos_embed":
-        return _fit_flat_table(state, model, saved_size) if tensor.shape[2] == like.shape[2] else tensor
+        return _fit_flat_table(state, model, saved) if tensor.shape[2] == like.shape[2] else tensor
     if tensor.shape == like.shape:
         return tensor
     if name.endswith(_GRID_TABLES):
@@ -181,11 +186,13 @@ def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, sav
     return tensor
 
 
-def _fit_flat_table(state: dict[str, Tensor], model: Any, saved_size: Any) -> Tensor:
+def _fit_flat_table(state: dict[str, Tensor], model: Any, saved: dict[str, Any]) -> Tensor:
     """A ViT's table is flat, so its grid is the first candidate that accounts for all of its rows."""
     table = state["pos_embed"]
     cells = table.shape[1] - model.num_prefix_rows
-    candidates = [tuple(side // model.patch_size for side in to_2tuple(saved_size))] if saved_size else []
+    candidates = [to_2tuple(saved["pos_embed_grid"])] if saved.get("pos_embed_grid") else []
+    if saved.get("img_size"):
+        candidates += [tuple(side // model.patch_size for side in to_2tuple(saved["img_size"]))]
     candidates += [tuple(t.shape[:2]) for name, t in state.items() if name == "blocks.0.attn.key_pos"]
     candidates += [model.table_grid, (math.isqrt(max(cells, 0)),) * 2]
     grid = next((grid for grid in candidates if math.prod(grid) == cells > 0), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import trunc_normal_
+from timm.layers import to_2tuple, trunc_normal_
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
@@ -24,7 +24,8 @@ class VisionTransformer(Backbone):
     """A plain ViT with timm's option names and state-dict keys.
 
     `pos_embed_resize` says how the position table meets another grid: `"bicubic"` as in transformers,
-    `"bicubic_antialias"` as in timm, or `"bilinear"`.
+    `"bicubic_antialias"` as in timm, or `"bilinear"`. `pos_embed_grid` gives that table a grid of its own,
+    whatever `img_size` is, so that a converted model keeps all the detail of its teacher's.
     """
 
     levels_name = "blocks"
@@ -52,6 +53,7 @@ class VisionTransformer(Backbone):
         attention: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        pos_embed_grid: ImageSize | None = None,
         **attention_options: Any,
     ) -> None:
         factory = AttentionFactory(attention, attention_options)
@@ -66,6 +68,8 @@ class VisionTransformer(Backbone):
         # timm's rule: pooling over patches comes before the final norm.
         pools_patches = global_pool in ("avg", "max", "avgmax") or (global_pool is None and not class_token)
         fc_norm = flag("fc_norm", fc_norm, pools_patches)
+        if fc_norm and global_pool == "token_avg":
+            raise ValueError("global_pool='token_avg' pools normalised tokens, so it needs fc_norm=False")
         norm_eps = number("norm_eps", norm_eps, 1e-6, 0, 1)
         init_values = None if init_values is None else number("init_values", init_values, 0, 0, math.inf)
         super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans)
@@ -75,7 +79,9 @@ class VisionTransformer(Backbone):
         self.has_cls_token = class_token
         self.num_prefix_tokens = self.has_cls_token + reg_tokens
         self.num_prefix_rows = 0 if no_embed_class else self.num_prefix_tokens
-        self.table_grid = grid = self.grids()[0]
+        grid = self.grids()[0]
+        own_grid = None if pos_embed_grid is None else _checked_grid(pos_embed_grid)
+        self.table_grid = own_grid or grid
         self.pos_embed_resize = choice(
             "pos_embed_resize", pos_embed_resize, ("bicubic", "bicubic_antialias", "bilinear")
         )
@@ -90,7 +96,7 @@ class VisionTransformer(Backbone):
 
         self.cls_token = tokens(1) if class_token else None
         self.reg_token = tokens(reg_tokens) if reg_tokens else None
-        self.pos_embed = tokens(self.num_prefix_rows + grid[0] * grid[1])
+        self.pos_embed = tokens(self.num_prefix_rows + math.prod(self.table_grid))
         self.patch_embed = PatchEmbed(in_chans, embed_dim, patch_size, norm=False, **place)
         self.blocks = nn.ModuleList(
             Block(embed_dim, attention_layer(), mlp_ratio, rate, norm_eps, init_values, **place)
@@ -116,6 +122,7 @@ class VisionTransformer(Backbone):
             fc_norm=fc_norm,
             norm_eps=norm_eps,
             pos_embed_resize=self.pos_embed_resize,
+            pos_embed_grid=own_grid,
             drop_path_rate=drop_path_rate,
             **factory.options,
         )
@@ -143,7 +150,7 @@ class VisionTransformer(Backbone):
 
     def set_input_size(self, img_size: ImageSize | None = None) -> None:
         super().set_input_size(img_size)
-        if self.grids()[0] != self.table_grid:
+        if self._options["pos_embed_grid"] is None and self.grids()[0] != self.table_grid:
             table = self.resized_positions(self.pos_embed.detach(), self.table_grid, self.grids()[0])
             self.pos_embed = nn.Parameter(table, requires_grad=self.pos_embed.requires_grad)
             self.table_grid = self.grids()[0]
@@ -165,6 +172,14 @@ class VisionTransformer(Backbone):
         self.is_pruned |= isinstance(self.fc_norm, nn.LayerNorm)
         self.fc_norm = nn.Identity().train(self.training)
         super()._remove_head()
+
+
+def _checked_grid(grid: ImageSize) -> tuple[int, int]:
+    sides = to_2tuple(grid)
+    if len(sides) != 2:
+        raise ValueError(f"pos_embed_grid must be one number or (rows, columns), got {grid!r}")
+    rows, columns = (whole_number("pos_embed_grid", side, 0, minimum=1) for side in sides)
+    return rows, columns
 
 
 @torch.fx.wrap

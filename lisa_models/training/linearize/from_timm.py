@@ -1,0 +1,101 @@
+"""Taking over one of timm's ViTs, or one of ours that has softmax attention."""
+
+from typing import Any
+
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
+from timm.layers import Attention, Mlp, PatchEmbed
+from timm.models import vision_transformer
+from torch import nn
+
+from lisa_models.errors import InputError
+from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.training.linearize.imported import ImportedViT, refuse_features
+
+
+def check_timm(name: str, model: Any) -> None:
+    """Refuse all but a plain ViT. `model` needs no weights."""
+    if isinstance(model, VisionTransformer):
+        if (attention := model.resolved_options()["attention"]) != "softmax":
+            raise InputError(f"{name} has {attention} attention already. A teacher has softmax attention.")
+        return
+    refuse_features(
+        name,
+        {
+            "rotary positions": getattr(model, "rope", None) is not None,
+            "a second classifier, for distillation": hasattr(model, "head_dist"),
+        },
+    )
+    if type(model) is not vision_transformer.VisionTransformer:
+        raise InputError(
+            f"{name} is a {type(model).__name__}, not a plain ViT. "
+            "Choose one such as vit_small_patch16_224 or facebook/dinov2-small."
+        )
+    block: Any = model.blocks[0]
+    is_plain = type(block) is vision_transformer.Block and type(block.attn) is Attention
+    refuse_features(name, {f"blocks of the kind {type(block).__name__}, or another attention": not is_plain})
+    norms = [getattr(block.attn, "norm", None), getattr(block.mlp, "norm", None)]
+    has_plain_mlp = type(block.mlp) is Mlp
+    refuse_features(
+        name,
+        {
+            "a stem other than one convolution": type(model.patch_embed) is not PatchEmbed
+            or _is_on(model.patch_embed.norm),
+            "no position table": model.pos_embed is None,
+            "a norm before the first block": _is_on(model.norm_pre),
+            "no final norm": not _is_on(model.norm) and not _is_on(model.fc_norm),
+            "attention pooling": model.attn_pool is not None,
+            "pooling over its prefix tokens": getattr(model, "pool_include_prefix", False),
+            "normalised queries and keys": _is_on(block.attn.q_norm),
+            "a norm inside its attention or MLP": any(map(_is_on, norms)),
+            f"{type(block.norm1).__name__} for LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
+            "a gated MLP (SwiGLU)": not has_plain_mlp,
+            "an activation other than GELU": has_plain_mlp and not _is_exact_gelu(block.mlp.act),
+        },
+    )
+
+
+def import_timm(model: Any) -> ImportedViT:
+    settings = model.pretrained_cfg
+    preprocessing = resolve_data_config(pretrained_cfg=settings)
+    if isinstance(model, VisionTransformer):
+        options = model.resolved_options() | {"drop_rate": 0.0, "drop_path_rate": 0.0}
+        options["pos_embed_grid"] = model.table_grid
+        del options["attention"], options["img_size"]
+        return ImportedViT(options, model.state_dict(), preprocessing, settings.get("label_names"))
+    block = model.blocks[0]
+    options = {
+        "in_chans": model.patch_embed.proj.in_channels,
+        "patch_size": model.patch_embed.patch_size[0],
+        "embed_dim": model.embed_dim,
+        "depth": len(model.blocks),
+        "num_heads": block.attn.num_heads,
+        "mlp_ratio": block.mlp.fc1.out_features / model.embed_dim,
+        "init_values": 1.0 if _is_on(block.ls1) else None,
+        "class_token": model.has_class_token,
+        "reg_tokens": model.num_reg_tokens,
+        "no_embed_class": model.no_embed_class,
+        "fc_norm": _is_on(model.fc_norm),
+        "norm_eps": block.norm1.eps,
+        "pos_embed_grid": tuple(model.patch_embed.grid_size),
+        "pos_embed_resize": "bicubic_antialias",
+        "num_classes": model.num_classes,
+        "global_pool": model.global_pool,
+    }
+    return ImportedViT(options, model.state_dict(), preprocessing, _class_names(model), settings.get("license"))
+
+
+def _class_names(model: Any) -> list[str] | None:
+    settings = model.pretrained_cfg
+    if names := settings.get("label_names"):
+        return list(names) if len(names) == model.num_classes else None
+    if subset := infer_imagenet_subset(model):  # timm's own rule for weights that name no classes
+        return list(ImageNetInfo(subset).label_descriptions())
+    return None
+
+
+def _is_on(module: nn.Module | None) -> bool:
+    return module is not None and not isinstance(module, nn.Identity)
+
+
+def _is_exact_gelu(activation: nn.Module) -> bool:
+    return type(activation).__name__ == "GELU" and getattr(activation, "approximate", "none") == "none"

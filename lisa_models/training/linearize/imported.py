@@ -1,0 +1,26 @@
+"""A plain ViT from another library, described in our options and tensor names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lisa_models.errors import InputError
+
+
+@dataclass(frozen=True)
+class ImportedViT:
+    options: dict[str, Any]  # for `VisionTransformer`
+    weights: dict[str, Tensor]
+    preprocessing: dict[str, Any]
+    class_names: list[str] | None
+    licence: str | None = None
+
+
+def refuse_features(name: str, features: dict[str, object]) -> None:
+    """Raise if the teacher has any of these features, each given under its name."""
+    if found := [feature for feature, is_present in features.items() if is_present]:
+        raise InputError(
+            f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
+            "Choose a plain ViT, such as facebook/dinov2-small or google/vit-base-patch16-224."
+        )
