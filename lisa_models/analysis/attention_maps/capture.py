@@ -1,0 +1,115 @@
+"""Running a model on one image, and keeping its layers' factors."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lisa_models.analysis.attention_maps.factors import Factors, local_share, take_apart
+from lisa_models.analysis.attention_maps.maps import LayerMaps
+from lisa_models.analysis.attention_maps.pixels import to_pixels
+from lisa_models.analysis.attention_maps.sites import Site, find_sites
+from lisa_models.errors import InputError
+from lisa_models.models.lisa_swin import WindowedBlock
+from lisa_models.models.windows import to_windows
+from lisa_models.ops.precision import full_precision
+
+
+def attention_maps(
+    model: nn.Module,
+    image: Image.Image | Tensor,
+    *,
+    layers: Iterable[int] | None = None,
+    img_size: int | None = None,
+) -> dict[int, LayerMaps]:
+    """The attention of `model` on one image, by layer. The model runs in eval mode and is left as it was.
+
+    Args:
+        image: a photograph, which is resized but not cropped; or the model's own input, `(C, H, W)`.
+        layers: the blocks to keep, counted from 0. By default, all but those with softmax attention.
+        img_size: the short side to which a photograph is resized. By default, the model's.
+    """
+    return capture(model, image, layers, img_size)[0]
+
+
+@torch.no_grad()
+def capture(
+    model: Any, image: Image.Image | Tensor, layers: Iterable[int] | None, img_size: int | None
+) -> tuple[dict[int, LayerMaps], Tensor]:
+    """The maps, and the model's output."""
+    sites = find_sites(model, layers)
+    pixels = _checked_pixels(model, image, img_size).to(next(model.parameters()))
+    height, width = pixels.shape[1:]
+    size = image.size if isinstance(image, Image.Image) else (width, height)
+    maps: dict[int, LayerMaps] = {}
+
+    def keep(index: int, _norm: nn.Module, _inputs: Any, x: Tensor) -> None:
+        site = sites[index]
+        extent = (width / site.reduction, height / site.reduction)
+        maps[index] = _layer_maps(site, x[0], model._grid((height, width), site.reduction), size, extent)
+
+    with ExitStack() as stack, full_precision(pixels.device):
+        for module in model.modules():  # one by one, because a part may be frozen in eval mode
+            stack.callback(setattr, module, "training", module.training)
+        for index, site in sites.items():
+            stack.enter_context(site.block.norm1.register_forward_hook(partial(keep, index)))
+        return maps, model.eval()(pixels[None])[0].cpu()
+
+
+def _checked_pixels(model: Any, image: Image.Image | Tensor, img_size: int | None) -> Tensor:
+    if isinstance(image, Image.Image):
+        return to_pixels(model, image, img_size)
+    if not isinstance(image, Tensor):
+        raise InputError(f"image must be a PIL image or a tensor, not {type(image).__name__}")
+    if img_size is not None:
+        raise InputError("img_size does not apply, because a tensor is used as it is; leave it out")
+    smallest = 1 if model.pads_input else model.reductions[-1]
+    has_shape = image.ndim == 3 and len(image) == model.in_chans and min(image.shape[1:]) >= smallest
+    if not (has_shape and image.is_floating_point()):
+        raise InputError(
+            f"a tensor must be one normalised image, ({model.in_chans}, H, W) with sides of at least "
+            f"{smallest}; got {image.dtype} of shape {list(image.shape)}"
+        )
+    return image
+
+
+def _layer_maps(
+    site: Site, x: Tensor, grid: tuple[int, int], size: tuple[int, int], extent: tuple[float, float]
+) -> LayerMaps:
+    pieces, sums, members = [], [], []
+    for tokens, window in _windows(site, len(x), grid):
+        factors, direction_sums = take_apart(site.block.attn, x[tokens], window)
+        pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in factors])
+        sums.append(direction_sums.cpu())
+        members += list(tokens)
+    order = torch.cat(members).argsort()
+    windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
+    factors = Factors(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
+    if not all(part.isfinite().all() for part in (*factors, *sums)):
+        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
+
+    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
+    patches = grid[0] * grid[1]
+    total = torch.stack(sums).sum(0).square().sum(-1)
+    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
+    alpha = local_share(site.block.attn)
+    return LayerMaps(
+        site.name, grid, len(x) - patches, alpha, cosines[:-1], cosines[-1], factors, windows, size, extent
+    )
+
+
+def _windows(site: Site, count: int, grid: tuple[int, int]) -> Iterator[tuple[Tensor, tuple[int, int]]]:
+    """Batches `(windows, tokens)` of the tokens that attend to each other, with the grid that they form."""
+    tokens = torch.arange(count)
+    if not isinstance(site.block, WindowedBlock):
+        yield tokens[None], grid
+        return
+    image = tokens.view(1, *grid, 1)
+    for rows, columns in itertools.product(site.block._runs(grid[0]), site.block._runs(grid[1])):
+        window = (rows[2], columns[2])
+        yield to_windows(image.narrow(1, *rows[:2]).narrow(2, *columns[:2]), window)[0, :, :, 0], window

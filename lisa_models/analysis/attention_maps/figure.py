@@ -1,0 +1,170 @@
+"""The picture: one token's maps, the gate's weights, each layer's α, and over-smoothing."""
+
+import io
+import math
+import textwrap
+import warnings
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, View
+
+BLUE, ORANGE, MARK = "#0072b2", "#e69f00", "#00e5ff"
+PANEL_INCHES, PLOT_INCHES = 3.0, 2.8
+CLOSE_UP = 4  # patches around the neighbourhood in the local branch's panel
+
+
+def draw_png(view: View) -> bytes:
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        # A letter of a name that the font lacks is drawn as a box, which says as much as the warning.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        draw_figure(view).savefig(content, format="png", dpi=100)
+    return content.getvalue()
+
+
+def draw_figure(view: View) -> Figure:
+    sheet = _Sheet(view)
+    maps, shown = sheet.maps, len(sheet.rows.hops)
+    # Weights that are the same for every token need no map: the hops' titles give them.
+    gates = [t for t, weights in enumerate(maps.hop_weights[:shown]) if weights.amin() != weights.amax()]
+    count = 2 + shown + (sheet.rows.local is not None) + len(gates)
+    columns = 3 if count in (3, 5, 6, 9) else 4 if count < 13 else 5
+    lines = math.ceil(count / columns)
+    aspect = min(max(view.photo.height / view.photo.width, 0.3), 1.5)
+    heights = (lines * (PANEL_INCHES * aspect + 0.55), PLOT_INCHES)
+    figure = Figure(figsize=(columns * (PANEL_INCHES + 0.8), sum(heights) + 0.7), layout="constrained")
+    head = f"mean of {maps.num_heads} heads" if view.request.head is None else f"head {view.request.head}"
+    where = f"layer {view.layer} ({maps.name}), {head}, {maps.grid[0]} × {maps.grid[1]} patches"
+    title = textwrap.fill(view.title, 35 * columns, max_lines=2)
+    figure.suptitle(f"{title}\n{where}; hops and mix in multiples of an even spread", parse_math=False)
+    top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+    panels = (top.add_subplot(lines, columns, index + 1, xticks=[], yticks=[]) for index in range(count))
+
+    sheet.draw_photo(next(panels))
+    if sheet.rows.local is not None:
+        sheet.draw_local(next(panels), sheet.rows.local)
+    sheet.draw_mix(next(panels))
+    for t in range(shown):
+        sheet.draw_hop(next(panels), t)
+    for t in gates:
+        sheet.draw_map(next(panels), maps.hop_weights[t], f"gate: each patch's weight for hop {t}", "viridis")
+    left, right = bottom.subplots(1, 2)
+    _plot_alphas(left, view)
+    _plot_smoothing(right, view)
+    return figure
+
+
+class _Sheet:
+    """Draws the panels that lie over the photograph. Their coordinates are the grid's."""
+
+    def __init__(self, view: View) -> None:
+        self.view, self.maps = view, view.layers[view.layer]
+        self.token = view.token(self.maps)
+        self.rows = self.maps.rows(self.token, view.hop_count(self.maps))
+        self.visible = self.maps._windows == self.maps._windows[self.token]
+        patch = self.token - self.maps.num_prefix_tokens
+        self.cell = divmod(patch, self.maps.grid[1]) if patch >= 0 else None
+        self.placing: dict[str, Any] = {
+            "extent": (0, self.maps.grid[1], self.maps.grid[0], 0),
+            "aspect": (view.photo.height / self.maps.grid[0]) / (view.photo.width / self.maps.grid[1]),
+        }
+
+    def draw_photo(self, axes: Axes) -> None:
+        axes.imshow(self.view.photo, **self.placing)
+        point = self.view.request.point
+        self._finish(axes, "the class token" if point is None else f"the patch at {point[0]:g},{point[1]:g}")
+        if self.cell:  # a fine grid's patch is too small to find
+            axes.plot(self.cell[1] + 0.5, self.cell[0] + 0.5, "o", ms=26, mfc="none", mec=MARK, mew=1.5)
+
+    def draw_hop(self, axes: Axes, t: int) -> None:
+        beta = self.maps.hop_weights[t : t + 1, :, self.token]
+        weight = f"weight {self._head(beta[0]):.2f}" if len(beta) else "not used by the layer"
+        title = f"hop {t}{' (itself)' if t == 0 else ''}: {weight}"
+        self._draw_row(axes, self.rows.hops[t], title, self.visible)
+
+    def draw_mix(self, axes: Axes) -> None:
+        # The token and its neighbours outweigh the others many times over, and would leave them all black.
+        distant = self.visible.clone()
+        distant[self.token] = False
+        if self.rows.local is not None and self.cell:
+            reach, (row, column) = self.maps._reach, self.cell
+            near = (slice(max(0, at - reach), at + reach + 1) for at in (row, column))
+            self.maps.on_grid(distant)[tuple(near)] = False
+        has_spread = self.maps.on_grid(self.rows.mixed * distant).any()
+        self._draw_row(axes, self.rows.mixed, "the mix", distant if has_spread else self.visible)
+
+    def draw_local(self, axes: Axes, local: Tensor) -> None:
+        title = f"local branch: α = {self.maps.alpha:.2f}"
+        if self.cell is None:
+            self.draw_map(axes, local, f"{title}, on itself alone")
+            return
+        (row, column), (height, width) = self.cell, self.maps.grid
+        reach = self.maps._reach + CLOSE_UP
+        zoom = min(1, (2 * reach + 1) / min(height, width))
+        self.draw_map(axes, local, title + (", close up" if zoom < 1 else ""))
+        left = min(max(column + 0.5 - zoom * width / 2, 0), (1 - zoom) * width)
+        top = min(max(row + 0.5 - zoom * height / 2, 0), (1 - zoom) * height)
+        axes.set(xlim=(left, left + zoom * width), ylim=(top + zoom * height, top))
+
+    def draw_map(
+        self, axes: Axes, weights: Tensor, title: str, colours: str = COLOURS, scale_by: Tensor | None = None
+    ) -> None:
+        """`weights` is `(h, n)`. The colours span the tokens that `scale_by` marks, or else all."""
+        values = self.maps.on_grid(self._head(weights))
+        spanned = values if scale_by is None else values[self.maps.on_grid(scale_by)]
+        high = spanned.max().item() or 1.0
+        low = min(spanned.min().item(), (1 - MIN_SPAN) * high)
+        axes.imshow(self.view.photo.convert("L"), cmap="gray", vmin=0, vmax=255, **self.placing)
+        # A weight of exactly zero is out of the token's sight, and stays uncoloured.
+        heat = torch.where(values > 0, values, math.nan).numpy()
+        style: dict[str, Any] = {"vmin": low, "vmax": high, "alpha": OPACITY, "interpolation": "nearest"}
+        drawn = axes.imshow(heat, cmap=colours, **style, **self.placing)
+        bar = axes.inset_axes((1.02, 0, 0.04, 1))
+        axes.figure.colorbar(drawn, cax=bar, extend="max" if values.max() > high else "neither")
+        bar.tick_params(labelsize=8)
+        self._finish(axes, title)
+
+    def _draw_row(self, axes: Axes, row: Tensor, title: str, scale_by: Tensor) -> None:
+        on_prefix = self._head(row)[: self.maps.num_prefix_tokens].sum()
+        if on_prefix >= 0.005:
+            axes.set_xlabel(f"{on_prefix:.0%} goes to prefix tokens", fontsize=8, labelpad=2)
+        self.draw_map(axes, row * self.visible.sum(), title, scale_by=scale_by)
+
+    def _head(self, weights: Tensor) -> Tensor:
+        return weights.mean(0) if self.view.request.head is None else weights[self.view.request.head]
+
+    def _finish(self, axes: Axes, title: str) -> None:
+        axes.set_title(title, fontsize=10)
+        if self.cell:
+            axes.add_patch(Rectangle((self.cell[1], self.cell[0]), 1, 1, fill=False, edgecolor=MARK))
+
+
+def _plot_alphas(axes: Axes, view: View) -> None:
+    colours = [ORANGE if index == view.layer else BLUE for index in view.alphas]
+    bars = axes.bar(list(view.alphas), list(view.alphas.values()), color=colours)
+    axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 if len(colours) > 12 else 0)
+    axes.set(xlabel="layer", ylabel="α", ylim=(0, 1.15))
+    axes.set_title("The local branch's share in each layer", fontsize=10)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _plot_smoothing(axes: Axes, view: View) -> None:
+    maps, head = view.layers[view.layer], view.request.head
+    chosen = slice(None) if head is None else slice(head, head + 1)
+    axes.plot(maps.similarity.numpy(), color="0.8", linewidth=1)[0].set_label("each head")
+    label = "mean of the heads" if head is None else f"head {head}"
+    axes.plot(maps.similarity[:, chosen].mean(1).numpy(), ".-", color=BLUE, label=label)
+    mixed = maps.mixed_similarity[chosen].mean().item()
+    axes.axhline(mixed, color=ORANGE, linestyle="--", label="after the layer's mix")
+    axes.set(xlabel="hops, t", ylabel="mean cosine between patches")
+    axes.set_ylim(min(0, maps.similarity.min().item(), mixed) - 0.03, 1.05)
+    axes.set_title(f"Over-smoothing: how alike the values $S^t v$ are in layer {view.layer}", fontsize=10)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right", fontsize=8)

@@ -1,0 +1,111 @@
+"""Rows of one layer's attention, each in time and memory that are linear in the tokens."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lisa_models.analysis.attention_maps.factors import MAX_HOPS, Factors
+from lisa_models.errors import InputError
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The weights that one token gives to all `n`, prefix tokens first. A branch that is off is `None`."""
+
+    hops: Tensor  # (hops, h, n): rows of S⁰, S¹, …
+    walk: Tensor | None  # (h, n): Σₜ βₜ Sᵗ
+    local: Tensor | None  # (h, n)
+    mixed: Tensor  # (h, n): (1 − α) walk + α local
+
+
+@dataclass(frozen=True, eq=False)
+class LayerMaps:
+    """One layer's attention on one image. `attention_maps` makes these."""
+
+    name: str
+    grid: tuple[int, int]
+    num_prefix_tokens: int
+    alpha: float
+    similarity: Tensor = field(repr=False)  # (12, h): the mean cosine between patches of Sᵗ v
+    mixed_similarity: Tensor = field(repr=False)  # (h,): the same for the layer's mix
+    _factors: Factors = field(repr=False)  # without the batch axis
+    _windows: Tensor = field(repr=False)  # (n,): tokens see each other only where these numbers agree
+    _image_size: tuple[int, int] = field(repr=False)  # width and height, as in Pillow
+    _extent: tuple[float, float] = field(repr=False)  # the same in patches, where a part of one counts
+
+    @property
+    def num_heads(self) -> int:
+        return len(self._factors.left)
+
+    @property
+    def hop_weights(self) -> Tensor:
+        """β, as `(T, h, n)`. The infinite walk gives its first 12."""
+        return self._factors.hop_weights.permute(2, 0, 1)
+
+    def token_at(self, x: float, y: float) -> int:
+        """The token under a pixel of the image, counted from its top left corner."""
+        check_point(x, y, self._image_size)
+        # A strip too narrow to make a patch belongs to the patch beside it.
+        row = min(int(y * self._extent[1] / self._image_size[1]), self.grid[0] - 1)
+        column = min(int(x * self._extent[0] / self._image_size[0]), self.grid[1] - 1)
+        return self.num_prefix_tokens + row * self.grid[1] + column
+
+    def on_grid(self, weights: Tensor) -> Tensor:
+        """`(…, n)` as `(…, H, W)`, without the prefix tokens."""
+        return weights[..., self.num_prefix_tokens :].unflatten(-1, self.grid)
+
+    @torch.autocast("cpu", enabled=False)
+    def rows(self, token: int, hops: int | None = None) -> Rows:
+        """What `token` attends to. `hops` counts the powers of S; by default, those with a weight."""
+        left, right, endless, hop_weights, _ = self._factors
+        (heads, count, _), beta_count = left.shape, hop_weights.shape[-1]
+        if not isinstance(token, Integral) or not 0 <= token < count:
+            raise InputError(f"token must be from 0 to {count - 1}, got {token!r}; token_at(x, y) gives one")
+        if hops is not None and not (isinstance(hops, Integral) and 0 <= hops <= max(MAX_HOPS, beta_count)):
+            raise InputError(f"hops must be from 0 to {max(MAX_HOPS, beta_count)}, got {hops!r}")
+        hops = beta_count if hops is None else hops
+        visible = self._windows == self._windows[token]
+
+        def spread(state: Tensor) -> Tensor:
+            return torch.einsum("hr,hnr->hn", state, right) * visible
+
+        powers = [F.one_hot(torch.tensor(token), count).to(left).expand(heads, -1)]
+        while len(powers) < max(hops, beta_count):
+            powers.append(spread(torch.einsum("hn,hnr->hr", powers[-1], left)))
+        stacked, beta = torch.stack(powers), self.hop_weights[:, :, token, None]
+        if endless.numel():
+            walk = beta[0] * stacked[0] + spread(endless[:, token])
+        else:
+            walk = (beta * stacked[:beta_count]).sum(0)
+        local = self._local_row(token)
+        mixed = walk if local is None else torch.lerp(walk, local, self.alpha)
+        return Rows(stacked[:hops], walk if beta_count else None, local, mixed)
+
+    @property
+    def _reach(self) -> int:
+        """How many patches the local branch sees to each side."""
+        return math.isqrt(self._factors.local.shape[-1]) // 2
+
+    def _local_row(self, token: int) -> Tensor | None:
+        weights = self._factors.local[:, token]
+        if not weights.numel():
+            return None
+        (height, width), prefix, reach = self.grid, self.num_prefix_tokens, self._reach
+        if token < prefix:
+            return F.one_hot(torch.tensor(token), len(self._windows)).to(weights).repeat(len(weights), 1)
+        row, column = divmod(token - prefix, width)
+        # Padding places the neighbourhood on the grid, and negative padding cuts it at the borders.
+        margins = (column - reach, width - 1 - column - reach, row - reach, height - 1 - row - reach)
+        return F.pad(F.pad(weights.unflatten(1, (2 * reach + 1, -1)), margins).flatten(1), (prefix, 0))
+
+
+def check_point(x: float, y: float, size: tuple[int, int]) -> None:
+    if not (0 <= x < size[0] and 0 <= y < size[1]):
+        raise InputError(
+            f"the point {x:g},{y:g} is outside the image. Give X from 0 to {size[0] - 1} "
+            f"and Y from 0 to {size[1] - 1}, counted from the top left."
+        )

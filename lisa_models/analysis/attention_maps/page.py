@@ -1,0 +1,85 @@
+"""The page: the layers' factors and a script that multiplies them, in one file."""
+
+import base64
+import io
+import json
+from importlib.resources import files
+from typing import Any
+
+import matplotlib
+from PIL import Image
+from torch import Tensor
+
+from lisa_models.analysis.attention_maps.factors import columns_per_token
+from lisa_models.analysis.attention_maps.maps import LayerMaps
+from lisa_models.analysis.attention_maps.pixels import input_size
+from lisa_models.analysis.attention_maps.sites import find_sites
+from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, Request, View
+from lisa_models.errors import InputError
+
+MAX_BYTES = 100_000_000
+_HALF_TOP = 2.0**15
+
+
+def check_page_size(model: Any, image: Image.Image, request: Request) -> None:
+    if (size := estimated_bytes(model, image, request)) > MAX_BYTES:
+        raise InputError(
+            f"the page would take {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. "
+            "Give a smaller --img-size, or fewer layers with --layer, or leave out --html."
+        )
+
+
+def estimated_bytes(model: Any, image: Image.Image, request: Request) -> int:
+    """The factors' share of the page, from shapes alone, so that a refusal comes before any work."""
+    sites = find_sites(model, request.layers or None).values()
+    height, width = input_size(model, image, request.img_size)
+    total = 0
+    for site in sites:
+        tokens = (height // site.reduction) * (width // site.reduction) + model.num_prefix_tokens
+        total += tokens * (2 * columns_per_token(site.block.attn) + 4)  # fp16, and the window's number
+    return total * 4 // 3  # base64
+
+
+def build_page(view: View) -> bytes:
+    photo = io.BytesIO()
+    view.photo.save(photo, format="JPEG", quality=85, comment=b"")
+    data = {
+        "title": view.title,
+        "photo": "data:image/jpeg;base64," + base64.b64encode(photo.getvalue()).decode(),
+        "imageSize": view.layers[view.layer]._image_size,
+        "point": view.request.point,
+        "layer": view.layer,
+        "head": view.request.head,
+        "alphas": view.alphas,
+        "colours": matplotlib.colormaps[COLOURS](range(256), bytes=True)[:, :3].tolist(),
+        "opacity": OPACITY,
+        "minSpan": MIN_SPAN,
+        "layers": {index: _describe(maps, view) for index, maps in view.layers.items()},
+    }
+    # Without a "<", no name can close the element that holds the data.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    template, script = (
+        files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js")
+    )
+    return template.replace("/* script */", script).replace("/* data */", text).encode()
+
+
+def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
+    return {
+        "name": maps.name,
+        "grid": maps.grid,
+        "prefix": maps.num_prefix_tokens,
+        "heads": maps.num_heads,
+        "hops": view.hop_count(maps),
+        "similarity": maps.similarity.T.tolist(),
+        "mixedSimilarity": maps.mixed_similarity.tolist(),
+        "windows": base64.b64encode(maps._windows.numpy().astype("<u4").tobytes()).decode(),
+        "factors": {name: _pack(part) for name, part in maps._factors._asdict().items()},
+    }
+
+
+def _pack(part: Tensor) -> dict[str, Any]:
+    """fp16, scaled to the top of its range, because R's entries shrink with the number of tokens."""
+    scale = (part.abs().max().item() if part.numel() else 0) / _HALF_TOP or 1.0
+    halves = (part.double() / scale).numpy().astype("<f2")
+    return {"columns": part.shape[-1], "scale": scale, "halves": base64.b64encode(halves.tobytes()).decode()}

@@ -1,0 +1,47 @@
+"""Finding a model's attention layers, and choosing among them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from lisa_models.analysis.attention_maps.factors import has_factors
+from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
+from lisa_models.models.blocks import Block
+
+
+class Site(NamedTuple):
+    name: str
+    block: Block
+    reduction: int
+
+
+def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[int, Site]:
+    """The blocks whose attention has factors, or those in `layers`. All blocks are counted, from 0."""
+    if not isinstance(model, Backbone):
+        raise InputError(
+            "attention maps need a whole model from timm.create_model('lisa_...'), "
+            f"not {type(model).__name__}"
+        )
+    everything = [
+        Site(name, block, level["reduction"])
+        for level in model.feature_info
+        for name, block in model.get_submodule(level["module"]).named_modules(prefix=level["module"])
+        if isinstance(block, Block)
+    ]
+    sites = {index: site for index, site in enumerate(everything) if has_factors(site.block.attn)}
+    if not sites:
+        raise InputError(
+            f"attention={model.resolved_options()['attention']!r} has no factored transition matrix to show. "
+            "Use a model whose attention is lisa, flatten, linear, agent, lisa_agent or lisa_angular."
+        )
+    if not isinstance(layers, Iterable | None):
+        raise InputError(f"layers must be a list, such as [{layers!r}]")
+    chosen = list(sites if layers is None else layers)
+    for index in chosen:
+        if index not in sites:
+            is_softmax = index in range(len(everything))
+            cause = f"layer {index} keeps softmax attention" if is_softmax else f"there is no layer {index!r}"
+            raise InputError(f"{cause}. Choose among layers {', '.join(map(str, sites))}.")
+    return {index: site for index, site in sites.items() if index in chosen}

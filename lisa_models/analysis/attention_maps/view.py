@@ -1,0 +1,70 @@
+"""What `lisa show` was asked to show, and what its picture and its page have in common."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from lisa_models.analysis.attention_maps.capture import capture
+from lisa_models.analysis.attention_maps.factors import local_share
+from lisa_models.analysis.attention_maps.maps import LayerMaps, check_point
+from lisa_models.analysis.attention_maps.sites import find_sites
+from lisa_models.errors import InputError
+
+COLOURS = "inferno"
+OPACITY = 0.75  # of a map over the photograph
+MIN_SPAN = 0.02  # of a colour scale, as a share of its top: any less would paint rounding errors
+DEFAULT_HOPS = 8
+PHOTO_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    layers: list[int]  # empty for the default
+    point: tuple[float, float] | None  # `None` is the class token
+    head: int | None  # `None` is the mean
+    hops: int | None
+    img_size: int | None
+
+
+@dataclass(frozen=True)
+class View:
+    title: str
+    photo: Image.Image  # shrunk for display
+    request: Request
+    layers: dict[int, LayerMaps]
+    layer: int  # the one to draw, or to open the page at
+    alphas: dict[int, float]  # of every layer, whether it was kept or not
+
+    def token(self, maps: LayerMaps) -> int:
+        return 0 if self.request.point is None else maps.token_at(*self.request.point)
+
+    def hop_count(self, maps: LayerMaps) -> int:
+        return self.request.hops or min(len(maps.hop_weights), DEFAULT_HOPS)
+
+
+def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: bool) -> View:
+    """Check the request, then run the model. Without `keep_all`, only the layer to be drawn is kept."""
+    sites = find_sites(model, request.layers or None)
+    # Not the last: its grid is a pyramid's coarsest, and a class token's head never reads its patches.
+    layer = request.layers[0] if request.layers else list(sites)[len(sites) // 2]
+    attention: Any = sites[layer].block.attn
+    if request.head is not None and request.head >= attention.num_heads:
+        raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {attention.num_heads - 1}.")
+    if request.point is not None:
+        check_point(*request.point, image.size)
+    elif not (model.has_cls_token and attention.num_prefix_tokens):
+        raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
+
+    layers, output = capture(model, image, list(sites) if keep_all else [layer], request.img_size)
+    title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
+    if (attention_name := model.resolved_options()["attention"]) != "lisa":
+        title += f" with {attention_name} attention"
+    if output.shape == (model.num_classes,):
+        probability, index = output.float().softmax(0).max(0)
+        names = model.pretrained_cfg.get("label_names")
+        title += f": {names[int(index)] if names else f'class {index}'} ({probability:.0%})"
+    photo = image.copy()
+    photo.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
+    alphas = {index: local_share(site.block.attn) for index, site in find_sites(model).items()}
+    return View(title, photo, request, layers, layer, alphas)

@@ -1,0 +1,101 @@
+"""`lisa show`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lisa_models.cli.classifier_options import MAX_IMAGE_SIDE, Device, SavedModel
+from lisa_models.errors import InputError
+
+
+def command(
+    model: SavedModel,
+    image: Annotated[Path, typer.Argument(help="A photograph. It is resized, and not cropped.")],
+    point: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X,Y",
+            help="A pixel of the photograph, from its top left; or cls, for the class token.",
+            show_default="the centre",
+        ),
+    ] = None,
+    layer: Annotated[
+        list[int] | None,
+        typer.Option(
+            help="A block, counted from 0. With --html, repeat it to keep several.",
+            show_default="the middle one; all with --html",
+        ),
+    ] = None,
+    head: Annotated[
+        int | None, typer.Option(min=0, help="A head, counted from 0.", show_default="their mean")
+    ] = None,
+    hops: Annotated[
+        int | None,
+        typer.Option(min=1, max=12, help="Hops to draw, from hop 0.", show_default="the layer's, up to 8"),
+    ] = None,
+    img_size: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_IMAGE_SIDE, help="The input's short side.", show_default="the model's"),
+    ] = None,
+    html: Annotated[
+        bool,
+        typer.Option("--html", help="Write a page, of at most 100 MB, on which a click picks the patch."),
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(help="The file to write.", show_default="IMAGE-attention.png or .html, here"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Draw what one patch attends to: each hop, the local branch and their mix."""
+    from lisa_models.analysis.attention_maps.figure import draw_png
+    from lisa_models.analysis.attention_maps.page import build_page, check_page_size
+    from lisa_models.analysis.attention_maps.view import Request, look
+    from lisa_models.models.folder import load_model_folder
+    from lisa_models.training.hardware import choose_hardware
+    from lisa_models.training.images import read_image
+    from lisa_models.training.run_folder import atomic_write
+
+    if layer and len(layer) > 1 and not html:
+        raise InputError("a picture shows one layer. Give --layer once, or add --html.")
+    photo = read_image(image)
+    output = _checked_output(output, image, ".html" if html else ".png", overwrite)
+    request = Request(layer or [], _parse_point(point, photo.size), head, hops, img_size)
+    network = load_model_folder(model).to(choose_hardware(device).device)
+    if html:
+        check_page_size(network, photo, request)
+    name = typer.format_filename(image.name)  # names need not be valid Unicode
+    view = look(network, photo, name, request, keep_all=html)
+    content = build_page(view) if html else draw_png(view)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(output) as file:
+        file.write(content)
+    print(f"Wrote {typer.format_filename(output)} ({len(content) / 1e6:.1f} MB)")
+
+
+def _parse_point(text: str | None, size: tuple[int, int]) -> tuple[float, float] | None:
+    if text is None:
+        return size[0] // 2, size[1] // 2
+    if text == "cls":
+        return None
+    try:
+        x, y = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"--point takes X,Y in pixels, such as 120,80, or cls; not {text!r}.") from None
+    return x, y
+
+
+def _checked_output(output: Path | None, image: Path, suffix: str, overwrite: bool) -> Path:
+    output = output or Path(f"{image.stem}-attention{suffix}")
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Give --output the name of a {suffix} file.")
+    if output.suffix.lower() != suffix:
+        other = "leave out --html for a .png" if suffix == ".html" else "add --html for a page"
+        raise InputError(f"{output} must end in {suffix}. Rename it, or {other}.")
+    if output.exists() and output.samefile(image):
+        raise InputError(f"{output} is the photograph itself. Give another --output.")
+    if output.exists() and not overwrite:
+        raise InputError(f"{output} exists. Give another --output, or add --overwrite.")
+    return output

@@ -1,0 +1,160 @@
+"""The page of `lisa show --html`, in a real browser."""
+
+import shutil
+
+import matplotlib
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from lisa_models.analysis.attention_maps import attention_maps
+from lisa_models.analysis.attention_maps.page import estimated_bytes
+from lisa_models.analysis.attention_maps.view import Request
+from lisa_models.models.folder import save_model_folder
+from tests.models.small import create, perturbed
+from tests.training.commands import lisa
+
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+SIZE = (210, 180)
+FP16 = {"rtol": 3e-3, "atol": 1e-8}  # the page keeps its factors in fp16
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None:
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+        yield browser
+
+
+@pytest.fixture
+def photo():
+    return Image.fromarray(torch.randint(256, (SIZE[1], SIZE[0], 3), dtype=torch.uint8).numpy())
+
+
+@pytest.fixture
+def show(browser, photo, tmp_path):
+    """Opens a model's page. The test fails if the page reports an error, or loads any other file."""
+    output, problems = tmp_path / "page.html", []
+
+    def open_page(model, *arguments, name="photo.png", class_names=None):
+        save_model_folder(model, tmp_path / "model", class_names=class_names)
+        photo.save(tmp_path / name)
+        lisa("show", tmp_path / "model", tmp_path / name, "--html", "--output", output, *arguments)
+        page.goto(output.as_uri())
+        return page
+
+    with browser.new_page(offline=True) as page:
+        page.set_default_timeout(20_000)
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda sent: sent.url == output.as_uri() or problems.append(sent.url))
+        yield open_page
+    assert not problems
+
+
+def values(page):
+    return torch.tensor(page.evaluate("Array.from(state.values)"), dtype=torch.float32)
+
+
+def position(page, x, y):
+    """Where a pixel of the photograph is on the map."""
+    box = page.locator("#stage").bounding_box()
+    return {"x": x / SIZE[0] * box["width"], "y": y / SIZE[1] * box["height"]}
+
+
+def test_a_click_or_an_arrow_key_picks_the_patch(show, photo):
+    model = perturbed(create("deit"))
+    page = show(model, "--img-size=48", "--point=100,20", "--layer=2", "--layer=0", "--head=1")
+    maps = attention_maps(model, photo, img_size=48)[2]
+
+    def assert_at(row, column):
+        assert page.inner_text("#status").startswith(f"Row {row}, column {column} of 6 × 7.")
+        assert_close(values(page), maps.rows(1 + 7 * row + column).mixed[1], **FP16)
+        mark, stage = (page.locator(name).bounding_box() for name in ("#mark", "#stage"))
+        corner = {axis: mark[axis] - stage[axis] for axis in "xy"}
+        assert corner == pytest.approx(position(page, 30 * column, 30 * row), abs=1)
+
+    assert page.locator("#layer option").all_inner_texts() == ["0: blocks.0", "2: blocks.2"]
+    assert_at(0, 3)
+    page.click("#stage", position=position(page, 205, 125))
+    assert_at(4, 6)
+    for key in ("ArrowRight", "ArrowUp", "ArrowLeft"):  # the first meets the border
+        page.keyboard.press(key)
+    assert_at(3, 5)
+    page.click("#prefix")
+    assert_close(values(page), maps.rows(0).mixed[1], **FP16)
+    assert page.is_hidden("#mark")
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("deit", {"reg_tokens": 2, "local_window": 5}),
+        ("deit", {"attention": "flatten"}),
+        ("deit", {"attention": "lisa_agent", "truncation": "inf", "hop_weighting": "geometric"}),
+        ("deit", {"alpha": 1}),
+        ("swin", {"window_size": 4, "num_heads": (2, 4, 2, 2)}),
+    ],
+    ids=str,
+)
+def test_every_choice_gives_pythons_numbers(show, photo, layout, options):
+    model = perturbed(create(layout, **options))
+    page, layers = show(model, "--hops=4", "--point=105,10"), attention_maps(model, photo)
+    for index, head in [(1, "mean"), (2, "1")]:
+        maps = layers[index]
+        rows = maps.rows(maps.token_at(105, 10), hops=4)
+        expected = {
+            **{"mix": rows.mixed, "walk": rows.walk, "local": rows.local},
+            **{f"hop {t}": row for t, row in enumerate(rows.hops)},
+            **{f"gate {t}": weights for t, weights in enumerate(maps.hop_weights[:4])},
+        }
+        page.select_option("#layer", str(index))
+        page.select_option("#head", head)
+        assert page.locator("#head option").count() == 1 + maps.num_heads
+        offered = page.locator("#map option").evaluate_all("all => all.map((option) => option.value)")
+        assert offered == [name for name, weights in expected.items() if weights is not None]
+        for name in offered:
+            page.select_option("#map", name)
+            assert_close(
+                values(page), expected[name].mean(0) if head == "mean" else expected[name][1], **FP16
+            )
+        assert f"α = {maps.alpha:.2f}" in page.inner_text("#status")
+
+
+def test_the_colours_and_the_readout_show_those_numbers(show, photo):
+    model = perturbed(create("deit"))
+    page, maps = show(model, "--img-size=48"), attention_maps(model, photo, img_size=48)[1]
+    page.select_option("#map", "hop 1")
+    row = maps.on_grid(maps.rows(maps.token_at(105, 90)).hops[1].mean(0)).numpy()
+    painted = page.evaluate("Array.from(heat.getContext('2d').getImageData(0, 0, 7, 6).data)")
+    colours = matplotlib.colormaps["inferno"]((row - row.min()) / (row.max() - row.min()), bytes=True)
+    assert_close(torch.tensor(painted).view(6, 7, 4), torch.tensor(colours).long(), rtol=0, atol=6)
+    page.hover("#stage", position=position(page, 45, 135))
+    where, _, number = page.inner_text("#pointed").partition(": ")
+    assert where.endswith("row 4, column 1")
+    assert float(number) == pytest.approx(43 * row[4, 1].item(), rel=0.01)
+    assert float(page.inner_text("#high")) == pytest.approx(43 * row.max().item(), rel=0.01)
+
+
+def test_file_and_class_names_stay_text(show):
+    name = "<img src=x onerror=alert(1)> &amp; 猫.png"
+    label = '</script><b id="bold">"/* script */ /* data */ <!--<script>\\'
+    page = show(create("deit", num_classes=1), name=name, class_names=[label])
+    assert page.text_content("#title") == page.title() == f"{name}, seen by lisa_deit_tiny: {label} (100%)"
+    assert page.locator("#bold, #title *").count() == 0
+    assert page.inner_text("#status").startswith("Row 4")  # the script ran to its end
+
+
+@pytest.mark.parametrize("attention", ["lisa", "flatten", "lisa_agent", "lisa_angular"])
+def test_the_size_is_known_before_the_model_runs(photo, tmp_path, attention):
+    model, output = create("deit", attention=attention), tmp_path / "page.html"
+    save_model_folder(model, tmp_path)
+    photo.save(tmp_path / "photo.png")
+    lisa("show", tmp_path, tmp_path / "photo.png", "--html", "--img-size=600", "--output", output)
+    estimate = estimated_bytes(model, photo, Request([], None, None, None, 600))
+    assert estimate < output.stat().st_size < estimate + 100_000  # the photograph and the script
