@@ -7,8 +7,9 @@ KERNEL = setup.py $(wildcard lisa_models/ops/native/csrc/*)
 # One thread for each test process: threads that outnumber the cores spin.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 INTERPRETED = tests/ops/test_triton_without_gpu.py -k interpreted
+BROWSERS = chromium-headless-shell chromium chromium-browser google-chrome
 
-.PHONY: demo lint test test-all test-gpu
+.PHONY: browser demo lint test test-all test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/lisa train --demo
@@ -20,7 +21,7 @@ lint: $(VENV)/.test-tools
 
 test: MARKERS = not gpu and not slow
 test-all: MARKERS = not gpu
-test test-all: lint
+test test-all: lint browser
 	$(BIN)/lisa mm install --no-cuda
 	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
 	TRITON_INTERPRET=1 $(PYTEST) $(INTERPRETED)
@@ -29,6 +30,13 @@ test-gpu: $(VENV)/.test-tools
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"
 	$(PYTEST) -m gpu
 	LISA_BACKEND=triton $(BIN)/lisa bench $(BENCH)
+
+# For the tests of `lisa show --html`. Only root on Debian, as in a container, gets one installed.
+browser:
+	@for name in $(BROWSERS); do command -v $$name > /dev/null && exit; done; \
+	if [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
+	    apt-get update -qq && apt-get install -qq --no-install-recommends chromium-headless-shell; \
+	else echo "Chromium is not on PATH, so the tests of the attention page will be skipped."; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
