@@ -259,6 +259,14 @@ def test_the_picture_draws_the_rows_of_the_chosen_patch_and_head():
     assert_close(torch.tensor(curve.get_ydata()), maps.similarity[:, 1])
 
 
+def test_a_few_patches_do_not_set_the_colour_scale():
+    maps, drawn = panels(perturbed(create("deit")), photograph(), img_size=96, point=(0, 0), head=0)
+    distant = 169 * maps.on_grid(maps.rows(1).mixed[0])
+    distant[:2, :2] = 0
+    second = distant.flatten().sort().values[-2].item()
+    assert drawn["the mix"].images[-1].get_clim()[1] == pytest.approx(second)
+
+
 @pytest.mark.parametrize(
     ("options", "asked", "expected"),
     [

@@ -128,17 +128,19 @@ def test_every_choice_gives_pythons_numbers(show, photo, layout, options):
 
 def test_the_colours_and_the_readout_show_those_numbers(show, photo):
     model = perturbed(create("deit"))
-    page, maps = show(model, "--img-size=48"), attention_maps(model, photo, img_size=48)[1]
+    page, maps = show(model, "--img-size=96"), attention_maps(model, photo, img_size=96)[1]
     page.select_option("#map", "hop 1")
-    row = maps.on_grid(maps.rows(maps.token_at(105, 90)).hops[1].mean(0)).numpy()
-    painted = page.evaluate("Array.from(heat.getContext('2d').getImageData(0, 0, 7, 6).data)")
-    colours = matplotlib.colormaps["inferno"]((row - row.min()) / (row.max() - row.min()), bytes=True)
-    assert_close(torch.tensor(painted).view(6, 7, 4), torch.tensor(colours).long(), rtol=0, atol=6)
-    page.hover("#stage", position=position(page, 45, 135))
+    row = 169 * maps.on_grid(maps.rows(maps.token_at(105, 90)).hops[1].mean(0))
+    low, high = row.min().item(), row.flatten().sort().values[-2].item()  # 1 of 168 is above the scale
+    painted = page.evaluate("Array.from(heat.getContext('2d').getImageData(0, 0, 14, 12).data)")
+    colours = matplotlib.colormaps["inferno"](((row - low) / (high - low)).numpy(), bytes=True)
+    assert_close(torch.tensor(painted).view(12, 14, 4), torch.tensor(colours).long(), rtol=0, atol=6)
+    assert float(page.inner_text("#high")[:-1]) == pytest.approx(high, rel=0.01)
+    assert page.inner_text("#high").endswith("+")
+    page.hover("#stage", position=position(page, 20, 140))
     where, _, number = page.inner_text("#pointed").partition(": ")
-    assert where.endswith("row 4, column 1")
-    assert float(number) == pytest.approx(43 * row[4, 1].item(), rel=0.01)
-    assert float(page.inner_text("#high")) == pytest.approx(43 * row.max().item(), rel=0.01)
+    assert where.endswith("row 9, column 1")
+    assert float(number) == pytest.approx(row[9, 1].item(), rel=0.01)
 
 
 def test_file_and_class_names_stay_text(show):

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, View
+from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, View
 
 BLUE, ORANGE, MARK = "#0072b2", "#e69f00", "#00e5ff"
 PANEL_INCHES, PLOT_INCHES = 3.0, 2.8
@@ -44,7 +44,7 @@ def draw_figure(view: View) -> Figure:
     where = f"layer {view.layer} ({maps.name}), {head}, {maps.grid[0]} × {maps.grid[1]} patches"
     title = textwrap.fill(view.title, 35 * columns, max_lines=2)
     figure.suptitle(f"{title}\n{where}; hops and mix in multiples of an even spread", parse_math=False)
-    top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
     panels = (top.add_subplot(lines, columns, index + 1, xticks=[], yticks=[]) for index in range(count))
 
     sheet.draw_photo(next(panels))
@@ -119,7 +119,8 @@ class _Sheet:
         """`weights` is `(h, n)`. The colours span the tokens that `scale_by` marks, or else all."""
         values = self.maps.on_grid(self._head(weights))
         spanned = values if scale_by is None else values[self.maps.on_grid(scale_by)]
-        high = spanned.max().item() or 1.0
+        outliers = int(OUTLIERS * spanned.count_nonzero().item())
+        high = spanned.flatten().topk(outliers + 1).values[-1].item() or 1.0
         low = min(spanned.min().item(), (1 - MIN_SPAN) * high)
         axes.imshow(self.view.photo.convert("L"), cmap="gray", vmin=0, vmax=255, **self.placing)
         # A weight of exactly zero is out of the token's sight, and stays uncoloured.
@@ -167,4 +168,4 @@ def _plot_smoothing(axes: Axes, view: View) -> None:
     axes.set_ylim(min(0, maps.similarity.min().item(), mixed) - 0.03, 1.05)
     axes.set_title(f"Over-smoothing: how alike the values $S^t v$ are in layer {view.layer}", fontsize=10)
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(fontsize=8)

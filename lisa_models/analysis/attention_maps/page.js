@@ -124,7 +124,8 @@ function colourRange(kind) {
     const distant = spanned.filter((j) => j !== token && !near.has(j));
     if (distant.some((j) => values[j] > 0)) spanned = distant;
   }
-  const high = spanned.reduce((most, j) => Math.max(most, values[j]), 0) || 1;
+  const ranked = Float64Array.from(spanned, (j) => values[j]).filter(Boolean).sort();
+  const high = ranked.at(-1 - Math.floor(data.outliers * ranked.length)) ?? 1;
   return [spanned.reduce((least, j) => Math.min(least, values[j]), (1 - data.minSpan) * high), high];
 }
 
@@ -140,7 +141,7 @@ function drawMap(kind) {
   const isShare = kind === "gate" || kind === "local";
   state.unit = isShare ? 1 : visibleFrom(layer, token).length;
   element("low").textContent = inUnits(low);
-  element("high").textContent = inUnits(high);
+  element("high").textContent = inUnits(high) + (values.slice(layer.prefix).some((v) => v > high) ? "+" : "");
   element("unit").textContent = isShare ? "" : "times an even spread";
   const [row, column] = cellOf(layer, token), percent = (cells, side) => `${(100 * cells) / side}%`;
   element("mark").hidden = token < layer.prefix;

@@ -14,11 +14,11 @@ from lisa_models.analysis.attention_maps.factors import columns_per_token
 from lisa_models.analysis.attention_maps.maps import LayerMaps
 from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
-from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, Request, View
+from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, Request, View
 from lisa_models.errors import InputError
 
 MAX_BYTES = 100_000_000
-_HALF_TOP = 2.0**15
+_HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
 
 
 def check_page_size(model: Any, image: Image.Image, request: Request) -> None:
@@ -54,6 +54,7 @@ def build_page(view: View) -> bytes:
         "colours": matplotlib.colormaps[COLOURS](range(256), bytes=True)[:, :3].tolist(),
         "opacity": OPACITY,
         "minSpan": MIN_SPAN,
+        "outliers": OUTLIERS,
         "layers": {index: _describe(maps, view) for index, maps in view.layers.items()},
     }
     # Without a "<", no name can close the element that holds the data.
@@ -81,5 +82,7 @@ def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
 def _pack(part: Tensor) -> dict[str, Any]:
     """fp16, scaled to the top of its range, because R's entries shrink with the number of tokens."""
     scale = (part.abs().max().item() if part.numel() else 0) / _HALF_TOP or 1.0
-    halves = (part.double() / scale).numpy().astype("<f2")
+    scaled = part.double() / scale
+    # A key at the ReLU's floor would round to zero, which the page paints as out of sight.
+    halves = (scaled.sign() * scaled.abs().clamp_min(_HALF_LEAST)).numpy().astype("<f2")
     return {"columns": part.shape[-1], "scale": scale, "halves": base64.b64encode(halves.tobytes()).decode()}

@@ -14,6 +14,7 @@ from lisa_models.errors import InputError
 COLOURS = "inferno"
 OPACITY = 0.75  # of a map over the photograph
 MIN_SPAN = 0.02  # of a colour scale, as a share of its top: any less would paint rounding errors
+OUTLIERS = 0.01  # the share of patches above a scale's top, so that a few cannot leave the rest black
 DEFAULT_HOPS = 8
 PHOTO_SIDE = 1024
 
