@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from lisa_models.layers.hops import HopMixer
+from lisa_models.ops import half_safe
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.portable import merge_heads, split_heads
 from lisa_models.ops.precision import widened
@@ -44,6 +47,11 @@ class AngularAttention(nn.Module):
         return self.proj(merge_heads(self._propagate(q, k, v, grid) + self.dconv(v)))
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+            if is_exported():
+                factor = half_safe.token_root(grid, self.num_prefix_tokens, widened(v))
+                mean = (_unit(k) * factor).transpose(2, 3) @ (v * factor)
+                return _unit(v * factor * (0.5 * factor) + _unit(q) @ mean / math.pi).to(v.dtype)
         # The result is scaled to unit length, so the sum over tokens can be a mean, which fp16 can hold.
         root = v.shape[2] ** -0.5
         summary = (_unit(k) * root).to(v.dtype).transpose(2, 3) @ (v * root)
@@ -67,11 +75,19 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         queries, keys = _psi(q), _psi(k)
         row_means = (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True)  # above 0.18, so no ε
-        left, right = queries / row_means, keys.transpose(2, 3) / k.shape[2]
-        return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens)
+        left = queries / row_means
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+            if is_exported():
+                root = half_safe.token_root(grid, self.num_prefix_tokens, keys)
+                right = keys.transpose(2, 3) * root
+                return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens, root)
+        return self.mix(q, k, v, left, keys.transpose(2, 3) / k.shape[2], grid, self.num_prefix_tokens)
 
 
 def _unit(x: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():
+            return half_safe.unit(widened(x))
     return F.normalize(widened(x), dim=-1)
 
 

@@ -1,10 +1,16 @@
 """FLatten's focused linear attention (Han et al., ICCV 2023): LiSA's one-hop baseline."""
 
+import math
+
+import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
 
 from lisa_models.layers.focused import FocusedLayer
+from lisa_models.ops import half_safe
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.features import add_key_positions, focused_features
+from lisa_models.ops.operands import EPSILON
 from lisa_models.ops.portable import depthwise_conv, merge_heads
 
 
@@ -17,17 +23,25 @@ class FLattenAttention(FocusedLayer):
         q, k, merged_v = self.qkv(x).chunk(3, dim=-1)
         k = add_key_positions(k, self._key_table(grid), self.key_pos_prefix)
         q, k, v = self._heads(self._features(q)), self._heads(self._features(k)), self._heads(merged_v)
-
-        # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
-        root = x.shape[1] ** -0.5
-        summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
-        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + 1e-6
-        y = merge_heads((q / normaliser).to(v.dtype) @ summary)
+        y = merge_heads(self._propagate(q, k, v, grid))
 
         weight, bias = self._conv_parameters()
         if weight is not None:
             y = y + depthwise_conv(merged_v, weight, bias, grid, self.num_prefix_tokens)
         return self.proj(y)
+
+    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+            if is_exported():
+                factor = half_safe.token_root(grid, self.num_prefix_tokens, q)
+                sqrt_epsilon = torch.full_like(factor, math.sqrt(EPSILON))
+                left, right = half_safe.stochastic_factors(q, k, factor, sqrt_epsilon)
+                return (left @ (right @ (v * factor))).to(v.dtype)
+        # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
+        root = v.shape[2] ** -0.5
+        summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
+        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + EPSILON
+        return (q / normaliser).to(v.dtype) @ summary
 
     def _features(self, x: Tensor) -> Tensor:
         scale = self.scale

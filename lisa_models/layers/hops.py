@@ -51,17 +51,37 @@ class HopMixer(nn.Module):
         return resolved
 
     def mix(
-        self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int], prefix: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        left: Tensor,
+        right: Tensor,
+        grid: tuple[int, int],
+        prefix: int,
+        root: Tensor | None = None,
     ) -> Tensor:
-        """(1 − α) Yg + α Yl for the transition matrix `left @ right`. Tensors are `(batch, h, n, ·)`."""
+        """(1 − α) Yg + α Yl for the transition matrix `left @ right`, times `root` if that is given.
+
+        Tensors are `(batch, h, n, ·)`.
+        """
         if not torch.jit.is_scripting():
             with full_precision(v.device):
-                return self._mix(widened(q), widened(k), widened(v), left, right, grid, prefix).to(v.dtype)
-        return self._mix(widened(q), widened(k), widened(v), left, right, grid, prefix).to(v.dtype)
+                return self._mix(q, k, v, left, right, grid, prefix, root).to(v.dtype)
+        return self._mix(q, k, v, left, right, grid, prefix, root).to(v.dtype)
 
     def _mix(
-        self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int], prefix: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        left: Tensor,
+        right: Tensor,
+        grid: tuple[int, int],
+        prefix: int,
+        root: Tensor | None,
     ) -> Tensor:
+        q, k, v = widened(q), widened(k), widened(v)
         settings = Settings(
             v.shape[1], grid[0], grid[1], prefix, self.local_window, 1.0, False, self._infinite_beta()
         )
@@ -72,7 +92,7 @@ class HopMixer(nn.Module):
         weights = Weights(
             None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None
         )
-        return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings)
+        return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)
 
     def _infinite_beta(self) -> float | None:
         return self.beta if self.infinite else None

@@ -16,6 +16,7 @@ from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, pad_to_m
 from lisa_models.models.build import build, pretrained_cfg
 from lisa_models.models.layout import drop_path_rates, linear_layout, stage_depths, stage_heads
 from lisa_models.models.windows import from_windows, to_windows
+from lisa_models.ops.capture import is_exported
 
 PUBLISHED_WINDOW = 7
 NORM_EPS = 1e-5
@@ -50,7 +51,7 @@ class WindowAttention(nn.Module):
         image = F.pad(x.unflatten(1, grid), (0, 0, 0, size[1] - width, 0, size[0] - height))
         bias = self._relative_bias(window).unsqueeze(0)
         if self.shift > 0:
-            image = image.roll((-shift[0], -shift[1]), (1, 2))
+            image = _rolled(image, (-shift[0], -shift[1]))
             bias = bias + _shift_mask(size, window, shift, x)
 
         qkv = self.qkv(to_windows(image, window)).unflatten(-1, (3, self.num_heads, -1))
@@ -61,7 +62,7 @@ class WindowAttention(nn.Module):
 
         image = from_windows(y, window, size)
         if self.shift > 0:
-            image = image.roll(shift, (1, 2))
+            image = _rolled(image, shift)
         return image.narrow(1, 0, height).narrow(2, 0, width).flatten(1, 2)
 
     def _shift_along(self, side: int) -> int:
@@ -76,6 +77,18 @@ class WindowAttention(nn.Module):
         )
         position = (rows[:, None] * span + columns).flatten()
         return table[position[:, None] - position + span * span // 2].permute(2, 0, 1)
+
+
+def _rolled(image: Tensor, shift: tuple[int, int]) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():  # the ONNX exporter cannot roll by an amount that depends on the size
+            for axis, step in enumerate(shift, 1):
+                side = image.shape[axis]
+                source = torch.arange(side, device=image.device) - step
+                source = torch.where(source < 0, source + side, source)
+                image = image.index_select(axis, torch.where(source < side, source, source - side))
+            return image
+    return image.roll(shift, (1, 2))
 
 
 def _shift_mask(

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lisa_models.ops import half_safe
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.operands import EPSILON
 from lisa_models.ops.precision import widened
 
@@ -21,6 +23,9 @@ def focused_features(x: Tensor, scale: Tensor, power: float, elu: bool, epsilon:
     u = (F.elu(x) + (1 + epsilon) if elu else F.relu(x) + epsilon) / F.softplus(widened(scale))
     if power == 1.0:
         return u
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():
+            return half_safe.focus(u, power)
     # The row maximum cancels. Without it ‖u³‖ overflows fp32 near u = 1e7.
     powered = (u / u.detach().amax(-1, keepdim=True)) ** power
     length = torch.linalg.vector_norm(u, dim=-1, keepdim=True)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lisa_models.ops import half_safe
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import EPSILON, Settings, Weights
 
@@ -25,8 +27,8 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     if weights.alpha is None and settings.local_window > 0:
         y = local_attention(q, k, v, settings)
     else:
-        left, right = stochastic_factors(q, k)
-        y = mix(q, k, v, left, right, weights, settings)
+        left, right, root = _factors(q, k, settings)
+        y = mix(q, k, v, left, right, weights, settings, root)
     y = merge_heads(y)
     conv_weight = weights.conv_weight
     if conv_weight is not None:
@@ -53,14 +55,24 @@ def stochastic_factors(q: Tensor, k: Tensor, epsilon: float = EPSILON) -> tuple[
 
 
 def mix(
-    q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, weights: Weights, settings: Settings
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    left: Tensor,
+    right: Tensor,
+    weights: Weights,
+    settings: Settings,
+    root: Tensor | None = None,
 ) -> Tensor:
-    """(1 − α) Yg + α Yl for any transition matrix `left @ right`. `q` and `k` feed the gate and Yl."""
+    """(1 − α) Yg + α Yl for any transition matrix `left @ right`. `q` and `k` feed the gate and Yl.
+
+    With `root`, the matrix is `left @ right * root`: an export keeps 1/√n apart, for fp16's sake.
+    """
     infinite_beta = settings.infinite_beta
     if infinite_beta is not None:
-        y = infinite_walk(left, right, v, infinite_beta)
+        y = infinite_walk(left, right, v, infinite_beta, root)
     else:
-        y = walk(left, right, v, hop_weights(q, k, weights))
+        y = walk(left, right, v, hop_weights(q, k, weights), root)
     alpha = weights.alpha
     if alpha is None:
         return y
@@ -78,31 +90,37 @@ def hop_weights(q: Tensor, k: Tensor, weights: Weights) -> Tensor:
     return F.linear(hidden, fc2_weight, weights.fc2_bias).transpose(-1, -2).softmax(-2).transpose(-1, -2)
 
 
-def walk(left: Tensor, right: Tensor, v: Tensor, beta: Tensor) -> Tensor:
+def walk(left: Tensor, right: Tensor, v: Tensor, beta: Tensor, root: Tensor | None = None) -> Tensor:
     """Σₜ βₜ Sᵗ v, where Sᵗ v = L (R L)ᵗ⁻¹ (R v)."""
     betas = beta.unsqueeze(-1).unbind(-2)
     y = betas[0] * v
     if len(betas) == 1:
         return y
-    summary = right @ v
+    summary = right @ _times(v, root)
     y = torch.addcmul(y, betas[1], left @ summary)
     if len(betas) > 2:
-        core = right @ left
+        core = _times(right @ left, root)
         for weight in betas[2:]:
             summary = core @ summary
             y = torch.addcmul(y, weight, left @ summary)
     return y
 
 
-def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float) -> Tensor:
+def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float, root: Tensor | None = None) -> Tensor:
     """(1 − β) Σₜ βᵗ Sᵗ v, by one solve with the core R L."""
-    core = right @ left
+    core, summary = _times(right @ left, root), right @ _times(v, root)
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():
+            return (1 - beta) * v + beta * (left @ half_safe.geometric_series(core, summary, beta))
     identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
-    return (1 - beta) * (v + beta * (left @ torch.linalg.solve(identity - beta * core, right @ v)))
+    return (1 - beta) * (v + beta * (left @ torch.linalg.solve(identity - beta * core, summary)))
 
 
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():
+            return half_safe.local_attention(q, k, v, settings)
     prefix, grid, window = (
         settings.num_prefix_tokens,
         (settings.height, settings.width),
@@ -133,6 +151,21 @@ def depthwise_conv(
     y = F.conv2d(image, weight.repeat(copies, 1, 1, 1), bias, padding=weight.shape[-1] // 2, groups=channels)
     y = y.permute(0, 2, 3, 1).flatten(1, 2)
     return y if num_prefix_tokens == 0 else F.pad(y, (0, 0, num_prefix_tokens, 0))
+
+
+def _factors(q: Tensor, k: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`left`, `right` and `root`, as `mix` takes them."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_exported():
+            root = half_safe.token_root((settings.height, settings.width), settings.num_prefix_tokens, q)
+            left, right = half_safe.stochastic_factors(q, k, root, math.sqrt(EPSILON) * root)
+            return left, right, root
+    left, right = stochastic_factors(q, k)
+    return left, right, None
+
+
+def _times(x: Tensor, factor: Tensor | None) -> Tensor:
+    return x if factor is None else x * factor
 
 
 def _shifted_views(image: Tensor, window: int) -> list[Tensor]:

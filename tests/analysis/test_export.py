@@ -1,0 +1,263 @@
+import json
+import re
+
+import onnx
+import onnxruntime
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lisa_models.analysis.export import export_onnx
+from lisa_models.analysis.export_check import compare
+from lisa_models.errors import InputError
+from lisa_models.layers.factory import AttentionFactory
+from lisa_models.models.folder import load_model_folder, save_model_folder
+from tests.models.small import create, perturbed
+from tests.training.commands import lisa, refusal
+
+FP16_MAX = torch.finfo(torch.float16).max
+CLASSES = ["cat", 'a "dog", <b>', "crème brûlée"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def run(path, images):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def metadata(path):
+    return {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+
+
+@torch.no_grad()
+def assert_file_matches(model, path, sizes=((192, 224), (75, 50))):
+    onnx.checker.check_model(path)
+    graph = onnx.load(path)
+    assert {node.domain for node in graph.graph.node} == {""} and not graph.functions
+    for size in sizes:
+        for batch in (1, 3):
+            images = torch.randn(batch, model.in_chans, *size)
+            torch.testing.assert_close(run(path, images), model(images), rtol=0, atol=1e-4)
+
+
+def converted_vit(**options):
+    layout = {"depth": 1, "embed_dim": 16, "num_heads": 2, "patch_size": 14, "pos_embed_grid": (37, 37)}
+    return perturbed(timm.create_model("lisa_vit_small", init_values=1.0, **layout, **options).eval())
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """A classifier's folder, its ONNX file, and what the command printed."""
+    torch.manual_seed(0)
+    root = tmp_path_factory.mktemp("exported")
+    folder, path = root / "run", root / "new" / "model.onnx"
+    model = perturbed(create("deit", depth=1, num_classes=3))
+    save_model_folder(model, folder, class_names=CLASSES, preprocessing={"mean": (0.1, 0.2, 0.3)})
+    return folder, path, lisa("export", folder, "--output", path, "--img-size", "48x80", "--speed").out
+
+
+def test_deit_matches_eager(exported):
+    folder, path, _ = exported
+    assert_file_matches(load_model_folder(folder), path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("pvt", {"linear_stages": (0,)}),
+        ("swin", {"depths": (1, 2), "linear_stages": (0,)}),
+        ("biformer", {"linear_stages": (0,), "use_key_pos": True}),
+        slow("pvt", {}),
+        slow("swin", {}),
+        slow("biformer", {"attention": "softmax"}),
+    ],
+    ids=str,
+)
+def test_pyramids_match_eager(layout, options, tmp_path):
+    widths = {} if layout == "swin" else {"embed_dims": (8, 16)}
+    model = perturbed(create(layout, **{"depths": (1, 1), **widths, **options}))
+    assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
+    assert_file_matches(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"attention": name} for name in ("flatten", "agent", "lisa_agent", "angular", "lisa_angular")),
+        {"truncation": "inf", "hop_weighting": "geometric", "beta": 0.9},
+        {"truncation": 5, "hop_weighting": "geometric", "feature_map": "elu", "global_pool": ""},
+    ],
+    ids=str,
+)
+def test_other_attentions_match_eager(options, tmp_path):
+    model = perturbed(create("deit", **{"depth": 1, "global_pool": "avg", **options}))
+    export_onnx(model, tmp_path / "model.onnx")
+    assert_file_matches(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pos_embed_resize": "bicubic_antialias", "reg_tokens": 4, "no_embed_class": True},
+        {"pos_embed_resize": "bicubic", "attention": "softmax"},
+    ],
+    ids=str,
+)
+def test_a_converted_vit_gives_features(options, tmp_path):
+    model, path = converted_vit(num_classes=0, global_pool="token_avg", **options), tmp_path / "model.onnx"
+    save_model_folder(model, tmp_path)
+    assert "to features" in lisa("export", tmp_path, "--output", path).out
+    assert_file_matches(model, path, sizes=((192, 224), (518, 518), (14, 700)))
+    assert metadata(path)["class_names"] is None
+
+
+def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
+    model = perturbed(create("swin_windowed", depths=(2,), attention="flatten", in_chans=1))
+    save_model_folder(model, tmp_path)
+    path = tmp_path / "model.onnx"
+    assert "takes 28x44 only" in lisa("export", tmp_path, "--output", path, "--img-size", "28x44").out
+    assert_file_matches(model, path, sizes=[(28, 44)])
+    assert [side.dim_value for side in onnx.load(path).graph.input[0].type.tensor_type.shape.dim[2:]] == [
+        28,
+        44,
+    ]
+    assert len(metadata(path)["preprocessing"]["mean"]) == 1
+
+
+def test_the_command_reports_its_checks_and_the_speed(exported):
+    _, path, printed = exported
+    assert len(set(re.findall(r"batch [13], (\d+x\d+): differs", printed))) == 3
+    assert "images (batch, 3, height, width) to logits" in printed
+    assert re.search(r"48x80 .* onnxruntime [\d.]+ ms, PyTorch [\d.]+ ms", printed)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_metadata(exported, pytestconfig):
+    _, path, _ = exported
+    facts = metadata(path)
+    assert (facts["format_version"], facts["architecture"]) == (1, "lisa_deit_tiny")
+    assert facts["class_names"] == CLASSES
+    assert facts["preprocessing"]["input_size"] == [3, 48, 80]
+    assert facts["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
+    assert str(pytestconfig.rootpath).encode() not in path.read_bytes()
+
+
+def test_the_manuals_snippets_run(exported, pytestconfig, tmp_path, monkeypatch):
+    folder, path, _ = exported
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "pets").symlink_to(folder)
+    (tmp_path / "model.onnx").symlink_to(path)
+    Image.effect_noise((90, 70), 50).save("photo.jpg")
+    page = (pytestconfig.rootpath / "docs" / "export.md").read_text("utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    images = names["images"]
+    torch.testing.assert_close(torch.from_numpy(names["logits"]), names["model"](images), rtol=0, atol=1e-4)
+    torch.testing.assert_close(names["program"].module()(images), names["model"](images), rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_check_catches_another_model(exported):
+    folder, path, _ = exported
+    model = load_model_folder(folder)
+    model.head.bias.add_(1e-3)
+    with pytest.raises(InputError, match="differs from PyTorch by"):
+        compare(model, path, [(1, 16, 16)], 1e-4)
+    model.reset_classifier(1)  # which would broadcast
+    with pytest.raises(InputError, match=r"gives the shape \(1, 3\)"):
+        compare(model, path, [(1, 16, 16)], 1e-4)
+
+
+@torch.no_grad()
+def test_a_failed_export_leaves_no_file(tmp_path):
+    model = create("deit", depth=1, attention="softmax")
+    model.head.bias.fill_(torch.nan)
+    with pytest.raises(InputError, match="not finite"):
+        export_onnx(model, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_input(exported, tmp_path):
+    folder, path, _ = exported
+    before, fresh = path.read_bytes(), tmp_path / "model.onnx"
+    assert "already exists" in refusal("export", folder, "--output", path)
+    assert path.read_bytes() == before
+    assert "ends in .onnx" in refusal("export", folder, "--output", tmp_path / "model.pt")
+    assert "not a model folder" in refusal("export", tmp_path, "--output", fresh)
+    assert "at least 8 pixels" in refusal("export", folder, "--output", fresh, "--img-size", "4x64")
+    assert "--tolerance" in refusal("export", folder, "--output", fresh, "--tolerance", "nan")
+    with pytest.raises(InputError, match="not one of our models"):
+        export_onnx(torch.nn.Linear(2, 2), fresh)
+    with pytest.raises(InputError, match="one ONNX file holds 2"):
+        export_onnx(timm.create_model("lisa_vit_large", depth=48, device="meta"), fresh)
+    assert not list(tmp_path.iterdir())
+
+
+class OnImages(torch.nn.Module):
+    """One layer, on `(batch, H, W, C)`."""
+
+    def __init__(self, attention, options):
+        super().__init__()
+        self.layer = perturbed(AttentionFactory(attention, options).build(16, 2, (5, 4)))
+
+    def forward(self, x):
+        return self.layer(x.flatten(1, 2), (x.shape[1], x.shape[2]))
+
+
+class WithoutCasts(TorchDispatchMode):
+    """Rounds every result to fp16, as an engine that drops the casts does, and keeps the largest."""
+
+    largest = 0.0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if (
+                torch.is_tensor(tensor)
+                and tensor.is_floating_point()
+                and tensor.numel()
+                and not operator.is_view
+            ):
+                self.largest = max(self.largest, tensor.abs().nan_to_num(torch.inf).max().item())
+                tensor.copy_(tensor.half())
+        return result
+
+
+@pytest.mark.parametrize(
+    ("attention", "options"),
+    [
+        ("lisa", {}),
+        ("flatten", {}),
+        slow("linear", {}),
+        slow("lisa", {"truncation": "inf", "hop_weighting": "geometric"}),
+        slow("angular", {}),
+        slow("lisa_angular", {}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_nothing_nears_the_limit_of_fp16(attention, options):
+    model = OnImages(attention, options).eval()
+    free = dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(model, (torch.randn(1, 6, 7, 16),), dynamic_shapes=(free,)).module()
+    x = 100 * (torch.randn(1, 200, 336, 16) + torch.randn(16))  # the first stage of an 800x1344 image
+    expected = model(x)
+
+    def error(y):
+        return (y - expected).norm() / expected.norm()
+
+    assert error(program(x)) < 1e-4
+    with WithoutCasts() as engine:
+        rounded = program(x)
+    assert engine.largest < FP16_MAX / 10
+    assert error(rounded) < 3e-2  # the gate's softmax is sharp at this scale
