@@ -18,8 +18,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lisa_models.errors import InputError
 from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.folder import amended_options, read_model_config
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
+FOLDER_PREFIX = "local-dir:"
 
 
 @mmseg.registry.MODELS.register_module()
@@ -28,7 +30,7 @@ class LiSABackbone(BaseModule):
     """Any `lisa_*` model, with any attention, as a backbone that returns maps `(batch, C, H, W)`.
 
     Args:
-        model_name: a name from `lisa list`.
+        model_name: a name from `lisa list`, or `local-dir:FOLDER` for a saved model's options and weights.
         out_indices: the stages to return, or a ViT's blocks. By default the last four.
         frozen_stages: -1 freezes nothing, 0 the stem, and k the stem and the first k stages or blocks.
         with_cp: recompute each block in the backward pass, which saves memory.
@@ -36,6 +38,7 @@ class LiSABackbone(BaseModule):
         out_norm: give each output a LayerNorm over its channels.
         sync_bn: share BatchNorm's statistics among GPUs.
         init_cfg: `dict(type="Pretrained", checkpoint=...)` takes a model folder, a checkpoint file or a URL.
+        pretrained: with `local-dir:FOLDER`, `False` takes its options without its weights.
         **model_options: for `timm.create_model`, such as `attention`, `truncation` or `drop_path_rate`.
     """
 
@@ -51,15 +54,25 @@ class LiSABackbone(BaseModule):
         out_norm: bool = False,
         sync_bn: bool = False,
         init_cfg: dict | list[dict] | None = None,
+        pretrained: bool | None = None,
         **model_options: Any,
     ) -> None:
         super().__init__(init_cfg)
+        self.folder_settings: dict[str, Any] = {}
+        self._folder_weights = None
+        if str(model_name).startswith(FOLDER_PREFIX):
+            folder = Path(model_name.removeprefix(FOLDER_PREFIX)).expanduser()
+            saved = read_model_config(folder)
+            model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
+            model_options = amended_options(model_name, saved.get("model_args", {}), model_options)
+            model_options.pop("num_classes", None)
+            self._folder_weights, pretrained = None if pretrained is False else folder, None
         names = timm.list_models("lisa_*")
         if model_name not in names:
             close = difflib.get_close_matches(str(model_name), names, 1)
             remedy = f"Did you mean {close[0]!r}?" if close else "`lisa list` shows the models"
             raise InputError(f"unknown model_name {model_name!r}. {remedy}")
-        if model_options.keys() & {"pretrained", "checkpoint_path"}:
+        if pretrained or "checkpoint_path" in model_options:
             raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
 
         model: Any = timm.create_model(model_name, num_classes=0, **model_options)
@@ -107,6 +120,8 @@ class LiSABackbone(BaseModule):
         pretrained = [step for step in steps if step.get("type", "Pretrained") == "Pretrained"]
         initialize(self, [step for step in steps if step not in pretrained])
         pretrained = [step for step in pretrained if step.get("checkpoint")]
+        if self._folder_weights and not pretrained:
+            pretrained = [{"checkpoint": self._folder_weights}]
         for step in pretrained:
             self._load(str(step["checkpoint"]), step.get("prefix") or "", step.get("use_ema", True))
         if not pretrained:

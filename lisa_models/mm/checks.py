@@ -31,6 +31,7 @@ class InputCheckHook(Hook):
     def before_train(self, runner: Runner) -> None:
         model, training = _bare_model(runner), runner.train_dataloader.dataset
         _check_class_count(model, training)
+        _warn_of_other_statistics(model)
         if isinstance(model, BaseSegmentor):
             _check_training_labels(training, _checked_labels(training))
             if runner.val_loop is not None:
@@ -90,6 +91,19 @@ def _check_class_count(model: nn.Module, dataset: Any) -> None:
             raise InputError(
                 f"model.{name}.num_classes is {count}, and the dataset has {len(classes)} classes. "
                 "Make them agree"
+            )
+
+
+def _warn_of_other_statistics(model: Any) -> None:
+    saved = getattr(getattr(model, "backbone", None), "folder_settings", {})
+    for name in ("mean", "std"):
+        used = getattr(model.data_preprocessor, name, None)
+        wanted = [round(255 * value, 3) for value in saved.get(name, ())]
+        if wanted and used is not None and not np.allclose(used.flatten().tolist(), wanted, atol=1):
+            print_log(
+                f"The backbone was trained with another {name}. Set model.data_preprocessor.{name}={wanted}",
+                logger="current",
+                level=logging.WARNING,
             )
 
 

@@ -89,7 +89,7 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
             logits = model(torch.zeros(1, *preprocessing["input_size"], device=hardware.device))
     except RuntimeError as error:
         raise InputError(f"the model cannot run on {hardware.device}: {error}") from None
-    if logits.shape != (1, model.num_classes):
+    if logits.shape != (1, model.num_classes or model.head_hidden_size):
         raise InputError(
             "the model gives features, not one score per class. It needs a head and a global_pool."
         )
@@ -112,6 +112,10 @@ class SavedClassifier:
         return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
     def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
+        if not self.model.num_classes:
+            raise InputError(
+                f"{self.folder} has no classifier. `lisa train DATA --init {self.folder}` adds one."
+            )
         if images := held_out_by(RunFolder(self.folder), data, reporter.say):
             reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
         else:
@@ -128,8 +132,14 @@ class SavedClassifier:
             if isinstance(result, InputError):
                 yield result
             else:
-                probabilities, indices = (part.tolist() for part in result.topk(min(top_k, len(names))))
+                likeliest = result.softmax(-1).topk(min(top_k, len(names)))
+                probabilities, indices = (part.tolist() for part in likeliest)
                 yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
+
+    def features(self, paths: Sequence[Path], batch_size: int) -> Iterator[list[float] | InputError]:
+        """What a model without a classifier gives for each file."""
+        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
+            yield result if isinstance(result, InputError) else result.tolist()
 
 
 def _require_ours(name: str) -> None:

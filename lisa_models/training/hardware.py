@@ -62,14 +62,14 @@ class Hardware:
             raise outcome[1]
         return outcome[0]
 
-    def describe(self) -> str:
+    def describe(self, training: bool = True) -> str:
         if self.device.type == "cuda":
             place = torch.cuda.get_device_name(self.device)
         else:
             threads = torch.get_num_threads()
             place = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         processes = f", in each of {self.world_size} processes" if self.world_size > 1 else ""
-        return f"{place}, {self.training_precision}{processes}"
+        return f"{place}, {self.training_precision if training else self.scoring_precision}{processes}"
 
 
 def choose_hardware(

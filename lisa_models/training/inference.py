@@ -68,14 +68,14 @@ def evaluate(
 def predict(
     model: nn.Module, paths: Sequence[Path], preprocessing: Preprocessing, batch_size: int, hardware: Hardware
 ) -> Iterator[torch.Tensor | InputError]:
-    """For each file in turn, its class probabilities or the reason that it has none."""
+    """For each file in turn, the model's output or the reason that it has none."""
     model.eval()
     dataset = evaluation_dataset(LabelledImages(list(paths), [0] * len(paths), []), preprocessing)
     draws = ordered_draws(len(paths), batch_size, replace(hardware, rank=0, world_size=1))  # not a share
     for images, _, failures in load_partial_batches(dataset, draws, hardware):
         logits = _logits(model, images, hardware) if len(images) else images
         require_finite(logits)
-        rows = iter(logits.softmax(-1).cpu())
+        rows = iter(logits.cpu())
         yield from (failure or next(rows) for failure in failures)
 
 

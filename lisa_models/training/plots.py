@@ -29,7 +29,7 @@ def plot_curves(history: Sequence[dict[str, float]], title: str, path: Path) -> 
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_predictions(
@@ -48,9 +48,9 @@ def plot_predictions(
         axes.set_title(f"{guess} {probability:.0%}", color=colour, fontsize=10, parse_math=False)
         if guess != truth:
             axes.set_xlabel(f"truly {truth}", color=colour, fontsize=10, parse_math=False)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=100)

@@ -1,6 +1,7 @@
 """Messages and progress bars. They go to standard error, which leaves standard output to results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -43,11 +44,17 @@ class Reporter:
 
     def track(self, items: Iterable[Item], description: str, total: int, done: int = 0) -> Iterator[Item]:
         """Yield the items, which are the last `total - done` of `total`, under a bar."""
+        with self.bar(description, total, done) as show:
+            for count, item in enumerate(items, done + 1):
+                yield item
+                show(count)
+
+    @contextmanager
+    def bar(self, description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+        """A bar, and the function that sets how much of it is done."""
         task = self._bars.add_task(description, total=total, completed=done)
         try:
-            for item in items:
-                yield item
-                self._bars.advance(task)
+            yield lambda completed: self._bars.update(task, completed=completed)
         finally:
             self._bars.remove_task(task)
 

@@ -20,7 +20,6 @@ SETTINGS_FILE = "run.json"
 CHECKPOINT_FILE = "checkpoint.pt"
 METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
-RESULT_FILES = ("config.json", "model.safetensors", METRICS_FILE, CURVES_FILE)
 # The loader workers of a killed run inherit its lock, and take up to 5 s to notice and exit.
 LOCK_WAIT_SECONDS = 8.0
 
@@ -53,6 +52,10 @@ class RunSettings:
 class RunFolder:
     """Settings are written first, then each checkpoint, then the results that derive from it."""
 
+    command = "lisa train"
+    settings_file = SETTINGS_FILE
+    result_files: tuple[str, ...] = ("config.json", "model.safetensors", METRICS_FILE, CURVES_FILE)
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -67,7 +70,7 @@ class RunFolder:
         return latest if resume else candidate
 
     def holds_run(self) -> bool:
-        return self._holds(SETTINGS_FILE, CHECKPOINT_FILE, *RESULT_FILES)
+        return self._holds(self.settings_file, CHECKPOINT_FILE, *self.result_files)
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
@@ -87,7 +90,7 @@ class RunFolder:
         try:
             self._refuse_overwriting(resume)  # a run may have come and gone while we waited
             if not resume and self.load_settings():  # of a run that ended before it saved anything
-                (self.path / SETTINGS_FILE).unlink()
+                (self.path / self.settings_file).unlink()
             yield
         finally:
             lock.release()
@@ -96,20 +99,19 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()
 
-    def save_settings(self, settings: RunSettings) -> None:
+    def save_settings(self, settings: Any) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(settings)}
-        with atomic_write(self.path / SETTINGS_FILE) as file:
+        with atomic_write(self.path / self.settings_file) as file:
             file.write(json.dumps(content, indent=2).encode() + b"\n")
 
     def load_settings(self) -> RunSettings | None:
-        content = self._load(SETTINGS_FILE, lambda path: json.loads(path.read_bytes()))
+        content = self._load(self.settings_file, lambda path: json.loads(path.read_bytes()))
         if content is None:
             return None
         try:
-            content["recipe"] = Recipe(**content["recipe"])
-            return RunSettings(**content)
+            return self._parse_settings(content)
         except (KeyError, TypeError) as error:
-            raise _damaged(self.path / SETTINGS_FILE, error) from None
+            raise self._damaged(self.path / self.settings_file, error) from None
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with atomic_write(self.path / CHECKPOINT_FILE) as file:
@@ -118,18 +120,21 @@ class RunFolder:
     def load_checkpoint(self) -> dict[str, Any] | None:
         return self._load(CHECKPOINT_FILE, lambda path: torch.load(path, "cpu", weights_only=True))
 
+    def _parse_settings(self, content: dict[str, Any]) -> Any:
+        return RunSettings(**content | {"recipe": Recipe(**content["recipe"])})
+
     def _holds(self, *names: str) -> bool:
         return any((self.path / name).exists() for name in names)
 
     def _refuse_overwriting(self, resume: bool) -> None:
-        if not self._holds(CHECKPOINT_FILE, *RESULT_FILES):
+        if not self._holds(CHECKPOINT_FILE, *self.result_files):
             return
-        if not self._holds(SETTINGS_FILE) or (
-            self._holds(*RESULT_FILES) and not self._holds(CHECKPOINT_FILE)
+        if not self._holds(self.settings_file) or (
+            self._holds(*self.result_files) and not self._holds(CHECKPOINT_FILE)
         ):
             raise InputError(
-                f"{self.path} holds another run or model, without the {SETTINGS_FILE} and {CHECKPOINT_FILE} "
-                "that resuming needs. Choose another --output."
+                f"{self.path} holds another run or model, without the {self.settings_file} and "
+                f"{CHECKPOINT_FILE} that resuming needs. Choose another --output."
             )
         if not resume:
             raise InputError(
@@ -144,7 +149,7 @@ class RunFolder:
             content = parse(path)
             version = content.pop("format_version")
         except Exception as error:  # torch.load raises many types on a damaged file
-            raise _damaged(path, error) from None
+            raise self._damaged(path, error) from None
         if version != FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
@@ -152,8 +157,8 @@ class RunFolder:
             )
         return content
 
-
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(
-        f"{path} is damaged or is not from lisa train ({type(error).__name__}). Restore it, or move it away."
-    )
+    def _damaged(self, path: Path, error: Exception) -> InputError:
+        return InputError(
+            f"{path} is damaged or is not from {self.command} ({type(error).__name__}). "
+            "Restore it, or move it away."
+        )

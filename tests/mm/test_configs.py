@@ -1,9 +1,11 @@
 import pytest
+import timm
 import torch
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
+from lisa_models.models.folder import save_model_folder
 from tests.mm.support import CONFIGS
 
 ALL = sorted(path for toolbox in ("mmseg", "mmdet") for path in (CONFIGS / toolbox).glob("*.py"))
@@ -19,6 +21,8 @@ def test_the_papers_settings_and_their_baselines_are_shipped():
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
 def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "converted" in path.name:
+        save_model_folder(timm.create_model("lisa_vit_small", patch_size=14, mlp_ratio=0.1), "runs/converted")
     config = Config.fromfile(path)
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = revert_sync_batchnorm(MODELS.build(config.model)).eval()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,21 +30,33 @@ def command(
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
 ) -> None:
-    """Name the likeliest classes of each image."""
+    """Name the likeliest classes of each image, or give its features if the model has no classifier."""
     from lisa_models.training.classifier import SavedClassifier
     from lisa_models.training.images import gather_images
     from lisa_models.training.progress import Reporter
 
     classifier = SavedClassifier.load(model, choose_hardware(device, precision, workers), img_size)
     paths = gather_images(images)
+    has_classes = classifier.model.num_classes > 0
+    answers = (
+        classifier.predict(paths, top_k, batch_size)
+        if has_classes
+        else classifier.features(paths, batch_size)
+    )
     with Reporter() as reporter:
-        results = list(reporter.track(classifier.predict(paths, top_k, batch_size), "Predicting", len(paths)))
+        results: list[Any] = list(reporter.track(answers, "Predicting", len(paths)))
+    if not has_classes:
+        reporter.say(f"{model} has no classifier, so these are features. `lisa train --init` adds one.")
 
     records: list[dict] = []
     for path, guesses in zip(paths, results, strict=True):
         if isinstance(guesses, InputError):
             reporter.say(f"error: {guesses}")
             records.append({"path": str(path), "error": str(guesses)})
+        elif not has_classes:
+            records.append({"path": str(path), "features": guesses})
+            if not as_json:
+                print(typer.format_filename(f"{path}: {' '.join(f'{value:.4g}' for value in guesses)}"))
         elif as_json:
             classes = [{"class": name, "probability": probability} for name, probability in guesses]
             records.append({"path": str(path), "predictions": classes})

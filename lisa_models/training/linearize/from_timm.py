@@ -81,7 +81,9 @@ def import_timm(model: Any) -> ImportedViT:
         "num_classes": model.num_classes,
         "global_pool": model.global_pool,
     }
-    return ImportedViT(options, model.state_dict(), preprocessing, _class_names(model), settings.get("license"))
+    return ImportedViT(
+        options, model.state_dict(), preprocessing, _class_names(model), settings.get("license")
+    )
 
 
 def _class_names(model: Any) -> list[str] | None:

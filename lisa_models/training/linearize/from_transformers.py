@@ -36,7 +36,10 @@ _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"
 
 
 def import_transformers(
-    name: str, config: dict[str, Any], processor: dict[str, Any], read_weights: Callable[[], dict[str, Tensor]]
+    name: str,
+    config: dict[str, Any],
+    processor: dict[str, Any],
+    read_weights: Callable[[], dict[str, Tensor]],
 ) -> ImportedViT:
     """`read_weights` is called only once the config has passed, since it may download gigabytes."""
     kind = config.get("model_type")

@@ -61,7 +61,9 @@ def _import(name: str) -> ImportedViT:
     if not is_folder and "/" not in source:
         if not timm.is_model(source):
             close = difflib.get_close_matches(source, timm.list_models(pretrained=True), n=1)
-            raise InputError(f"unknown teacher {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}")
+            raise InputError(
+                f"unknown teacher {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}"
+            )
         return _through_timm(name, source)
     config = _read_json(source, "config.json")
     if not config:
@@ -123,10 +125,16 @@ def _read_weights(source: str) -> dict[str, Tensor]:
 def _fill(name: str, model: Any, weights: dict[str, Tensor]) -> None:
     """Give a model on the meta device its tensors. A bias that the teacher lacks is zero."""
     wanted = model.state_dict()
-    zeros = {key: torch.zeros(t.shape) for key, t in wanted.items() if key.endswith(("qkv.bias", "proj.bias"))}
+    zeros = {
+        key: torch.zeros(t.shape) for key, t in wanted.items() if key.endswith(("qkv.bias", "proj.bias"))
+    }
     weights = zeros | weights
-    unknown = [key for key, tensor in weights.items() if key not in wanted or tensor.shape != wanted[key].shape]
-    refuse_features(name, {f"the tensor {key} of shape {list(weights[key].shape)}": True for key in unknown[:1]})
+    unknown = [
+        key for key, tensor in weights.items() if key not in wanted or tensor.shape != wanted[key].shape
+    ]
+    refuse_features(
+        name, {f"the tensor {key} of shape {list(weights[key].shape)}": True for key in unknown[:1]}
+    )
     if missing := [key for key in wanted if key not in weights]:
         raise InputError(f"the weights of {name} lack {missing[0]}. Restore them, or download them again.")
     model.load_state_dict({key: tensor.float().clone() for key, tensor in weights.items()}, assign=True)

@@ -1,0 +1,95 @@
+# Semantic FPN on a ViT from `lisa linearize`, for your own images and masks. Copy this file anywhere and edit
+# the first block. The data's layout is that of template_own-masks.py.
+_base_ = [
+    "mmseg::_base_/models/fpn_r50.py",
+    "mmseg::_base_/default_runtime.py",
+    "mmseg::_base_/schedules/schedule_20k.py",
+]
+
+data_root = "data/my_dataset"
+classes = ["background", "foreground"]
+reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
+converted = "runs/converted"
+# The teacher's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
+width = 384
+patch = 14
+mean = [123.675, 116.28, 103.53]
+std = [58.395, 57.12, 57.375]
+size = 32 * patch  # images are scaled to about this short side, and trained on in square crops of it
+iterations = 20000
+
+custom_imports = dict(imports=["lisa_models.mm"])
+custom_hooks = [dict(type="InputCheckHook")]
+
+model = dict(
+    pretrained=None,
+    data_preprocessor=dict(size=(size, size), mean=mean, std=std),
+    backbone=dict(
+        _delete_=True,
+        type="LiSABackbone",
+        model_name="local-dir:" + converted,
+        out_indices=(-10, -7, -4, -1),
+        out_norm=True,
+    ),
+    # A ViT has one scale, so the neck resizes four of its blocks into a pyramid.
+    neck=dict(
+        _delete_=True, type="MultiLevelNeck", in_channels=[width] * 4, out_channels=256, scales=[4, 2, 1, 0.5]
+    ),
+    decode_head=dict(num_classes=len(classes)),
+)
+
+train_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="LoadAnnotations"),
+    dict(type="RandomResize", scale=(4 * size, size), ratio_range=(0.5, 2.0), keep_ratio=True),
+    dict(type="RandomCrop", crop_size=(size, size), cat_max_ratio=0.75),
+    dict(type="RandomFlip", prob=0.5),
+    dict(type="PhotoMetricDistortion"),
+    dict(type="PackSegInputs"),
+]
+test_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="Resize", scale=(4 * size, size), keep_ratio=True),
+    dict(type="ResizeToMultiple", size_divisor=patch),  # a ViT drops a partial patch
+    dict(type="LoadAnnotations"),
+    dict(type="PackSegInputs"),
+]
+dataset = dict(
+    type="MaskFolderDataset",
+    data_root=data_root,
+    metainfo=dict(classes=classes),
+    reduce_zero_label=reduce_zero_label,
+)
+train_dataloader = dict(
+    batch_size=4,
+    num_workers=2,
+    sampler=dict(type="InfiniteSampler", shuffle=True),
+    dataset=dict(
+        dataset,
+        data_prefix=dict(img_path="images/training", seg_map_path="annotations/training"),
+        pipeline=train_pipeline,
+    ),
+)
+val_dataloader = test_dataloader = dict(
+    batch_size=1,
+    num_workers=2,
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    dataset=dict(
+        dataset,
+        data_prefix=dict(img_path="images/validation", seg_map_path="annotations/validation"),
+        pipeline=test_pipeline,
+    ),
+)
+val_evaluator = test_evaluator = dict(type="IoUMetric", iou_metrics=["mIoU"])
+
+optim_wrapper = dict(
+    optimizer=dict(_delete_=True, type="AdamW", lr=1e-3, weight_decay=0.01),
+    # A rate that suits the new head would wipe out what the backbone knows.
+    paramwise_cfg=dict(custom_keys={"backbone.model": dict(lr_mult=0.02)}),
+)
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.02, end=50, by_epoch=False),
+    dict(type="PolyLR", power=0.9, eta_min=0.0, end=iterations, by_epoch=False),
+]
+train_cfg = dict(max_iters=iterations, val_interval=2000)
+default_hooks = dict(checkpoint=dict(interval=2000, max_keep_ckpts=3), visualization=dict(interval=1))

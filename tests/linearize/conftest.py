@@ -1,0 +1,32 @@
+import pytest
+
+from tests.linearize.teachers import save_transformers, write_pictures
+from tests.training.commands import lisa
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    save_transformers(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_pictures(tmp_path_factory.mktemp("photos"), 60)
+
+
+@pytest.fixture(scope="session")
+def converted(teacher, photos, tmp_path_factory):
+    """A finished conversion and what it printed. Tests leave it as it is."""
+    folder = tmp_path_factory.mktemp("converted")
+    options = ["--minutes=0.1", "--batch-size=8", "--val-share=0.2", "--device=cpu", "--output", folder]
+    return folder, lisa("linearize", teacher, photos, *options)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timing():
+    """The real ladder ends at 4,096 tokens, which costs seconds in every conversion."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lisa_models.training.linearize.speed.PATCHES_PER_SIDE", (4, 8))
+        yield

@@ -1,0 +1,220 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+from timm.data import create_transform, resolve_data_config
+
+from lisa_models.layers.factory import ATTENTIONS
+from lisa_models.training.linearize import blockwise, pictures
+from lisa_models.training.linearize.tuning import Tuner
+from tests.linearize.teachers import LABELS, save_timm, save_transformers, write_pictures
+from tests.training.commands import lisa, refusal, weights
+from tests.training.folders import write_splits
+
+BRIEF = ["--minutes=0.001", "--batch-size=4", "--img-size=16,20", "--device=cpu"]
+
+
+def cosines(log):
+    """Each check's class-token and patch cosines at the smallest size."""
+    return [tuple(map(float, pair)) for pair in re.findall(r"cosines are (\S+), (\S+) at", log)]
+
+
+def recorded(folder):
+    return json.loads((folder / "config.json").read_text())["extra"]
+
+
+def test_the_likeness_rises_and_is_reported(converted):
+    folder, outcome = converted
+    first, *_, last = cosines(outcome.err)
+    assert last[0] > first[0] + 0.02 and last[1] > first[1] + 0.02
+    report = (folder / "report.txt").read_text()
+    assert report in outcome.out and "faster" in report
+    assert re.findall(r"^ +(\d+) +12 ", report, re.M) == ["16", "32", "48", "96"]
+    assert Image.open(folder / "features.png").width > 500
+
+
+def test_the_folder_opens_everywhere_with_its_teachers_classes(converted, teacher, photos, tmp_path):
+    folder, _ = converted
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    assert model.pretrained_cfg["architecture"].startswith("lisa_vit_")
+    assert model.resolved_options()["attention"] == "lisa"
+    assert model.pretrained_cfg["label_names"] == list(LABELS.values())
+    assert list(model.pretrained_cfg["mean"]) == [0.5] * 3
+    assert recorded(folder)["teacher"]["name"] == str(teacher)
+    assert str(teacher) in model.pretrained_cfg["license"]
+    assert "[red]cat" in lisa("predict", folder, photos / "0.png").out
+    tuned = ["--init", folder, "--epochs=1", "--lr=1e-9", "--img-size=24", "--output", tmp_path / "run"]
+    lisa("train", write_splits(tmp_path / "data"), *tuned)
+    for name in ("pos_embed", "blocks.1.attn.gate.fc1.weight"):
+        torch.testing.assert_close(weights(tmp_path / "run")[name], weights(folder)[name])
+
+
+def test_compare_agrees_with_transformers_and_timm(converted, teacher, photos, tmp_path):
+    folder, _ = converted
+    options = ["--img-size=16", "--json", "--picture", tmp_path / "a.png"]
+    (row,) = json.loads(lisa("compare", teacher, folder, photos, *options).out)["rows"]
+    original = transformers.ViTForImageClassification.from_pretrained(teacher).eval()
+    student = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = create_transform(**resolve_data_config(model=student))
+    images = torch.stack([transform(Image.open(path)) for path in photos.iterdir()])
+    alike = F.cosine_similarity(original.vit(images)[0], student.forward_features(images), dim=-1)
+    same = (original(images).logits.argmax(-1) == student(images).argmax(-1)).float().mean()
+    wanted = {
+        "images": 60,
+        "class_token": alike[:, 0].mean(),
+        "patches": alike[:, 1:].mean(),
+        "same_class": same,
+    }
+    assert row["likeness"] == pytest.approx({name: float(x) for name, x in wanted.items()}, abs=1e-4)
+    assert "new file" in refusal("compare", teacher, folder, photos, *options)
+
+
+def test_nearest_class_means_tell_colours_apart_and_notice_swapped_labels(
+    converted, teacher, photos, tmp_path
+):
+    data = write_splits(tmp_path)
+
+    def scores():
+        options = ["--labelled", data, "--img-size=16", "--max-images=1", "--json"]
+        found = json.loads(lisa("compare", teacher, converted[0], photos, *options).out)["class_means"]
+        return found["teacher"], found["student"]
+
+    assert scores() == (100, 100)
+    for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
+        (data / "val" / old).rename(data / "val" / new)
+    assert scores() == pytest.approx((100 / 3, 100 / 3))
+
+
+def test_compare_notices_another_teacher(converted, photos, tmp_path):
+    save_transformers(tmp_path / "wide", hidden_size=48)
+    assert "embed_dim is 32, not 48" in refusal("compare", tmp_path / "wide", converted[0], photos)
+    save_timm(tmp_path / "other")
+    assert (
+        "whose weights are not"
+        in lisa("compare", tmp_path / "other", converted[0], photos, "--img-size=8").err
+    )
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_every_attention_converts(attention, photos, tmp_path):
+    save_transformers(tmp_path / "dino", "Dinov2WithRegistersModel")
+    options = [*BRIEF, "--attention", attention, "--output", tmp_path / "run"]
+    first, *later = cosines(lisa("linearize", tmp_path / "dino", photos, *options).err)
+    assert first == (1, 1) if attention == "softmax" else sum(later[-1]) > sum(first)
+    (answer,) = json.loads(lisa("predict", tmp_path / "run", photos / "0.png", "--json").out)
+    assert len(answer["features"]) == 32
+    assert "no classifier" in refusal("eval", tmp_path / "run", photos)
+
+
+def test_a_teacher_without_a_class_token_converts(photos, tmp_path):
+    save_timm(tmp_path / "pooled", class_token=False, global_pool="avg")
+    log = lisa("linearize", tmp_path / "pooled", photos, *BRIEF, "--output", tmp_path / "run").err
+    assert sum(cosines(log)[-1]) > sum(cosines(log)[0])
+
+
+def test_more_time_never_gives_a_worse_model(converted, teacher, photos, tmp_path, monkeypatch):
+    folder = shutil.copytree(converted[0], tmp_path / "run")
+
+    def ruin(tuner, images, progress):
+        tuner.student.blocks[0].attn.proj.weight.data.normal_()
+
+    monkeypatch.setattr(Tuner, "step", ruin)
+    minutes = (torch.load(folder / "checkpoint.pt")["position"]["seconds"] + 1) / 60
+    log = lisa("linearize", teacher, photos, "--resume", "--minutes", minutes, "--output", folder).err
+    assert sum(cosines(log)[-1]) < sum(cosines(log)[0])
+    torch.testing.assert_close(weights(folder), weights(converted[0]), rtol=0, atol=0)
+
+
+def test_a_killed_conversion_resumes(teacher, photos, tmp_path):
+    arguments = ["linearize", teacher, photos, "--batch-size=4", "--device=cpu", "--output", tmp_path]
+    command = [sys.executable, "-m", "lisa_models", *map(str, arguments), "--minutes=0.3"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Block 1 of 2" in line for line in process.stderr)
+        process.kill()
+    fitted = torch.load(tmp_path / "checkpoint.pt")["position"]
+    assert "Add --resume" in refusal(*arguments)
+    assert "began with --seed 0" in refusal(*arguments, "--resume", "--seed=1")
+    began = time.monotonic()
+    log = lisa(*arguments, "--resume", "--minutes", (fitted["seconds"] + 2) / 60).err
+    assert time.monotonic() - began > 2
+    assert re.findall(r"Block (\d) of", log) == ["1", "2"][fitted["blocks_fitted"] :]
+    assert recorded(tmp_path)["conversion"]["blocks_fitted"] == 2
+
+
+def test_resuming_needs_the_same_images_and_teacher(converted, teacher, photos, tmp_path):
+    options = ["--resume", "--output", shutil.copytree(converted[0], tmp_path / "run")]
+    assert "Restore the images" in refusal(
+        "linearize", teacher, write_pictures(tmp_path / "few", 20), *options
+    )
+    save_timm(tmp_path / "other")
+    assert "Restore the teacher" in refusal("linearize", tmp_path / "other", photos, *options)
+    assert "another --output" in refusal("train", write_splits(tmp_path / "data"), *options)
+
+
+def test_a_teachers_folder_is_not_overwritten(teacher, photos):
+    assert "another --output" in refusal("linearize", teacher, photos, "--resume", "--output", teacher)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--img-size=18"], "Use 16 or 20"),
+        (["--img-size=16x16"], "such as 224,448"),
+        (["--img-size=8192"], "1 to 4,096"),
+        (["--minutes=nan"], "--minutes must be above 0"),
+        (["--val-share=0.9"], "--val-share"),
+        (["--attention=flaten"], "must be one of"),
+        (["--model-kwargs=depth=1"], "the teacher decides"),
+        (["--attention=flatten", "--model-kwargs=truncation=2"], "truncation"),
+    ],
+)
+def test_bad_options_leave_nothing_behind(options, message, teacher, photos, tmp_path):
+    assert message in refusal("linearize", teacher, photos, *options, "--output", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
+    folder = write_pictures(tmp_path / "photos", 15)
+    (folder / "damaged.JPG").write_bytes(b"no image")
+    (folder / "notes.txt").write_text("stray")
+    arguments = ["linearize", teacher, folder, *BRIEF, "--output", folder / "run"]
+    assert "holds 15 readable images" in refusal(*arguments)
+    Image.new("CMYK", (9, 30)).save(folder / "print.JPG")
+    assert "damaged.JPG" in lisa(*arguments).err
+    lisa(*arguments, "--resume")  # its own picture, inside the folder, is not taken for a new image
+
+
+def test_held_out_pictures_are_seeded_and_never_fitted_on(photos):
+    paths = sorted(photos.iterdir())
+    (fitted, held), same, other = (pictures.hold_out(photos, paths, 0.2, seed, print) for seed in (0, 0, 1))
+    assert len(held) == 12 and sorted(fitted + held) == paths
+    assert same[1] == held != other[1]
+
+
+def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, photos, tmp_path, monkeypatch):
+    held, fill = [], blockwise.BlockFitter.fill_pool
+
+    def fill_without_hurry(fitter, batches, seconds, first_block):
+        fill(fitter, batches, 1e9, first_block)
+        held.extend(streams.teacher.nbytes + streams.student.nbytes for streams in fitter.pool)
+
+    monkeypatch.setattr(blockwise, "POOL_BYTES", 100_000)
+    monkeypatch.setattr(blockwise.BlockFitter, "fill_pool", fill_without_hurry)
+    lisa("linearize", teacher, photos, *BRIEF, "--output", tmp_path)
+    assert sum(held[:-1]) < 100_000 <= sum(held)
+
+
+@pytest.mark.gpu
+def test_a_conversion_takes_the_gpu(teacher, photos, tmp_path):
+    log = lisa("linearize", teacher, photos, "--minutes=0.2", "--workers=2", "--output", tmp_path).err
+    assert torch.cuda.get_device_name() in log
+    assert sum(cosines(log)[-1]) > sum(cosines(log)[0])
