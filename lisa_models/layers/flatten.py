@@ -30,17 +30,19 @@ class FLattenAttention(FocusedLayer):
             y = y + depthwise_conv(merged_v, weight, bias, grid, self.num_prefix_tokens)
         return self.proj(y)
 
-    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+    def _propagate(
+        self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], epsilon: float = EPSILON
+    ) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
             if is_exported():
                 factor = half_safe.token_root(grid, self.num_prefix_tokens, q)
-                sqrt_epsilon = torch.full_like(factor, math.sqrt(EPSILON))
+                sqrt_epsilon = torch.full_like(factor, math.sqrt(epsilon))
                 left, right = half_safe.stochastic_factors(q, k, factor, sqrt_epsilon)
                 return (left @ (right @ (v * factor))).to(v.dtype)
         # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
         root = v.shape[2] ** -0.5
         summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
-        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + EPSILON
+        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + epsilon
         return (q / normaliser).to(v.dtype) @ summary
 
     def _features(self, x: Tensor) -> Tensor:
