@@ -14,7 +14,7 @@ from lisa_models.training.linearize.descent import Descent
 from lisa_models.training.linearize.likeness import stream_error
 from lisa_models.training.linearize.student import centre_keys
 
-LR = 1.5e-3
+LR, NEW_GAIN = 7e-4, 25
 POOL_BYTES = 2**31
 # Carrying a batch through both blocks costs two forward passes, and each of about three steps on it, three.
 FORWARD_PASSES_PER_BATCH = 11
@@ -66,7 +66,7 @@ class BlockFitter:
         seconds = max(seconds - 2 * (began - start), 1e-3)  # the student's stream is still to be advanced
         block = self.student.blocks[index]
         centre_keys(block, self.pool[0].student.float())
-        descent = Descent(block.attn.named_parameters(), LR, self.hardware)
+        descent = Descent(block, LR, NEW_GAIN, self.hardware)
         for step, streams in enumerate(itertools.cycle(self.pool), 1):
             tokens = self._run(block, streams.student, streams.grid)
             error = stream_error(tokens, streams.teacher.float(), self.student.num_prefix_tokens)

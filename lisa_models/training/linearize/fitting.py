@@ -14,8 +14,8 @@ from lisa_models.training.linearize.plan import Plan
 from lisa_models.training.linearize.tuning import Tuner
 from lisa_models.training.progress import Reporter, format_duration
 
-BLOCKWISE_SHARE = 0.2
-CHECKS = 6
+BLOCKWISE_SHARE = 0.45
+CHECKS = 4
 CHECKPOINT_SECONDS = 120
 _FIRST_TUNING_STEP = 2**32  # past any view that the first stage drew
 

@@ -19,7 +19,7 @@ class Plan:
     attention: str = "lisa"
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     batch_size: int | None = None
-    lr: float = 2e-4
+    lr: float = 1e-4
     val_share: float = 0.05
     seed: int = 0
 

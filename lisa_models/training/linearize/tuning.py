@@ -10,15 +10,13 @@ from lisa_models.training.linearize.descent import Descent
 from lisa_models.training.linearize.likeness import cosines, stream_error
 
 SUMMARY_WEIGHT = 0.5
+NEW_GAIN = 12
 
 
 class Tuner:
-    """The MLPs' matrices stay the teacher's: they hold most of what it knows, and steps are cheaper."""
-
     def __init__(self, teacher: Any, student: Any, lr: float, full_batch: int, hardware: Hardware) -> None:
         self.teacher, self.student, self.full_batch, self.hardware = teacher, student, full_batch, hardware
-        tuned = [(n, p) for n, p in student.blocks.named_parameters() if not (".mlp." in n and p.ndim == 2)]
-        self.descent = Descent(tuned, lr, hardware)
+        self.descent = Descent(student.blocks, lr, NEW_GAIN, hardware)
 
     def step(self, images: Tensor, progress: float) -> None:
         teacher, student = self.teacher, self.student

@@ -1,0 +1,57 @@
+"""One-sided SOAP (Vyas et al., 2024): Adam, in the eigenbasis of each matrix's gradients.
+
+A ViT's channels are strongly correlated, which plain Adam cannot see. Neither torch nor timm has SOAP.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM, SQUARES_MOMENTUM, COVARIANCE_MOMENTUM = 0.9, 0.99, 0.95
+STEPS_PER_BASIS = 20
+_EARLY_BASES = (1, 3, 8)  # the first estimates change fast
+
+
+class Soap(torch.optim.Optimizer):
+    """Rotates a matrix's input side, with products in `product_dtype`. Other parameters get plain Adam."""
+
+    def __init__(self, parameters: Any, lr: float, product_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(parameters, {"lr": lr})
+        self.product_dtype = product_dtype
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad, self.state[parameter], group["lr"])
+
+    def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
+        if not state:
+            state.update(step=0, mean=torch.zeros_like(gradient), squares=torch.zeros_like(gradient))
+        step = state["step"] = state["step"] + 1
+        if gradient.ndim == 2:
+            gradient = gradient.to(self.product_dtype)
+            _follow_basis(gradient, state)
+            basis = state["basis"].to(self.product_dtype)
+            gradient = (gradient @ basis).to(parameter.dtype)
+        state["mean"].lerp_(gradient, 1 - MOMENTUM)
+        state["squares"].lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
+        direction = state["mean"] / state["squares"].sqrt().add_(1e-12)
+        if gradient.ndim == 2:
+            direction = direction.to(self.product_dtype) @ basis.T
+        parameter.add_(direction, alpha=-lr * (1 - SQUARES_MOMENTUM**step) ** 0.5 / (1 - MOMENTUM**step))
+
+
+def _follow_basis(gradient: Tensor, state: dict[str, Any]) -> None:
+    step, dtype = state["step"], state["mean"].dtype
+    if step % 2:  # every other step is enough, and this product needs full precision
+        sample = gradient.T.to(dtype) @ gradient.to(dtype)
+        state["covariance"] = state.get("covariance", sample).lerp(sample, 1 - COVARIANCE_MOMENTUM)
+    if step in _EARLY_BASES or step % STEPS_PER_BASIS == 0:
+        basis = torch.linalg.eigh(state["covariance"].double()).eigenvectors.to(dtype)
+        if step > 1:
+            turn = state["basis"].T @ basis
+            state["mean"], state["squares"] = state["mean"] @ turn, state["squares"] @ turn.square()
+        state["basis"] = basis
