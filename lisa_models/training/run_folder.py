@@ -121,7 +121,7 @@ class RunFolder:
         return self._load(CHECKPOINT_FILE, lambda path: torch.load(path, "cpu", weights_only=True))
 
     def _parse_settings(self, content: dict[str, Any]) -> Any:
-        return RunSettings(**content | {"recipe": Recipe(**content["recipe"])})
+        return RunSettings(Recipe(**content.pop("recipe")), **content)
 
     def _holds(self, *names: str) -> bool:
         return any((self.path / name).exists() for name in names)

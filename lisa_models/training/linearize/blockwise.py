@@ -19,7 +19,7 @@ POOL_BYTES = 2**31
 # Carrying a batch through both blocks costs two forward passes, and each of about three steps on it, three.
 FORWARD_PASSES_PER_BATCH = 11
 MAX_PASSES = 8  # more only overfits the pool, so a fast device hands the time on to tuning
-MIN_STEPS = 4
+MIN_STEPS = 12
 
 
 @dataclass
@@ -71,9 +71,10 @@ class BlockFitter:
             tokens = self._run(block, streams.student, streams.grid)
             error = stream_error(tokens, streams.teacher.float(), self.student.num_prefix_tokens)
             progress = max((time.monotonic() - began) / seconds, step / (MAX_PASSES * len(self.pool)))
+            progress = min(progress, step / MIN_STEPS)
             descent.step(error.log(), progress)  # the logarithm gives every block gradients of one size
             yield error.item()
-            if progress >= 1 and step >= MIN_STEPS:
+            if progress >= 1:
                 break
         block.requires_grad_(False)
         if index + 1 < len(self.student.blocks):

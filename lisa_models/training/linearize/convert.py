@@ -38,7 +38,7 @@ class ConversionFolder(RunFolder):
     result_files = (CONFIG_FILE, WEIGHTS_FILE, REPORT_FILE, PICTURE_FILE)
 
     def _parse_settings(self, content: dict[str, Any]) -> Any:
-        return ConversionSettings(**content | {"recipe": Plan(**content["recipe"])})
+        return ConversionSettings(Plan(**content.pop("recipe")), **content)
 
 
 def find_pictures(root: Path, model_folder: Path) -> list[Path]:

@@ -125,7 +125,7 @@ class RandomViews(Dataset):
         in_a_row = 0
         while in_a_row < MAX_FAILURES_IN_A_ROW:
             try:
-                yield read_image(self.paths[random.integers(len(self.paths))], side)
+                yield read_image(self.paths[int(random.integers(len(self.paths)))], side)
                 in_a_row = 0
             except InputError as error:
                 failures.append(str(error))
