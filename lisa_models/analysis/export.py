@@ -93,8 +93,10 @@ def _shapes_to_check(model: Any, size: tuple[int, int], fixed: bool) -> list[tup
     if fixed:
         return [(1, *size), (3, *size)]
     stride = model.reductions[-1]
-    other = (6 * stride + 3, 9 * stride + 1)
-    return [(1, *size), (3, *(other[::-1] if other == size else other)), (1, stride, 2 * stride)]
+    height, width = 6 * stride + 3, 9 * stride + 1
+    if (height, width) == size:
+        height, width = width, height
+    return [(1, *size), (3, height, width), (1, stride, 2 * stride)]
 
 
 def _convert(model: Any, fixed_size: tuple[int, int] | None, output_name: str) -> Any:
