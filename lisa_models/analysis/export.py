@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import resolve_data_config
 
 from lisa_models.analysis.export_check import Comparison, compare
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.ops.backends import use_backend
 
@@ -152,10 +152,7 @@ def _save(graph: Any, path: Path) -> None:
 def _metadata(model: Any, size: tuple[int, int]) -> dict[str, str]:
     """Every value is JSON."""
     settings = model.pretrained_cfg
-    preprocessing = resolve_data_config(pretrained_cfg=settings) | {"input_size": (model.in_chans, *size)}
-    for statistic in ("mean", "std"):  # as `lisa predict` treats a model with other than three channels
-        if len(values := preprocessing[statistic]) != model.in_chans:
-            preprocessing[statistic] = (sum(values) / len(values),) * model.in_chans
+    preprocessing = preprocessing_of(model, settings) | {"input_size": (model.in_chans, *size)}
     facts = {
         "format_version": FORMAT_VERSION,
         "architecture": settings["architecture"],

@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import timm
+from timm.data import resolve_data_config
 from timm.models import filter_pretrained_cfg
 
 from lisa_models.errors import InputError
@@ -92,6 +93,16 @@ def read_model_config(folder: str | os.PathLike) -> dict[str, Any]:
         raise InputError(
             f"{path} names the unknown model {config.get('architecture')!r}; `lisa list` shows ours"
         )
+    return config
+
+
+def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
+    """timm's data settings, at the model's own size and number of channels."""
+    config = resolve_data_config(pretrained_cfg=pretrained_cfg)
+    config["input_size"] = (model.in_chans, *model.img_size)
+    for statistic in ("mean", "std"):
+        if len(values := config[statistic]) != model.in_chans:
+            config[statistic] = (sum(values) / len(values),) * model.in_chans
     return config
 
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import timm
 import torch
-from timm.data import resolve_data_config
 
 from lisa_models.errors import InputError
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import amended_options, load_model_folder, read_model_config
+from lisa_models.models.folder import amended_options, load_model_folder, preprocessing_of, read_model_config
 from lisa_models.ops.backends import explain_choice
 from lisa_models.training.class_folders import Say, held_out_by, read_evaluation_set
 from lisa_models.training.hardware import Hardware
@@ -58,7 +57,7 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
         if saved.get("label_names") != list(class_names):  # a head of the right size may be for other classes
             model.reset_classifier(len(class_names))
             say(f"The head starts afresh, for the {len(class_names)} classes here.")
-    preprocessing = _preprocessing(model, saved.get("pretrained_cfg") or model.pretrained_cfg)
+    preprocessing = preprocessing_of(model, saved.get("pretrained_cfg") or model.pretrained_cfg)
     if recipe.augment == Augment.none:
         preprocessing["crop_pct"] = 1.0  # the margin only makes up for the zoom of random crops
     elif preprocessing["crop_pct"] == 1.0:  # `init` was trained without them
@@ -107,7 +106,7 @@ class SavedClassifier:
     def load(cls, folder: Path, hardware: Hardware, img_size: int | None = None) -> "SavedClassifier":
         _require_ours(read_model_config(folder)["architecture"])
         model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
-        preprocessing = _preprocessing(model, model.pretrained_cfg)
+        preprocessing = preprocessing_of(model, model.pretrained_cfg)
         place_on_device(model, preprocessing, hardware)
         return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
@@ -156,13 +155,3 @@ def create_model(name: str, options: dict[str, Any]) -> Any:
         return timm.create_model(name, **options)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
-
-
-def _preprocessing(model: Any, pretrained_cfg: dict[str, Any]) -> Preprocessing:
-    config = resolve_data_config(pretrained_cfg=pretrained_cfg)
-    config["input_size"] = (model.in_chans, *model.img_size)
-    channels = config["input_size"][0]
-    for statistic in ("mean", "std"):
-        if len(values := config[statistic]) != channels:
-            config[statistic] = (sum(values) / len(values),) * channels
-    return config
