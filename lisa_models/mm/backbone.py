@@ -60,20 +60,20 @@ class LiSABackbone(BaseModule):
         super().__init__(init_cfg)
         self.folder_settings: dict[str, Any] = {}
         self._folder_weights = None
-        if str(model_name).startswith(FOLDER_PREFIX):
+        if str(model_name).startswith(FOLDER_PREFIX) and not isinstance(pretrained, str):
             folder = Path(model_name.removeprefix(FOLDER_PREFIX)).expanduser()
             saved = read_model_config(folder)
             model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
             model_options = amended_options(model_name, saved.get("model_args", {}), model_options)
             model_options.pop("num_classes", None)
             self._folder_weights, pretrained = None if pretrained is False else folder, None
+        if pretrained or "checkpoint_path" in model_options:
+            raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
         names = timm.list_models("lisa_*")
         if model_name not in names:
             close = difflib.get_close_matches(str(model_name), names, 1)
             remedy = f"Did you mean {close[0]!r}?" if close else "`lisa list` shows the models"
             raise InputError(f"unknown model_name {model_name!r}. {remedy}")
-        if pretrained or "checkpoint_path" in model_options:
-            raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
 
         model: Any = timm.create_model(model_name, num_classes=0, **model_options)
         levels = range(len(model.feature_info))

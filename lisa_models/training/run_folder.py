@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,6 +47,7 @@ class RunSettings:
     images: dict[str, str]  # a fingerprint of each split
     model: dict[str, Any]  # its name and options
     preprocessing: dict[str, Any]
+    origin: dict[str, Any] = field(default_factory=dict)  # a converted `init`'s teacher and licence
 
 
 class RunFolder:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.models.folder import save_model_folder
+from lisa_models.models.folder import read_model_config, save_model_folder
 from lisa_models.training.class_folders import fingerprints, read_splits
 from lisa_models.training.classifier import (
     build_classifier,
@@ -52,6 +52,10 @@ def train(
         model, preprocessing = create_model(**saved.model), saved.preprocessing
     else:
         model, preprocessing = build_classifier(recipe, class_names, reporter.say)
+    origin = saved.origin if saved and checkpoint else _origin(recipe.init)
+    if origin:
+        model.pretrained_cfg["license"] = origin["license"]
+    extra = {"teacher": origin["teacher"]} if origin else None
     place_on_device(model, preprocessing, hardware)
     train_set = training_dataset(train_images, preprocessing, recipe.augment, recipe.flip)
     val_set = evaluation_dataset(val_images, preprocessing)
@@ -65,7 +69,9 @@ def train(
 
     def publish() -> None:
         if history := trainer.position.history:
-            save_model_folder(model, run.path, class_names=class_names, preprocessing=preprocessing)
+            save_model_folder(
+                model, run.path, class_names=class_names, preprocessing=preprocessing, extra=extra
+            )
             _write_metrics(history, run.path / METRICS_FILE)
             plot_curves(history, model.pretrained_cfg["architecture"], run.path / CURVES_FILE)
 
@@ -85,7 +91,8 @@ def train(
     if not trainer.finished:
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
         layout = {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()}
-        hardware.on_primary(lambda: run.save_settings(RunSettings(recipe, images, layout, preprocessing)))
+        settings = RunSettings(recipe, images, layout, preprocessing, origin)
+        hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
             trainer.fit(save)
@@ -95,6 +102,13 @@ def train(
     last = trainer.position.history[-1]
     reporter.say(f"Finished in {format_duration(last['seconds'])}.")
     return last
+
+
+def _origin(init: str | None) -> dict[str, Any]:
+    """A teacher's licence goes with whatever is trained from its student."""
+    config = read_model_config(init) if init and Path(init).is_dir() else {}
+    teacher = config.get("extra", {}).get("teacher")
+    return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}
 
 
 def _refuse_output_among(images: Sequence[Path], root: Path, output: Path) -> None:

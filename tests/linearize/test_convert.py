@@ -3,7 +3,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 import timm
@@ -37,7 +36,8 @@ def test_the_likeness_rises_and_is_reported(converted):
     first, *_, last = cosines(outcome.err)
     assert last[0] > first[0] + 0.02 and last[1] > first[1] + 0.02
     report = (folder / "report.txt").read_text()
-    assert report in outcome.out and "faster" in report
+    assert report in outcome.out and "faster" in report and "about 18 pixels" in report
+    assert "has no preprocessor_config.json" in outcome.err
     assert re.findall(r"^ +(\d+) +12 ", report, re.M) == ["16", "32", "48", "96"]
     assert Image.open(folder / "features.png").width > 500
 
@@ -54,6 +54,8 @@ def test_the_folder_opens_everywhere_with_its_teachers_classes(converted, teache
     assert "[red]cat" in lisa("predict", folder, photos / "0.png").out
     tuned = ["--init", folder, "--epochs=1", "--lr=1e-9", "--img-size=24", "--output", tmp_path / "run"]
     lisa("train", write_splits(tmp_path / "data"), *tuned)
+    assert recorded(tmp_path / "run")["teacher"] == recorded(folder)["teacher"]
+    assert str(teacher) in timm.create_model(f"local-dir:{tmp_path / 'run'}").pretrained_cfg["license"]
     for name in ("pos_embed", "blocks.1.attn.gate.fc1.weight"):
         torch.testing.assert_close(weights(tmp_path / "run")[name], weights(folder)[name])
 
@@ -82,6 +84,7 @@ def test_nearest_class_means_tell_colours_apart_and_notice_swapped_labels(
     converted, teacher, photos, tmp_path
 ):
     data = write_splits(tmp_path)
+    (data / "val/red/damaged.png").write_bytes(b"no image")
 
     def scores():
         options = ["--labelled", data, "--img-size=16", "--max-images=1", "--json"]
@@ -115,9 +118,10 @@ def test_every_attention_converts(attention, photos, tmp_path):
     assert "no classifier" in refusal("eval", tmp_path / "run", photos)
 
 
-def test_a_teacher_without_a_class_token_converts(photos, tmp_path):
+def test_a_teacher_without_a_class_token_converts_in_fp16(photos, tmp_path):
     save_timm(tmp_path / "pooled", class_token=False, global_pool="avg")
-    log = lisa("linearize", tmp_path / "pooled", photos, *BRIEF, "--output", tmp_path / "run").err
+    options = [*BRIEF, "--precision=fp16", "--output", tmp_path / "run"]
+    log = lisa("linearize", tmp_path / "pooled", photos, *options).err
     assert sum(cosines(log)[-1]) > sum(cosines(log)[0])
 
 
@@ -143,9 +147,9 @@ def test_a_killed_conversion_resumes(teacher, photos, tmp_path):
     fitted = torch.load(tmp_path / "checkpoint.pt")["position"]
     assert "Add --resume" in refusal(*arguments)
     assert "began with --seed 0" in refusal(*arguments, "--resume", "--seed=1")
-    began = time.monotonic()
-    log = lisa(*arguments, "--resume", "--minutes", (fitted["seconds"] + 2) / 60).err
-    assert time.monotonic() - began > 2
+    assert (tmp_path / "config.json").exists() <= (fitted["blocks_fitted"] == 2)
+    log = lisa(*arguments, "--resume", "--batch-size=2", "--minutes", (fitted["seconds"] + 2) / 60).err
+    assert torch.load(tmp_path / "checkpoint.pt")["position"]["seconds"] >= fitted["seconds"] + 1.99
     assert re.findall(r"Block (\d) of", log) == ["1", "2"][fitted["blocks_fitted"] :]
     assert recorded(tmp_path)["conversion"]["blocks_fitted"] == 2
 

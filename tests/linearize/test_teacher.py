@@ -17,8 +17,7 @@ def assert_equals_transformers(ours, original, sizes):
     for size in sizes:
         images, extra = torch.randn(2, 3, *size), {} if is_dino else {"interpolate_pos_encoding": True}
         wanted = original.base_model(images, **extra).last_hidden_state
-        # Two fp32 runs of a real model differ in proportion to its largest features.
-        torch.testing.assert_close(ours.forward_features(images), wanted, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(ours.forward_features(images), wanted, rtol=0, atol=1e-4)
         if ours.num_classes:
             torch.testing.assert_close(ours(images), original(images, **extra).logits, rtol=0, atol=1e-4)
 

@@ -3,6 +3,7 @@ import timm
 import torch
 from mmengine import Config
 
+from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.models.folder import save_model_folder
 from tests.mm.support import CONFIGS, copy_template, logged, run_tool_here, shrunk, write_masks
@@ -34,6 +35,8 @@ def test_a_folder_brings_its_options_and_weights(saved):
         backbone.init_weights()
     torch.testing.assert_close(loaded(images), wanted)
     assert not torch.allclose(fresh(images)[0], wanted[0], atol=0.01)
+    with pytest.raises(InputError, match=r"init_cfg\.checkpoint"):
+        LiSABackbone(f"local-dir:{folder}", pretrained="mine.pth")
 
 
 def test_the_template_fine_tunes_a_folder_and_warns_of_other_statistics(saved, tmp_path):

@@ -57,11 +57,11 @@ def command(
 
     if picture and (picture.exists() or not picture.parent.is_dir()):
         raise InputError(f"--picture needs a new file in a folder that exists, not {picture}.")
-    sizes, paths = parse_sizes(img_size), find_pictures(images, folder)
+    sizes, paths = parse_sizes(img_size), find_pictures(images)
     hardware = choose_hardware(device, precision, workers)
     with Reporter() as reporter:
         splits = read_labelled(labelled, reporter) if labelled else None
-        original = load_teacher(teacher)
+        original = load_teacher(teacher, reporter.say)
         student, fitted = open_student(folder, original, reporter)
         sizes = sizes or report_sizes(fitted)
         check_sizes(sizes, student.patch_size)

@@ -19,7 +19,8 @@ POOL_BYTES = 2**31
 # Carrying a batch through both blocks costs two forward passes, and each of about three steps on it, three.
 FORWARD_PASSES_PER_BATCH = 11
 MAX_PASSES = 8  # more only overfits the pool, so a fast device hands the time on to tuning
-MIN_STEPS = 12
+MIN_BATCHES, MIN_STEPS = 3, 12
+MAX_LOADING_SHARE = 0.2
 
 
 @dataclass
@@ -41,18 +42,16 @@ class BlockFitter:
     @torch.no_grad()
     def fill_pool(self, batches: Iterator[Tensor], seconds: float, first_block: int) -> None:
         """Take as many batches as can be used in `seconds`, and carry them up to `first_block`."""
-        blocks_left = len(self.student.blocks) - first_block
-        room, spare = POOL_BYTES, seconds / blocks_left / FORWARD_PASSES_PER_BATCH
-        fastest = float("inf")
+        passes = FORWARD_PASSES_PER_BATCH * (len(self.student.blocks) - first_block) + 2 * first_block
+        deadline, room = time.monotonic() + MAX_LOADING_SHARE * seconds, POOL_BYTES
+        costs: dict[tuple[int, int], float] = {}
         for images in batches:
             tokens, grid = self.teacher.embed(images)
             self.pool.append(Streams(tokens.bfloat16(), tokens.bfloat16(), grid))
-            if len(self.pool) <= 3:  # the first calls pay for setting up
-                start = time.monotonic()
-                self._run(self.student.blocks[0], tokens, grid)[0, 0, 0].item()
-                fastest = min(fastest, time.monotonic() - start)
-            room -= 2 * self.pool[-1].teacher.nbytes
-            if room <= 0 or (len(self.pool) >= 3 and len(self.pool) * fastest >= spare):
+            if grid not in costs:
+                costs[grid] = self._pass_seconds(tokens, grid)
+            room, seconds = room - 2 * self.pool[-1].teacher.nbytes, seconds - passes * costs[grid]
+            if room <= 0 or (len(self.pool) >= MIN_BATCHES and (seconds <= 0 or time.monotonic() > deadline)):
                 break
         for index in range(first_block):
             self._advance("teacher", index)
@@ -79,6 +78,17 @@ class BlockFitter:
         block.requires_grad_(False)
         if index + 1 < len(self.student.blocks):
             self._advance("student", index)
+
+    def _pass_seconds(self, tokens: Tensor, grid: tuple[int, int]) -> float:
+        """The teacher's pass is one of eleven, but at a large size it can be the dearest by far."""
+
+        def timed(model: Any) -> float:
+            start = time.monotonic()
+            self._run(model.blocks[0], tokens, grid)[0, 0, 0].item()  # waits for a GPU
+            return time.monotonic() - start
+
+        teacher, student = (min(timed(model), timed(model)) for model in (self.teacher, self.student))
+        return student + (teacher - student) / FORWARD_PASSES_PER_BATCH
 
     @torch.no_grad()
     def _advance(self, model: str, index: int) -> None:

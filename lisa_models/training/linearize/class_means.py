@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lisa_models.errors import InputError
 from lisa_models.training.class_folders import LabelledImages, read_splits
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.linearize.likeness import final_tokens, summary
-from lisa_models.training.linearize.pictures import plain_batches
+from lisa_models.training.linearize.pictures import plain_batches, readable_sample
 from lisa_models.training.linearize.teacher import Teacher
 from lisa_models.training.progress import Reporter
 
@@ -41,11 +42,18 @@ class ClassMeanScores:
 def read_labelled(root: Path, reporter: Reporter) -> tuple[LabelledImages, LabelledImages]:
     """The images that give the means, and those that are scored."""
     train, val = read_splits(root, VAL_SHARE, 0, reporter.say)
+    return _readable(train, IMAGES_PER_MEAN, reporter), _readable(val, len(val.paths), reporter)
+
+
+def _readable(images: LabelledImages, per_class: int, reporter: Reporter) -> LabelledImages:
     by_class: dict[str, list[Path]] = {}
-    for path, label in zip(train.paths, train.labels, strict=True):
-        by_class.setdefault(train.class_names[label], []).append(path)
-    few = {name: paths[:IMAGES_PER_MEAN] for name, paths in by_class.items()}
-    return LabelledImages.from_classes(few, train.class_names), val
+    for path, label in zip(images.paths, images.labels, strict=True):
+        by_class.setdefault(images.class_names[label], []).append(path)
+    for name, paths in by_class.items():
+        by_class[name] = readable_sample(paths, per_class, 0, reporter.say)
+        if not by_class[name]:
+            raise InputError(f"none of the images in {paths[0].parent} can be read. Replace them.")
+    return LabelledImages.from_classes(by_class, images.class_names)
 
 
 def score_by_class_means(

@@ -1,10 +1,13 @@
 """A student beside its teacher: likeness and speed at each size."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, read_model_config
@@ -38,6 +41,7 @@ class Comparison:
     rows: list[Row]
     faster_from: int | None
     largest_timed: int
+    short_side: int  # the pictures' median
 
     def text(self, images: str) -> str:
         has_classes = self.rows[0].likeness.same_class is not None
@@ -59,7 +63,12 @@ class Comparison:
             if self.faster_from
             else f"The student is not faster up to {self.largest_timed:,} pixels"
         )
-        return "\n".join([*lines, "", f"{verdict} (one image at a time; {self.device})."])
+        lines += ["", f"{verdict} (one image at a time; {self.device})."]
+        if self.short_side < self.rows[-1].size:
+            lines.append(
+                f"These pictures have about {self.short_side:,} pixels a side, and are enlarged past that."
+            )
+        return "\n".join(lines)
 
 
 def report_sizes(fitted: Sequence[int]) -> list[int]:
@@ -115,4 +124,10 @@ def compare_models(
         rows,
         None if attention == "softmax" else speed.faster_from(original, student, hardware),
         speed.PATCHES_PER_SIDE[-1] * patch,
+        statistics.median_low(map(_short_side, paths)),
     )
+
+
+def _short_side(path: Path) -> int:
+    with Image.open(path) as image:
+        return min(image.size)

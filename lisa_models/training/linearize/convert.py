@@ -41,11 +41,14 @@ class ConversionFolder(RunFolder):
         return ConversionSettings(Plan(**content.pop("recipe")), **content)
 
 
-def find_pictures(root: Path, model_folder: Path) -> list[Path]:
+def find_pictures(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Name a folder that holds pictures.")
-    own = (model_folder / PICTURE_FILE).resolve()
-    return [path for path in find_images(root) if path.name != PICTURE_FILE or path.resolve() != own]
+    return [
+        path
+        for path in find_images(root)
+        if not (path.name == PICTURE_FILE and path.with_name(ConversionFolder.settings_file).exists())
+    ]
 
 
 def convert(
@@ -56,9 +59,9 @@ def convert(
     checkpoint = run.load_checkpoint() if saved else None
     plan = saved.recipe.resumed_with(options) if checkpoint else Plan(**options)
     root = Path(plan.images)
-    paths = find_pictures(root, run.path)
+    paths = find_pictures(root)
     fitted, held_out = pictures.hold_out(root, paths, plan.val_share, plan.seed, reporter.say)
-    teacher = load_teacher(plan.teacher)
+    teacher = load_teacher(plan.teacher, reporter.say)
     plan = _settled(plan, teacher, hardware)
     settings = ConversionSettings(plan, pictures.fingerprint(root, paths), teacher.fingerprint())
     for part in ("images", "teacher"):
@@ -119,7 +122,11 @@ def _fit(
         nonlocal best
         likeness = held_out.likeness(student)
         score = held_out.score(likeness)
-        if is_best := score > best:
+        if not math.isfinite(score) and best == -math.inf:
+            raise InputError("the model's output is not finite. Try --precision fp32, or check the teacher.")
+        # A student with unfitted blocks is of no use, and would pass for a finished one.
+        is_whole = plan.attention == "softmax" or fitter.position.blocks_fitted == len(student.blocks)
+        if is_best := is_whole and score > best:
             best = score
             record = {
                 "teacher": {"name": teacher.name, "sha256": settings.teacher, "licence": teacher.licence},
@@ -139,7 +146,5 @@ def _fit(
 
     save()
     check("At the start")
-    if best == -math.inf:
-        raise InputError("the model's output is not finite. Try --precision fp32, or check the teacher.")
     if plan.attention != "softmax":  # which is the teacher already
         fitter.fit(save, check)

@@ -94,13 +94,13 @@ class Fitter:
         self, tick: Callable[[], float], save: Callable[[], None], check: Callable[[str], None]
     ) -> None:
         position, views = self.position, self.views
-        if tick() >= self.budget:
+        if tick() >= self.budget and position.tuning_steps:
             return
         full_batch = views.batch_size(min(views.sizes))
         tuner = Tuner(self.teacher, self.student, self.plan.lr, full_batch, self.hardware)
         if self._optimizer_state:
             tuner.descent.optimizer.load_state_dict(self._optimizer_state)
-        span = self.budget - position.tuning_began
+        span = max(self.budget - position.tuning_began, 1e-3)
         interval = max(span / CHECKS, min(span / 2, CHECKPOINT_SECONDS))
         saved = checked = position.seconds
         first_step = _FIRST_TUNING_STEP + position.tuning_steps

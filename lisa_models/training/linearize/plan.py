@@ -7,7 +7,7 @@ from typing import Any
 from lisa_models.errors import InputError
 
 MAX_ADDED_SIZE = 2048
-_MAY_CHANGE = ("minutes", "teacher", "images")  # the last two are held to their content instead
+_MAY_CHANGE = ("minutes", "batch_size", "teacher", "images")  # the last two are held to their content instead
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,9 @@ class Teacher:
         return digest.hexdigest()
 
 
-def load_teacher(name: str) -> Teacher:
+def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     try:
-        vit = _import(name)
+        vit = _import(name, say)
     except (KeyError, TypeError, IndexError) as error:
         raise InputError(
             f"{name} is incomplete or is not a plain ViT ({type(error).__name__}: {error}). {_KINDS}"
@@ -53,7 +54,7 @@ def load_teacher(name: str) -> Teacher:
     return Teacher(name, model.eval().requires_grad_(False), vit.preprocessing, vit.class_names, vit.licence)
 
 
-def _import(name: str) -> ImportedViT:
+def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
     source = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
     is_folder = Path(source).is_dir()
     if not is_folder and Path(source).exists():
@@ -71,7 +72,14 @@ def _import(name: str) -> ImportedViT:
     if "architecture" in config:
         return _through_timm(name, f"{'local-dir' if is_folder else 'hf-hub'}:{source}")
     processor = _read_json(source, "preprocessor_config.json")
-    return import_transformers(name, config, processor, lambda: _read_weights(source))
+    vit = import_transformers(name, config, processor, lambda: _read_weights(source))
+    if not processor:
+        mean, std = ([round(value, 3) for value in vit.preprocessing[key]] for key in ("mean", "std"))
+        say(
+            f"{name} has no preprocessor_config.json, so mean {mean} and std {std} are assumed. "
+            "If they are wrong, save its image processor beside it."
+        )
+    return vit
 
 
 def _through_timm(name: str, source: str) -> ImportedViT:
