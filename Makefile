@@ -17,6 +17,7 @@ demo: $(VENV)/.installed
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 test: MARKERS = not gpu and not slow
