@@ -39,7 +39,7 @@ def export_onnx(
     """Write `model`, which is on the CPU in eval mode. `size` is the input size to record and check."""
     _check_request(model, output, tolerance)
     size = size or model.img_size
-    if min(size) < (smallest := _smallest_side(model)):
+    if min(size) < (smallest := model.smallest_side()):
         raise InputError(f"this model needs at least {smallest} pixels a side, not {size[0]}x{size[1]}")
     fixed_because = _why_size_is_fixed(model)
     output_name = "logits" if model.num_classes else "features"
@@ -76,10 +76,6 @@ def _check_request(model: Any, output: Path, tolerance: float) -> None:
 def _require_free(output: Path) -> None:
     if output.exists() or output.is_symlink():
         raise InputError(f"{output} already exists. Remove it, or choose another --output")
-
-
-def _smallest_side(model: Any) -> int:
-    return 1 if model.pads_input else model.reductions[-1]
 
 
 def _why_size_is_fixed(model: Any) -> str | None:
@@ -158,6 +154,7 @@ def _metadata(model: Any, size: tuple[int, int]) -> dict[str, str]:
         "architecture": settings["architecture"],
         "preprocessing": preprocessing,
         "class_names": settings.get("label_names") if model.num_classes else None,
+        "license": settings.get("license"),
     }
     return {name: json.dumps(value) for name, value in facts.items()}
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.classifier_options import MAX_IMAGE_SIDE
+from lisa_models.cli.options import MAX_IMAGE_SIDE
 from lisa_models.errors import InputError
 
 TeacherName = Annotated[

@@ -1,6 +1,5 @@
 """The one adapter from our timm models to mmseg and mmdet."""
 
-import difflib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lisa_models.errors import InputError
 from lisa_models.mm.compat import checkpoint_globals
+from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, read_model_config
 
@@ -69,11 +69,7 @@ class LiSABackbone(BaseModule):
             self._folder_weights, pretrained = None if pretrained is False else folder, None
         if pretrained or "checkpoint_path" in model_options:
             raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
-        names = timm.list_models("lisa_*")
-        if model_name not in names:
-            close = difflib.get_close_matches(str(model_name), names, 1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "`lisa list` shows the models"
-            raise InputError(f"unknown model_name {model_name!r}. {remedy}")
+        require_ours(model_name)
 
         model: Any = timm.create_model(model_name, num_classes=0, **model_options)
         levels = range(len(model.feature_info))

@@ -148,6 +148,9 @@ class Backbone(nn.Module):
             if isinstance(module, Block):
                 module.grad_checkpointing = enable
 
+    def smallest_side(self) -> int:
+        return 1 if self.pads_input else self.reductions[-1]
+
     def set_input_size(self, img_size: ImageSize | None = None) -> None:
         """Resize the position tables for good, which spares a resize in every forward pass at that size."""
         if img_size is None:
@@ -235,8 +238,7 @@ class Backbone(nn.Module):
         sides = tuple(img_size) if isinstance(img_size, list | tuple) else (img_size, img_size)
         if len(sides) != 2:
             raise ValueError(f"img_size must be one number or (height, width), got {img_size!r}")
-        smallest = 1 if self.pads_input else self.reductions[-1]
-        height, width = (whole_number("img_size", side, 0, minimum=smallest) for side in sides)
+        height, width = (whole_number("img_size", side, 0, minimum=self.smallest_side()) for side in sides)
         return height, width
 
 

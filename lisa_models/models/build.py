@@ -1,8 +1,10 @@
 """From a registered name and its keywords to a model, its weights and its feature wrapper."""
 
+import difflib
 import logging
 from typing import Any
 
+import timm
 from timm.models import build_model_with_cfg, resolve_pretrained_cfg
 from torch import Tensor, nn
 
@@ -13,6 +15,14 @@ from lisa_models.models.features import FeatureNet
 from lisa_models.models.folder import read_model_config
 
 _logger = logging.getLogger(__name__)
+
+
+def require_ours(name: str) -> None:
+    known = timm.list_models("lisa_*")
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows them all.")
 
 
 def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str, Any]:

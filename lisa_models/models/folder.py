@@ -12,6 +12,7 @@ from timm.data import resolve_data_config
 from timm.models import filter_pretrained_cfg
 
 from lisa_models.errors import InputError
+from lisa_models.files import atomic_write
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
 
@@ -58,8 +59,9 @@ def save_model_folder(
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / WEIGHTS_FILE, safetensors.torch.save(tensors))
-    _replace(folder / CONFIG_FILE, text.encode())
+    for name, content in ((WEIGHTS_FILE, safetensors.torch.save(tensors)), (CONFIG_FILE, text.encode())):
+        with atomic_write(folder / name) as file:
+            file.write(content)
 
 
 def load_model_folder(folder: str | os.PathLike, **overrides: Any) -> Any:
@@ -148,15 +150,3 @@ def _describe(
         "model_args": model.resolved_options(),
         "pretrained_cfg": settings,
     }
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -33,6 +33,10 @@ class LabelledImages:
         labelled = [(path, label) for label, name in enumerate(class_names) for path in images.get(name, [])]
         return cls([path for path, _ in labelled], [label for _, label in labelled], list(class_names))
 
+    @classmethod
+    def unlabelled(cls, paths: Sequence[Path]) -> "LabelledImages":
+        return cls(list(paths), [0] * len(paths), [])
+
     def fingerprint(self, root: Path) -> str:
         """Changes when an image is added, removed or renamed, but not when `root` moves."""
         names = (os.fsencode(path.relative_to(root).as_posix()) for path in self.paths)

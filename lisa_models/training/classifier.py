@@ -1,9 +1,7 @@
-"""Building the model that a recipe asks for, and opening a saved one."""
+"""Building the model that a recipe asks for."""
 
-import difflib
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +10,14 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.layers.lisa import LiSAAttention
+from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import amended_options, load_model_folder, preprocessing_of, read_model_config
+from lisa_models.models.folder import amended_options, preprocessing_of, read_model_config
 from lisa_models.ops.backends import explain_choice
-from lisa_models.training.class_folders import Say, held_out_by, read_evaluation_set
+from lisa_models.training.class_folders import Say
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.inference import Scores, evaluate, predict, require_finite
-from lisa_models.training.loading import Preprocessing, evaluation_dataset
-from lisa_models.training.progress import Reporter
+from lisa_models.training.loading import Preprocessing
 from lisa_models.training.recipe import Augment, Recipe
-from lisa_models.training.run_folder import RunFolder
 
 DECIDED_ELSEWHERE = {
     "num_classes": "the class folders decide it",
@@ -35,8 +31,6 @@ DECIDED_ELSEWHERE = {
     "features_only": "training needs a classifier",
 }
 _SILENT = logging.Logger("silent", logging.CRITICAL)
-
-Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
 
 
 def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tuple[Any, Preprocessing]:
@@ -94,63 +88,8 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
         )
 
 
-@dataclass(frozen=True)
-class SavedClassifier:
-    folder: Path
-    model: Any
-    preprocessing: Preprocessing
-    class_names: list[str] | None
-    hardware: Hardware
-
-    @classmethod
-    def load(cls, folder: Path, hardware: Hardware, img_size: int | None = None) -> "SavedClassifier":
-        _require_ours(read_model_config(folder)["architecture"])
-        model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
-        preprocessing = preprocessing_of(model, model.pretrained_cfg)
-        place_on_device(model, preprocessing, hardware)
-        return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
-
-    def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
-        if not self.model.num_classes:
-            raise InputError(
-                f"{self.folder} has no classifier. `lisa train DATA --init {self.folder}` adds one."
-            )
-        if images := held_out_by(RunFolder(self.folder), data, reporter.say):
-            reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
-        else:
-            images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
-        dataset = evaluation_dataset(images, self.preprocessing)
-        scores = evaluate(self.model, dataset, batch_size, self.hardware, reporter)
-        require_finite(torch.tensor(scores.loss))
-        return scores
-
-    def predict(self, paths: Sequence[Path], top_k: int, batch_size: int) -> Iterator[Guesses | InputError]:
-        """For each file in turn, its likeliest classes or the reason that it cannot be read."""
-        names = self.class_names or [str(index) for index in range(self.model.num_classes)]
-        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
-            if isinstance(result, InputError):
-                yield result
-            else:
-                likeliest = result.softmax(-1).topk(min(top_k, len(names)))
-                probabilities, indices = (part.tolist() for part in likeliest)
-                yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
-
-    def features(self, paths: Sequence[Path], batch_size: int) -> Iterator[list[float] | InputError]:
-        """What a model without a classifier gives for each file."""
-        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
-            yield result if isinstance(result, InputError) else result.tolist()
-
-
-def _require_ours(name: str) -> None:
-    known = timm.list_models("lisa_*")
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}? " if close else ""
-        raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows them all.")
-
-
 def create_model(name: str, options: dict[str, Any]) -> Any:
-    _require_ours(name)
+    require_ours(name)
     try:
         return timm.create_model(name, **options)
     except (TypeError, ValueError) as error:

@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from lisa_models.errors import InputError
-from lisa_models.training.classifier import SavedClassifier
+from lisa_models.files import atomic_write
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.images import find_images, read_image
 from lisa_models.training.plots import plot_predictions
 from lisa_models.training.progress import Reporter
-from lisa_models.training.run_folder import RunFolder, atomic_write
+from lisa_models.training.run_folder import RunFolder
+from lisa_models.training.saved_classifier import SavedClassifier
 from lisa_models.training.train import train
 
 CREDIT = "Demo: a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf; Zalando SE, MIT licence)"

@@ -70,7 +70,7 @@ def predict(
 ) -> Iterator[torch.Tensor | InputError]:
     """For each file in turn, the model's output or the reason that it has none."""
     model.eval()
-    dataset = evaluation_dataset(LabelledImages(list(paths), [0] * len(paths), []), preprocessing)
+    dataset = evaluation_dataset(LabelledImages.unlabelled(paths), preprocessing)
     draws = ordered_draws(len(paths), batch_size, replace(hardware, rank=0, world_size=1))  # not a share
     for images, _, failures in load_partial_batches(dataset, draws, hardware):
         logits = _logits(model, images, hardware) if len(images) else images

@@ -2,17 +2,18 @@
 
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
 from lisa_models.errors import InputError
+from lisa_models.files import atomic_write
+from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE
 from lisa_models.training.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -22,21 +23,6 @@ METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
 # The loader workers of a killed run inherit its lock, and take up to 5 s to notice and exit.
 LOCK_WAIT_SECONDS = 8.0
-
-
-@contextmanager
-def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """`path` keeps its old content until the new is complete; if `durable`, even through a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -55,7 +41,7 @@ class RunFolder:
 
     command = "lisa train"
     settings_file = SETTINGS_FILE
-    result_files: tuple[str, ...] = ("config.json", "model.safetensors", METRICS_FILE, CURVES_FILE)
+    result_files: tuple[str, ...] = (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, CURVES_FILE)
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lisa_models.errors import InputError
+from lisa_models.files import atomic_write
 from lisa_models.models.folder import read_model_config, save_model_folder
 from lisa_models.training.class_folders import fingerprints, read_splits
 from lisa_models.training.classifier import (
@@ -21,7 +22,7 @@ from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings, atomic_write
+from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
 
 MAX_FAILURES_LISTED = 20
 

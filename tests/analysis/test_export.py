@@ -77,6 +77,7 @@ def test_deit_matches_eager(exported):
         ("biformer", {"linear_stages": (0,), "use_key_pos": True}),
         slow("pvt", {}),
         slow("swin", {}),
+        slow("biformer", {}),
         slow("biformer", {"attention": "softmax"}),
     ],
     ids=str,
@@ -145,7 +146,7 @@ def test_metadata(exported, pytestconfig):
     _, path, _ = exported
     facts = metadata(path)
     assert (facts["format_version"], facts["architecture"]) == (1, "lisa_deit_tiny")
-    assert facts["class_names"] == CLASSES
+    assert (facts["class_names"], facts["license"]) == (CLASSES, "apache-2.0")
     assert facts["preprocessing"]["input_size"] == [3, 48, 80]
     assert facts["preprocessing"]["mean"] == [0.1, 0.2, 0.3]
     assert str(pytestconfig.rootpath).encode() not in path.read_bytes()

@@ -204,7 +204,7 @@ def test_without_a_checkpoint_it_says_so_and_changes_nothing(mm_log):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_name": "lisa_pvt_tiyn"}, "Did you mean 'lisa_pvt_tiny'"),
+        ({"model_name": "lisa_pvt_tiyn"}, "Did you mean lisa_pvt_tiny"),
         ({"pretrained": "weights.pth"}, "init_cfg.checkpoint"),
         ({"frozen_stages": 3, "out_indices": (0, 1)}, "from -1 to 2"),
         ({"out_indices": (0, 4)}, "out_indices"),

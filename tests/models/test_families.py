@@ -210,7 +210,7 @@ def test_any_input_size_leaves_the_model_unchanged(layout, attention):
     x = torch.randn(1, 3, 224, 224)
     before, shapes = model(x), [p.shape for p in model.parameters()]
     whole = math.floor if layout in ("deit", "pvt") else math.ceil  # Swin and BiFormer pad, as published
-    for size in [(192, 640), (112, 112), (97, 131), (33, 47), (32, 32)]:
+    for size in [(512, 683), (192, 640), (112, 112), (97, 131), (33, 47), (32, 32)]:
         maps = model.forward_intermediates(torch.randn(1, 3, *size), intermediates_only=True)
         for output, level in zip(maps, model.feature_info, strict=True):
             assert output.shape[1:] == (

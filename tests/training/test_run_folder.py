@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from lisa_models.errors import InputError
+from lisa_models.files import atomic_write
 from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import RunFolder, RunSettings, atomic_write
+from lisa_models.training.run_folder import RunFolder, RunSettings
 from tests.training.commands import refusal
 
 

@@ -68,7 +68,7 @@ def _checked_pixels(model: Any, image: Image.Image | Tensor, img_size: int | Non
         raise InputError(f"image must be a PIL image or a tensor, not {type(image).__name__}")
     if img_size is not None:
         raise InputError("img_size does not apply, because a tensor is used as it is; leave it out")
-    smallest = 1 if model.pads_input else model.reductions[-1]
+    smallest = model.smallest_side()
     has_shape = image.ndim == 3 and len(image) == model.in_chans and min(image.shape[1:]) >= smallest
     if not (has_shape and image.is_floating_point()):
         raise InputError(

@@ -3,12 +3,13 @@
 from typing import Any
 
 from PIL import Image
-from timm.data import resolve_data_config, str_to_pil_interp
+from timm.data import str_to_pil_interp
 from torch import Tensor
 from torchvision.transforms.functional import normalize, to_tensor
 
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.folder import preprocessing_of
 
 MAX_PIXELS = 4096 * 8192
 
@@ -35,12 +36,8 @@ def to_pixels(model: Any, image: Image.Image, short_side: int | None) -> Tensor:
             f"the model takes {model.in_chans} channels, which no photograph has. "
             "Call attention_maps with a tensor."
         )
-    config = resolve_data_config(model=model)
+    config = preprocessing_of(model, model.pretrained_cfg)
     height, width = input_size(model, image, short_side)
     image = image.convert("RGB" if model.in_chans == 3 else "L")
     image = image.resize((width, height), str_to_pil_interp(config["interpolation"]))
-    mean, std = (
-        values if len(values) == model.in_chans else [sum(values) / len(values)]
-        for values in (config["mean"], config["std"])
-    )
-    return normalize(to_tensor(image), mean, std)
+    return normalize(to_tensor(image), config["mean"], config["std"])

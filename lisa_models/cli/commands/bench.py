@@ -1,7 +1,6 @@
 """`lisa bench`"""
 
 import itertools
-import re
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -15,6 +14,7 @@ from typer import Option
 from lisa_models.analysis.bench import report
 from lisa_models.analysis.bench.runner import Runner
 from lisa_models.analysis.bench.workloads import DTYPES, LAYERS, MODES, RIVALS, Case
+from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
 
 PAPER_SIZES = ["224", "384", "512", "768", "1024", "2048", "800x1344"]
@@ -93,13 +93,5 @@ def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]
 
 
 def _sizes(texts: list[str]) -> list[tuple[int, int]]:
-    sizes = set()
-    for text in texts:
-        match = re.fullmatch(r"(\d{1,9})(?:[xX](\d{1,9}))?", text)
-        height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-        if height not in SIDES or width not in SIDES:
-            raise InputError(
-                f"--size {text!r} must look like 224 or 800x1344, with sides from {SIDES[0]} to {SIDES[-1]}"
-            )
-        sizes.add((height, width))
+    sizes = {parse_size(text, "--size", SIDES) for text in texts}
     return sorted(sizes, key=lambda sides: sides[0] * sides[1])

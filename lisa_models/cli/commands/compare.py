@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.classifier_options import AsJson, Device, PrecisionChoice, Workers
+from lisa_models.cli.options import AsJson, Device, PrecisionChoice, Workers
 from lisa_models.cli.teacher_options import Pictures, TeacherName, parse_sizes
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, choose_hardware
@@ -48,9 +48,8 @@ def command(
         open_student,
         report_sizes,
     )
-    from lisa_models.training.linearize.convert import find_pictures
     from lisa_models.training.linearize.feature_picture import draw_features
-    from lisa_models.training.linearize.pictures import readable_sample
+    from lisa_models.training.linearize.pictures import find_pictures, readable_sample
     from lisa_models.training.linearize.plan import check_sizes
     from lisa_models.training.linearize.teacher import load_teacher
     from lisa_models.training.progress import Reporter

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.classifier_options import (
+from lisa_models.cli.options import (
     AsJson,
     BatchSize,
     Device,
@@ -30,8 +30,8 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Score a saved model on labelled images."""
-    from lisa_models.training.classifier import SavedClassifier
     from lisa_models.training.progress import Reporter
+    from lisa_models.training.saved_classifier import SavedClassifier
 
     hardware = choose_hardware(device, precision, workers)
     with Reporter() as reporter:

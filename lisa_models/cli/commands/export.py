@@ -7,8 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from lisa_models.cli.classifier_options import SavedModel
-from lisa_models.cli.commands.info import parse_size
+from lisa_models.cli.options import SavedModel, parse_size
 
 
 def command(

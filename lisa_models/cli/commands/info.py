@@ -1,7 +1,6 @@
 """`lisa info`"""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +9,9 @@ from typer import Argument, Option
 
 from lisa_models.analysis.counts import count_model
 from lisa_models.analysis.paper import paper_row
-from lisa_models.cli.classifier_options import AsJson, parse_model_kwargs
+from lisa_models.cli.options import AsJson, parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
 from lisa_models.models.folder import amended_options, read_model_config
-
-MAX_SIDE = 65_536
 
 
 def command(
@@ -77,10 +74,3 @@ def _name_and_saved_options(model: str) -> tuple[str, dict[str, Any]]:
             f"{model!r} is neither one of our models nor a folder that holds one; see `lisa list`"
         )
     return name, options
-
-
-def parse_size(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d{1,9})(?:x(\d{1,9}))?", text.lower())
-    if not found or max(sides := (int(found[1]), int(found[2] or found[1]))) > MAX_SIDE:
-        raise InputError(f"--img-size takes pixels as 384 or 800x1344, up to {MAX_SIDE} a side; got {text!r}")
-    return sides

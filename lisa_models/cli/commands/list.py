@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from lisa_models.analysis.counts import count_model
 from lisa_models.analysis.paper import paper_row
-from lisa_models.cli.commands.info import parse_size
+from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
 from lisa_models.models.timm_scripts import RECIPES
 

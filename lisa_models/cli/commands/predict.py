@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lisa_models.cli.classifier_options import (
+from lisa_models.cli.options import (
     AsJson,
     BatchSize,
     Device,
@@ -31,9 +31,9 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Name the likeliest classes of each image, or give its features if the model has no classifier."""
-    from lisa_models.training.classifier import SavedClassifier
     from lisa_models.training.images import gather_images
     from lisa_models.training.progress import Reporter
+    from lisa_models.training.saved_classifier import SavedClassifier
 
     classifier = SavedClassifier.load(model, choose_hardware(device, precision, workers), img_size)
     paths = gather_images(images)

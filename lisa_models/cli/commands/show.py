@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.classifier_options import MAX_IMAGE_SIDE, Device, SavedModel
+from lisa_models.cli.options import MAX_IMAGE_SIDE, Device, SavedModel
 from lisa_models.errors import InputError
 
 
@@ -53,10 +53,10 @@ def command(
     from lisa_models.analysis.attention_maps.figure import draw_png
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
     from lisa_models.analysis.attention_maps.view import Request, look
+    from lisa_models.files import atomic_write
     from lisa_models.models.folder import load_model_folder
     from lisa_models.training.hardware import choose_hardware
     from lisa_models.training.images import read_image
-    from lisa_models.training.run_folder import atomic_write
 
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")

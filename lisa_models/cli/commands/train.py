@@ -3,27 +3,21 @@
 import shlex
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from lisa_models.cli.classifier_options import (
+from lisa_models.cli.options import (
     MAX_IMAGE_SIDE,
     Device,
     PrecisionChoice,
     Workers,
     parse_model_kwargs,
+    recipe_option,
 )
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, join_processes
 from lisa_models.training.recipe import DEFAULT_MODEL, FINE_TUNING_LR, SCRATCH_LR, Augment, Recipe
-
-
-def recipe_option(description: str, default: object, *names: str, **limits: Any) -> Any:
-    """These default to None, so that --resume and --demo can tell which ones were given."""
-    return typer.Option(
-        *names, help=description, show_default=str(default), rich_help_panel="Recipe", **limits
-    )
 
 
 def command(

@@ -1,17 +1,24 @@
 """One conversion, from a teacher's name and a folder of pictures to a saved model and its report."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE, load_model_folder, save_model_folder
+from lisa_models.files import atomic_write
+from lisa_models.models.folder import CONFIG_FILE, load_model_folder, save_model_folder
+from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.images import find_images
 from lisa_models.training.linearize import pictures
 from lisa_models.training.linearize.comparison import Comparison, compare_models, report_sizes
+from lisa_models.training.linearize.conversion_folder import (
+    PICTURE_FILE,
+    REPORT_FILE,
+    ConversionFolder,
+    ConversionSettings,
+)
 from lisa_models.training.linearize.feature_picture import draw_features
 from lisa_models.training.linearize.fitting import Fitter
 from lisa_models.training.linearize.held_out import HeldOut
@@ -19,36 +26,8 @@ from lisa_models.training.linearize.plan import Plan, check_sizes
 from lisa_models.training.linearize.student import build_student
 from lisa_models.training.linearize.teacher import Teacher, load_teacher
 from lisa_models.training.progress import Reporter, format_duration
-from lisa_models.training.run_folder import RunFolder, atomic_write
 
-REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"
 PATCHES_PER_STEP = {"cpu": 1600, "cuda": 12800}
-
-
-@dataclass(frozen=True)
-class ConversionSettings:
-    recipe: Plan
-    images: str  # fingerprints
-    teacher: str
-
-
-class ConversionFolder(RunFolder):
-    command = "lisa linearize"
-    settings_file = "conversion.json"
-    result_files = (CONFIG_FILE, WEIGHTS_FILE, REPORT_FILE, PICTURE_FILE)
-
-    def _parse_settings(self, content: dict[str, Any]) -> Any:
-        return ConversionSettings(Plan(**content.pop("recipe")), **content)
-
-
-def find_pictures(root: Path) -> list[Path]:
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Name a folder that holds pictures.")
-    return [
-        path
-        for path in find_images(root)
-        if not (path.name == PICTURE_FILE and path.with_name(ConversionFolder.settings_file).exists())
-    ]
 
 
 def convert(
@@ -59,11 +38,12 @@ def convert(
     checkpoint = run.load_checkpoint() if saved else None
     plan = saved.recipe.resumed_with(options) if checkpoint else Plan(**options)
     root = Path(plan.images)
-    paths = find_pictures(root)
+    paths = pictures.find_pictures(root)
     fitted, held_out = pictures.hold_out(root, paths, plan.val_share, plan.seed, reporter.say)
     teacher = load_teacher(plan.teacher, reporter.say)
     plan = _settled(plan, teacher, hardware)
-    settings = ConversionSettings(plan, pictures.fingerprint(root, paths), teacher.fingerprint())
+    names = LabelledImages.unlabelled(paths).fingerprint(root)
+    settings = ConversionSettings(plan, names, teacher.fingerprint())
     for part in ("images", "teacher"):
         if checkpoint and getattr(saved, part) != getattr(settings, part):
             raise InputError(
@@ -129,7 +109,7 @@ def _fit(
         if is_best := is_whole and score > best:
             best = score
             record = {
-                "teacher": {"name": teacher.name, "sha256": settings.teacher, "licence": teacher.licence},
+                "teacher": {"name": teacher.name, "sha256": settings.teacher, "license": teacher.licence},
                 "conversion": {"sizes": list(likeness), "score": score, **asdict(fitter.position)},
             }
             preprocessing = teacher.preprocessing | {"input_size": (student.in_chans, *student.img_size)}

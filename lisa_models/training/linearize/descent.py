@@ -12,7 +12,7 @@ _INHERITED = ("qkv.", "proj.", "norm", "ls1.", "ls2.", "mlp.")
 
 
 class Descent:
-    """The MLPs' matrices stay the teacher's: training them gained less than the time that it cost.
+    """The MLPs' matrices stay the teacher's: training them gains less than the time that it costs.
 
     What the teacher lacks learns `new_gain` times as fast, since each of its numbers has a small effect.
     """

@@ -61,7 +61,8 @@ def import_timm(model: Any) -> ImportedViT:
         options = model.resolved_options() | {"drop_rate": 0.0, "drop_path_rate": 0.0}
         options["pos_embed_grid"] = model.table_grid
         del options["attention"], options["img_size"]
-        return ImportedViT(options, model.state_dict(), preprocessing, settings.get("label_names"))
+        names = settings.get("label_names")
+        return ImportedViT(options, model.state_dict(), preprocessing, names, settings.get("license"))
     block = model.blocks[0]
     options = {
         "in_chans": model.patch_embed.proj.in_channels,

@@ -1,9 +1,8 @@
 """From unlabelled files to batches. Nothing is cached, so memory does not grow with their number."""
 
-import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.functional import normalize, to_tensor
 
 from lisa_models.errors import InputError
-from lisa_models.training.class_folders import LabelledImages
+from lisa_models.training.class_folders import LabelledImages, Say
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.images import read_image
+from lisa_models.training.images import find_images, read_image
+from lisa_models.training.linearize.conversion_folder import PICTURE_FILE, ConversionFolder
 from lisa_models.training.loading import Preprocessing, evaluation_dataset, load_batches, ordered_draws
 
 MIN_IMAGES = 16
@@ -27,7 +27,15 @@ SMALLEST_CROP = 0.35  # of the largest square's area
 MAX_FAILURES_IN_A_ROW = 200
 MAX_FAILURES_NAMED = 20
 
-Say = Callable[[str], None]
+
+def find_pictures(root: Path) -> list[Path]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Name a folder that holds pictures.")
+    return [
+        path
+        for path in find_images(root)
+        if not (path.name == PICTURE_FILE and path.with_name(ConversionFolder.settings_file).exists())
+    ]
 
 
 def readable_sample(paths: Sequence[Path], count: int, seed: int, say: Say) -> list[Path]:
@@ -62,17 +70,12 @@ def hold_out(
     return [path for path in paths if path not in excluded], held_out
 
 
-def fingerprint(root: Path, paths: Sequence[Path]) -> str:
-    names = b"\0".join(bytes(path.relative_to(root)) for path in paths)
-    return hashlib.sha256(names).hexdigest()
-
-
 def plain_batches(
     paths: Sequence[Path], preprocessing: Preprocessing, size: int, batch_size: int, hardware: Hardware
 ) -> Iterator[Tensor]:
     """The pictures in order, under the teacher's evaluation transform at `size`."""
     settings = preprocessing | {"input_size": (preprocessing["input_size"][0], size, size)}
-    dataset = evaluation_dataset(LabelledImages(list(paths), [0] * len(paths), []), settings)
+    dataset = evaluation_dataset(LabelledImages.unlabelled(paths), settings)
     for images, _ in load_batches(dataset, ordered_draws(len(paths), batch_size, hardware), hardware):
         yield images
 

@@ -12,7 +12,7 @@ from lisa_models.training.classifier import create_model
 from lisa_models.training.linearize.plan import Plan
 from lisa_models.training.linearize.teacher import Teacher
 
-# Fitted to one of DINOv2's blocks, it left less error than the paper's 3, or 1.
+# On DINOv2, this fits a block more closely than the paper's 3, or 1.
 FOCUS_POWER = 2
 
 

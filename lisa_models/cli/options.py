@@ -1,7 +1,8 @@
-"""The arguments that `lisa train`, `lisa eval` and `lisa predict` share."""
+"""The arguments that several commands share."""
 
 import ast
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,3 +57,20 @@ def parse_model_kwargs(pairs: list[str]) -> dict[str, Any]:
         except (ValueError, SyntaxError, TypeError):
             options[key] = text
     return options
+
+
+def recipe_option(description: str, default: object, *names: str, **limits: Any) -> Any:
+    """These default to None, so that --resume and --demo can tell which ones were given."""
+    return typer.Option(
+        *names, help=description, show_default=str(default), rich_help_panel="Recipe", **limits
+    )
+
+
+def parse_size(text: str, option: str = "--img-size", sides: range = range(1, 65_537)) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})(?:x(\d{1,9}))?", text.lower())
+    height, width = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if height not in sides or width not in sides:
+        raise InputError(
+            f"{option} {text!r} must look like 224 or 800x1344, with sides from {sides[0]} to {sides[-1]}"
+        )
+    return height, width

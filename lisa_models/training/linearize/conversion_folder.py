@@ -1,0 +1,26 @@
+"""What a conversion keeps in its output folder."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE
+from lisa_models.training.linearize.plan import Plan
+from lisa_models.training.run_folder import RunFolder
+
+REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"
+
+
+@dataclass(frozen=True)
+class ConversionSettings:
+    recipe: Plan
+    images: str  # fingerprints
+    teacher: str
+
+
+class ConversionFolder(RunFolder):
+    command = "lisa linearize"
+    settings_file = "conversion.json"
+    result_files = (CONFIG_FILE, WEIGHTS_FILE, REPORT_FILE, PICTURE_FILE)
+
+    def _parse_settings(self, content: dict[str, Any]) -> Any:
+        return ConversionSettings(Plan(**content.pop("recipe")), **content)

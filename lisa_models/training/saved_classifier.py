@@ -1,0 +1,68 @@
+"""A saved model, opened to score or to predict."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lisa_models.errors import InputError
+from lisa_models.models.build import require_ours
+from lisa_models.models.folder import load_model_folder, preprocessing_of, read_model_config
+from lisa_models.training.class_folders import held_out_by, read_evaluation_set
+from lisa_models.training.classifier import place_on_device
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.inference import Scores, evaluate, predict, require_finite
+from lisa_models.training.loading import Preprocessing, evaluation_dataset
+from lisa_models.training.progress import Reporter
+from lisa_models.training.run_folder import RunFolder
+
+Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
+
+
+@dataclass(frozen=True)
+class SavedClassifier:
+    folder: Path
+    model: Any
+    preprocessing: Preprocessing
+    class_names: list[str] | None
+    hardware: Hardware
+
+    @classmethod
+    def load(cls, folder: Path, hardware: Hardware, img_size: int | None = None) -> "SavedClassifier":
+        require_ours(read_model_config(folder)["architecture"])
+        model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
+        preprocessing = preprocessing_of(model, model.pretrained_cfg)
+        place_on_device(model, preprocessing, hardware)
+        return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
+
+    def score(self, data: Path, batch_size: int, reporter: Reporter) -> Scores:
+        if not self.model.num_classes:
+            raise InputError(
+                f"{self.folder} has no classifier. `lisa train DATA --init {self.folder}` adds one."
+            )
+        if images := held_out_by(RunFolder(self.folder), data, reporter.say):
+            reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
+        else:
+            images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
+        dataset = evaluation_dataset(images, self.preprocessing)
+        scores = evaluate(self.model, dataset, batch_size, self.hardware, reporter)
+        require_finite(torch.tensor(scores.loss))
+        return scores
+
+    def predict(self, paths: Sequence[Path], top_k: int, batch_size: int) -> Iterator[Guesses | InputError]:
+        """For each file in turn, its likeliest classes or the reason that it cannot be read."""
+        names = self.class_names or [str(index) for index in range(self.model.num_classes)]
+        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
+            if isinstance(result, InputError):
+                yield result
+            else:
+                likeliest = result.softmax(-1).topk(min(top_k, len(names)))
+                probabilities, indices = (part.tolist() for part in likeliest)
+                yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
+
+    def features(self, paths: Sequence[Path], batch_size: int) -> Iterator[list[float] | InputError]:
+        """What a model without a classifier gives for each file."""
+        for result in predict(self.model, paths, self.preprocessing, batch_size, self.hardware):
+            yield result if isinstance(result, InputError) else result.tolist()
