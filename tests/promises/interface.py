@@ -4,13 +4,19 @@ import importlib
 import inspect
 from pathlib import Path
 
+import numpy as np
 import timm
+import torch
 import typer
+from mmdet.registry import DATASETS as DETECTION_SETS
+from mmengine.registry import HOOKS
+from mmseg.registry import DATASETS as SEGMENTATION_SETS
 
 import lisa_models
 import mhla.cli
 from lisa_models.cli.app import build_app
 from lisa_models.layers.factory import ATTENTION_OPTIONS, ATTENTIONS
+from lisa_models.ops.backends import BACKENDS
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 PACKAGES = [
@@ -24,18 +30,23 @@ IN_THE_MANUAL = {
     "lisa_models.models.folder": ["save_model_folder"],
     "mhla.nn": ["LinearAttention"],
 }
+MADE_BY_US = ("Certificate", "LayerMaps")  # results, whose constructors take private types
 
 
 def arguments(name, function):
     """A positional argument keeps its place, and an optional one its default."""
     yield name
-    for place, (argument, parameter) in enumerate(inspect.signature(function).parameters.items()):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, parameter in enumerate(parameters):
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            yield f"{name} takes {argument}" + (
-                "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {place}"
-            )
-            if parameter.default is not parameter.empty:
-                yield f"{name} defaults {argument} to {parameter.default!r}"
+            where = "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {place}"
+            yield f"{name} takes {parameter.name}{where}"
+            if isinstance(parameter.default, int | float | str | tuple | None):
+                yield f"{name} defaults {parameter.name} to {parameter.default!r}"
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith(("lisa_models", "mhla"))
 
 
 def members(name, value):
@@ -43,17 +54,24 @@ def members(name, value):
         yield from arguments(name, value)
         return
     yield name
-    yield from (f"{name}.{field}" for field in inspect.get_annotations(value) if field[0] != "_")
-    for attribute, member in vars(value).items():
-        if attribute in ("__init__", "__call__") or attribute[0] != "_":
-            if (
-                inspect.isroutine(member)
-                and not isinstance(member, property)
-                and callable(getattr(value, attribute))
-            ):
-                yield from arguments(f"{name}.{attribute}", getattr(value, attribute))
-            else:
-                yield f"{name}.{attribute}"
+    constructor = [] if value.__name__ in MADE_BY_US else ["__init__"]
+    for base in filter(is_ours, value.__mro__):
+        if base is not value and issubclass(base, torch.nn.Module):  # the layers' shared insides
+            continue
+        yield from (f"{name}.{field}" for field in inspect.get_annotations(base) if field[0] != "_")
+        for attribute, member in vars(base).items():
+            if attribute in (*constructor, "__call__") or attribute[0] != "_":
+                if isinstance(member, property):
+                    yield f"{name}.{attribute}"
+                elif inspect.isroutine(method := getattr(value, attribute)) and is_ours(member):
+                    yield from arguments(f"{name}.{attribute}", method)
+
+
+def fitted_attributes():
+    X = np.random.default_rng(0).normal(size=(12, 3, 2))
+    regressor = mhla.MHLARegressor().fit(X, X[:, -1])
+    for value in (regressor, regressor.model_, mhla.certify(X)):
+        yield from (f"mhla.{type(value).__name__}.{name}" for name in vars(value) if name[0] != "_")
 
 
 def flags(name, command):
@@ -76,6 +94,9 @@ def current():
     for module, names in (exported | IN_THE_MANUAL).items():
         for name in names:
             lines.update(members(f"{module}.{name}", getattr(importlib.import_module(module), name)))
+    lines.update(fitted_attributes(), (f"backend {name}" for name in BACKENDS))
+    for registry in (DETECTION_SETS, SEGMENTATION_SETS, HOOKS):
+        lines.update(f"registered {name}" for name, kind in registry.module_dict.items() if is_ours(kind))
     lines.update(f"model {name}" for name in timm.list_models("lisa_*"))
     for family in ("deit", "pvt", "swin", "biformer"):
         options = timm.create_model(f"lisa_{family}_tiny", device="meta").resolved_options()
