@@ -18,6 +18,7 @@ from lisa_models.models.blocks import Block, PatchEmbed, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
 from lisa_models.models.layout import drop_path_rates
 from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.precision import widened
 
 
 class VisionTransformer(Backbone):
@@ -195,11 +196,20 @@ def _resize_flat_table(
     if mode == "bilinear":
         cells = resize_table(cells, new)
     else:
-        # Matrix products, because a GPU has no deterministic backward pass for bicubic interpolation.
-        rows = _bicubic_weights(cells, old[0], new[0], mode == "bicubic_antialias")
-        columns = _bicubic_weights(cells, old[1], new[1], mode == "bicubic_antialias")
-        cells = torch.einsum("yh,hxc->yxc", rows, torch.einsum("xw,hwc->hxc", columns, cells))
+        cells = _resize_bicubic(cells, new, mode == "bicubic_antialias")
     return torch.cat([table[:, :prefix], cells.flatten(0, 1).unsqueeze(0).to(table.dtype)], dim=1)
+
+
+def _resize_bicubic(cells: Tensor, new: tuple[int, int], antialias: bool) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        # As transformers rounds it: twelve blocks can magnify a last bit past 1e-4.
+        if cells.is_cpu and not (is_traced_or_exported() or torch.compiler.is_compiling()):
+            image = widened(cells)[None].permute(0, 3, 1, 2)
+            return F.interpolate(image, new, mode="bicubic", antialias=antialias)[0].permute(1, 2, 0)
+    # Matrix products, because a GPU has no deterministic backward pass for bicubic interpolation.
+    rows = _bicubic_weights(cells, cells.shape[0], new[0], antialias)
+    columns = _bicubic_weights(cells, cells.shape[1], new[1], antialias)
+    return torch.einsum("yh,hxc->yxc", rows, torch.einsum("xw,hwc->hxc", columns, cells))
 
 
 def _bicubic_weights(like: Tensor, old: int, new: int, antialias: bool) -> Tensor:
