@@ -1,0 +1,71 @@
+"""What holds for the whole manual. Snippets that need more are run beside their subject's tests."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from lisa_models.cli.app import build_app
+from tests.training.commands import TINY, lisa
+from tests.training.folders import CLASSES, write_classes
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return "\n".join(re.findall(rf"```(?:{language})\n(.*?)```", page.read_text("utf-8"), re.S))
+
+
+def commands(page):
+    lines = re.findall(r"^(?:\w+=\S+ )?lisa (.*)", blocks(page, "sh|bash").replace("\\\n", ""), re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"\s]+)[)"]', page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_every_command_has_the_flags_shown():
+    root = typer.main.get_command(build_app())
+    shown = [words for page in PAGES for words in commands(page) if words[0] != "run"]  # a script's own flags
+    assert len(shown) > 20
+    for words in shown:
+        command = root
+        for word in words:
+            command = command.commands[word] if hasattr(command, "commands") else command
+        known = {
+            flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)
+        }
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, words
+
+
+def test_the_readme_builds_a_model():
+    names = {}
+    exec(blocks(ROOT / "README.md", "python"), names)
+    assert names["model"].num_classes == 10
+
+
+def test_the_training_guide_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/training.md"
+    write_classes(tmp_path / "photos", 10)
+    new = write_classes(tmp_path / "new-photos", 1)
+    (new / "red/0.png").rename("cat.jpg")
+    train, score, predict, *_ = commands(page)
+    lisa(*train, *TINY)  # the later of two values counts
+    assert "red" in lisa(*score).out and "cat.jpg" in lisa(*predict).out
+    names = {}
+    exec(blocks(page, "python"), names)
+    assert names["class_names"] == list(CLASSES)
