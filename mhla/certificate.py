@@ -130,12 +130,11 @@ class Certificate:
         coefficients = model.coefficients()
         size = np.linalg.norm(coefficients * scales) or scales.max()
         change = np.zeros_like(coefficients)
-        change[0] = size * unseen / np.linalg.norm(unseen) / scales
-        # As further heads: in unequal units, the change and the model are too unlike to share one SVD.
+        change[0] = size * unseen / np.linalg.norm(unseen)
+        # As further heads, factorised without units: an SVD in unequal ones loses the small coefficients.
         extra = MHLA.from_coefficients(change)
-        return Counterexample(
-            model, MHLA(np.vstack([model.V, extra.V]), np.vstack([model.Q, extra.Q])), probe
-        )
+        values, queries = extra.V / token_scale, extra.Q / np.outer(token_scale, last_scale)
+        return Counterexample(model, MHLA(np.vstack([model.V, values]), np.vstack([model.Q, queries])), probe)
 
     def _least_covered_probes(
         self, token_scale: np.ndarray, last_scale: np.ndarray, scales: np.ndarray
