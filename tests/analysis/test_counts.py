@@ -81,7 +81,7 @@ def test_info(tmp_path):
     [
         (["info", "resnet18"], "lisa list"),
         (["info", "lisa_pvt_tiny", "--img-size", "big"], "800x1344"),
-        (["info", "lisa_pvt_tiny", "--img-size", "99999999"], "up to 65536"),
+        (["info", "lisa_pvt_tiny", "--img-size", "99999999"], "1 to 65536"),
         (["info", "lisa_pvt_tiny", "--img-size", "8"], "at least 32"),
         (["info", "lisa_pvt_tiny", "--model-kwargs", "hops=2"], "unknown model option 'hops'"),
         (["info", "lisa_pvt_tiny", "--model-kwargs", "features_only=True"], "features_only"),
