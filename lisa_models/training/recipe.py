@@ -10,6 +10,7 @@ from lisa_models.errors import InputError
 DEFAULT_MODEL = "lisa_pvt_tiny"
 SCRATCH_LR = 5e-4
 FINE_TUNING_LR = 2e-4
+CONVERTED_LR = 2e-5  # the usual rate wipes out a converted DINOv2 within a few steps
 WARMUP_SHARE = 0.1
 LABEL_SMOOTHING = 0.1
 MAX_GRADIENT_NORM = 1.0

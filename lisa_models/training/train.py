@@ -21,7 +21,7 @@ from lisa_models.training.loading import ImageDataset, evaluation_dataset, train
 from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
-from lisa_models.training.recipe import Recipe
+from lisa_models.training.recipe import CONVERTED_LR, Recipe
 from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
 
 MAX_FAILURES_LISTED = 20
@@ -37,6 +37,8 @@ def train(
     saved, checkpoint = hardware.on_primary(lambda: (run.load_settings(), run.load_checkpoint()))
     if not saved and "data" not in options:
         raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
+    if not saved and _origin(options.get("init")):
+        options = {"lr": CONVERTED_LR} | options
     recipe = saved.recipe.resumed_with(options) if saved else Recipe.from_options(options)
     root = Path(recipe.data)
     train_images, val_images = read_splits(root, recipe.val_share, recipe.seed, reporter.say)

@@ -42,6 +42,19 @@ def test_the_likeness_rises_and_is_reported(converted):
     assert Image.open(folder / "features.png").width > 500
 
 
+def test_a_converted_model_is_fine_tuned_gently(converted, tmp_path):
+    lisa(
+        "train",
+        write_splits(tmp_path / "data"),
+        "--init",
+        converted[0],
+        "--epochs=1",
+        "--output",
+        tmp_path / "run",
+    )
+    assert json.loads((tmp_path / "run/run.json").read_text())["recipe"]["lr"] == 2e-5
+
+
 def test_the_folder_opens_everywhere_with_its_teachers_classes(converted, teacher, photos, tmp_path):
     folder, _ = converted
     model = timm.create_model(f"local-dir:{folder}", pretrained=True)

@@ -17,7 +17,14 @@ from lisa_models.cli.options import (
 )
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, join_processes
-from lisa_models.training.recipe import DEFAULT_MODEL, FINE_TUNING_LR, SCRATCH_LR, Augment, Recipe
+from lisa_models.training.recipe import (
+    CONVERTED_LR,
+    DEFAULT_MODEL,
+    FINE_TUNING_LR,
+    SCRATCH_LR,
+    Augment,
+    Recipe,
+)
 
 
 def command(
@@ -47,7 +54,11 @@ def command(
         int | None, recipe_option("Images per step, over all processes.", Recipe.batch_size, min=1)
     ] = None,
     lr: Annotated[
-        float | None, recipe_option("Peak learning rate.", f"{SCRATCH_LR}, or {FINE_TUNING_LR} with --init")
+        float | None,
+        recipe_option(
+            "Peak learning rate.",
+            f"{SCRATCH_LR}; {FINE_TUNING_LR} with --init; {CONVERTED_LR} from a converted ViT",
+        ),
     ] = None,
     weight_decay: Annotated[float | None, recipe_option("AdamW's weight decay.", Recipe.weight_decay)] = None,
     augment: Annotated[
