@@ -51,8 +51,9 @@ class Recipe:
                 raise InputError(f"{_option(name)} is {getattr(self, name)}; give {expected}.")
 
     @classmethod
-    def from_options(cls, options: dict[str, Any]) -> "Recipe":
-        defaults: dict[str, Any] = {"lr": FINE_TUNING_LR} if "init" in options else {"model": DEFAULT_MODEL}
+    def from_options(cls, options: dict[str, Any], init_is_converted: bool = False) -> "Recipe":
+        init_lr = CONVERTED_LR if init_is_converted else FINE_TUNING_LR
+        defaults: dict[str, Any] = {"lr": init_lr} if "init" in options else {"model": DEFAULT_MODEL}
         return cls(**defaults | options)
 
     def resumed_with(self, options: dict[str, Any]) -> "Recipe":

@@ -21,7 +21,7 @@ from lisa_models.training.loading import ImageDataset, evaluation_dataset, train
 from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
-from lisa_models.training.recipe import CONVERTED_LR, Recipe
+from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
 
 MAX_FAILURES_LISTED = 20
@@ -37,9 +37,12 @@ def train(
     saved, checkpoint = hardware.on_primary(lambda: (run.load_settings(), run.load_checkpoint()))
     if not saved and "data" not in options:
         raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
-    if not saved and _origin(options.get("init")):
-        options = {"lr": CONVERTED_LR} | options
-    recipe = saved.recipe.resumed_with(options) if saved else Recipe.from_options(options)
+    if saved:
+        recipe = saved.recipe.resumed_with(options)
+        origin = saved.origin if checkpoint else _origin(recipe.init)
+    else:
+        origin = _origin(options.get("init"))
+        recipe = Recipe.from_options(options, init_is_converted=bool(origin))
     root = Path(recipe.data)
     train_images, val_images = read_splits(root, recipe.val_share, recipe.seed, reporter.say)
     _refuse_output_among(train_images.paths + val_images.paths, root, run.path)
@@ -55,7 +58,6 @@ def train(
         model, preprocessing = create_model(**saved.model), saved.preprocessing
     else:
         model, preprocessing = build_classifier(recipe, class_names, reporter.say)
-    origin = saved.origin if saved and checkpoint else _origin(recipe.init)
     if origin:
         model.pretrained_cfg["license"] = origin["license"]
     extra = {"teacher": origin["teacher"]} if origin else None
