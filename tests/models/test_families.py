@@ -91,12 +91,17 @@ def test_vit_takes_timms_options_and_equals_it_at_any_size(options):
         torch.testing.assert_close(model.eval()(x), reference(x), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("traced", [False, True])  # a trace resizes bicubically as a GPU does, by products
 @pytest.mark.parametrize("mode", ["bicubic", "bilinear"])
-def test_vit_position_table_is_resized_as_by_interpolate(mode):
+def test_vit_position_table_is_resized_as_by_interpolate(mode, traced):
     model = create("deit", pos_embed_resize=mode)
     image = model.pos_embed[:, 1:].unflatten(1, (8, 8)).permute(0, 3, 1, 2)
     expected = F.interpolate(image, size=(5, 13), mode=mode).flatten(2).transpose(1, 2)
-    resized = model.resized_positions(model.pos_embed, (8, 8), (5, 13))
+
+    def resize(table):
+        return model.resized_positions(table, (8, 8), (5, 13))
+
+    resized = (torch.jit.trace(resize, model.pos_embed) if traced else resize)(model.pos_embed)
     torch.testing.assert_close(resized, torch.cat([model.pos_embed[:, :1], expected], dim=1))
 
 
