@@ -2,25 +2,21 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import typer
 
 from lisa_models.cli.app import build_app
+from tests.manual import ROOT, run_snippets, snippets
 from tests.training.commands import TINY, lisa
 from tests.training.folders import CLASSES, write_classes
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return "\n".join(re.findall(rf"```(?:{language})\n(.*?)```", page.read_text("utf-8"), re.S))
-
-
 def commands(page):
-    lines = re.findall(r"^(?:\w+=\S+ )?lisa (.*)", blocks(page, "sh|bash").replace("\\\n", ""), re.M)
+    script = "\n".join(snippets(page, "sh|bash")).replace("\\\n", "")
+    lines = re.findall(r"^(?:\w+=\S+ )?lisa (.*)", script, re.M)
     return [shlex.split(line, comments=True) for line in lines]
 
 
@@ -52,8 +48,7 @@ def test_every_command_has_the_flags_shown():
 
 
 def test_the_readme_builds_a_model():
-    names = {}
-    exec(blocks(ROOT / "README.md", "python"), names)
+    names = run_snippets("README.md")
     assert names["model"].num_classes == 10
 
 
@@ -66,6 +61,5 @@ def test_the_training_guide_runs(tmp_path, monkeypatch):
     train, score, predict, *_ = commands(page)
     lisa(*train, *TINY)  # the later of two values counts
     assert "red" in lisa(*score).out and "cat.jpg" in lisa(*predict).out
-    names = {}
-    exec(blocks(page, "python"), names)
+    names = run_snippets(page)
     assert names["class_names"] == list(CLASSES)

@@ -21,6 +21,7 @@ from lisa_models.models.folder import save_model_folder
 from lisa_models.ops import reference
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.portable import split_heads
+from tests.manual import run_snippets
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa, refusal
 
@@ -343,6 +344,5 @@ def test_the_manual_runs(here, pytestconfig):
     for command in re.findall(r"^lisa (show .*)", page, re.M):
         lisa(*shlex.split(command, comments=True))
     assert sorted(path.suffix for path in here.glob("photo-attention.*")) == [".html", ".png"]
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    names = run_snippets("docs/attention-maps.md")
     assert names["heat"].shape == (4, 5)

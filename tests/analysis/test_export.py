@@ -15,6 +15,7 @@ from lisa_models.analysis.export_check import compare
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.models.folder import load_model_folder, save_model_folder
+from tests.manual import run_snippets
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa, refusal
 
@@ -152,16 +153,14 @@ def test_metadata(exported, pytestconfig):
     assert str(pytestconfig.rootpath).encode() not in path.read_bytes()
 
 
-def test_the_manuals_snippets_run(exported, pytestconfig, tmp_path, monkeypatch):
+def test_the_manuals_snippets_run(exported, tmp_path, monkeypatch):
     folder, path, _ = exported
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "pets").symlink_to(folder)
     (tmp_path / "model.onnx").symlink_to(path)
     Image.effect_noise((90, 70), 50).save("photo.jpg")
-    page = (pytestconfig.rootpath / "docs" / "export.md").read_text("utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    names = run_snippets("docs/export.md")
     images = names["images"]
     torch.testing.assert_close(torch.from_numpy(names["logits"]), names["model"](images), rtol=0, atol=1e-4)
     torch.testing.assert_close(names["program"].module()(images), names["model"](images), rtol=0, atol=1e-4)

@@ -1,19 +1,14 @@
-import re
-
 import pytest
 import timm
 
 from lisa_models.analysis.counts import count_model
+from tests.manual import run_snippets
 
 
 @pytest.mark.parametrize("page", ["models.md", "checkpoints.md"])
-def test_snippets_run(page, pytestconfig, tmp_path, monkeypatch):
-    snippets = re.findall(
-        r"```python\n(.*?)```", (pytestconfig.rootpath / "docs" / page).read_text("utf-8"), re.S
-    )
+def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(snippets), names)
+    names = run_snippets(f"docs/{page}")
     assert names["model"].num_classes in (2, 10)
 
 

@@ -1,8 +1,6 @@
-import re
+from tests.manual import run_snippets
 
 
-def test_snippets_run(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/operator.md").read_text("utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+def test_snippets_run():
+    names = run_snippets("docs/operator.md")
     assert names["y"].shape == names["v"].shape
