@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+# A run's files, by which a search for pictures knows to pass over its folder.
+SETTINGS_FILE, CURVES_FILE = "run.json", "curves.png"
+
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lisa_models.errors import InputError
-from lisa_models.training.images import find_images, in_natural_order, is_hidden, is_image_name
+from lisa_models.pictures.finding import find_images, in_natural_order, is_hidden, is_image_name
 from lisa_models.training.run_folder import RunFolder
 
 VALIDATION_NAMES = ("val", "valid", "validation")

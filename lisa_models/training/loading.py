@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import Compose, Grayscale
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.reading import read_image
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.images import read_image
 from lisa_models.training.progress import Reporter
 from lisa_models.training.recipe import Augment
 

@@ -12,15 +12,13 @@ import torch
 from filelock import FileLock, Timeout
 
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
+from lisa_models.files import CURVES_FILE, SETTINGS_FILE, atomic_write
 from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE
 from lisa_models.training.recipe import Recipe
 
 FORMAT_VERSION = 1
-SETTINGS_FILE = "run.json"
 CHECKPOINT_FILE = "checkpoint.pt"
 METRICS_FILE = "metrics.csv"
-CURVES_FILE = "curves.png"
 # The loader workers of a killed run inherit its lock, and take up to 5 s to notice and exit.
 LOCK_WAIT_SECONDS = 8.0
 

@@ -41,17 +41,17 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Measure how like its teacher a converted model is, and how much faster."""
-    from lisa_models.training.linearize.class_means import read_labelled, score_by_class_means
-    from lisa_models.training.linearize.comparison import (
+    from lisa_models.convert.class_means import read_labelled, score_by_class_means
+    from lisa_models.convert.comparison import (
         compare_models,
         images_at,
         open_student,
         report_sizes,
     )
-    from lisa_models.training.linearize.feature_picture import draw_features
-    from lisa_models.training.linearize.pictures import find_pictures, readable_sample
-    from lisa_models.training.linearize.plan import check_sizes
-    from lisa_models.training.linearize.teacher import load_teacher
+    from lisa_models.convert.feature_picture import draw_features
+    from lisa_models.convert.pictures import find_pictures, readable_sample
+    from lisa_models.convert.plan import check_sizes
+    from lisa_models.convert.teacher import load_teacher
     from lisa_models.training.progress import Reporter
 
     if picture and (picture.exists() or not picture.parent.is_dir()):

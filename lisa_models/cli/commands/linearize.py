@@ -7,9 +7,9 @@ import typer
 
 from lisa_models.cli.options import Device, PrecisionChoice, Workers, parse_model_kwargs, recipe_option
 from lisa_models.cli.teacher_options import Pictures, TeacherName, parse_sizes
+from lisa_models.convert.plan import Plan
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.training.hardware import Precision, choose_hardware
-from lisa_models.training.linearize.plan import Plan
 
 
 def command(
@@ -56,8 +56,8 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Turn a pretrained ViT into a LiSA model, with unlabelled pictures."""
-    from lisa_models.training.linearize.conversion_folder import PICTURE_FILE, REPORT_FILE, ConversionFolder
-    from lisa_models.training.linearize.convert import convert
+    from lisa_models.convert.conversion_folder import PICTURE_FILE, REPORT_FILE, ConversionFolder
+    from lisa_models.convert.convert import convert
     from lisa_models.training.progress import Reporter
 
     given = {

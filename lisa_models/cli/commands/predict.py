@@ -31,7 +31,7 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Name the likeliest classes of each image, or give its features if the model has no classifier."""
-    from lisa_models.training.images import gather_images
+    from lisa_models.pictures.finding import gather_images
     from lisa_models.training.progress import Reporter
     from lisa_models.training.saved_classifier import SavedClassifier
 

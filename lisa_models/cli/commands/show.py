@@ -55,8 +55,8 @@ def command(
     from lisa_models.analysis.attention_maps.view import Request, look
     from lisa_models.files import atomic_write
     from lisa_models.models.folder import load_model_folder
+    from lisa_models.pictures.reading import read_image
     from lisa_models.training.hardware import choose_hardware
-    from lisa_models.training.images import read_image
 
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lisa_models.convert.plan import Plan
 from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE
-from lisa_models.training.linearize.plan import Plan
 from lisa_models.training.run_folder import RunFolder
 
 REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"

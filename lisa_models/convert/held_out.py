@@ -4,9 +4,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from lisa_models.convert.likeness import Likeness, final_tokens, measure
+from lisa_models.convert.pictures import RandomViews, plain_batches
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.likeness import Likeness, final_tokens, measure
-from lisa_models.training.linearize.pictures import RandomViews, plain_batches
 
 BATCHES_PER_SIZE = 4
 

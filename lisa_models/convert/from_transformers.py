@@ -9,8 +9,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import to_2tuple
 from torch import Tensor
 
+from lisa_models.convert.imported import ImportedViT, refuse_features
 from lisa_models.errors import InputError
-from lisa_models.training.linearize.imported import ImportedViT, refuse_features
 
 MODEL_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lisa_models.convert.soap import Soap
 from lisa_models.training.hardware import Hardware, Precision
-from lisa_models.training.linearize.soap import Soap
 
 WARMUP_SHARE = 0.05
 MAX_GRADIENT_NORM = 1.0

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lisa_models.convert.likeness import final_tokens
+from lisa_models.convert.pictures import plain_batches
+from lisa_models.convert.teacher import Teacher
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.likeness import final_tokens
-from lisa_models.training.linearize.pictures import plain_batches
-from lisa_models.training.linearize.teacher import Teacher
 from lisa_models.training.plots import save_figure
 
 ROWS = 3

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lisa_models.convert.blockwise import BlockFitter
+from lisa_models.convert.pictures import RandomViews
+from lisa_models.convert.plan import Plan
+from lisa_models.convert.tuning import Tuner
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.blockwise import BlockFitter
-from lisa_models.training.linearize.pictures import RandomViews
-from lisa_models.training.linearize.plan import Plan
-from lisa_models.training.linearize.tuning import Tuner
 from lisa_models.training.progress import Reporter, format_duration
 
 BLOCKWISE_SHARE = 0.45

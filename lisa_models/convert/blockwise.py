@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lisa_models.convert.descent import Descent
+from lisa_models.convert.likeness import stream_error
+from lisa_models.convert.student import centre_keys
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.descent import Descent
-from lisa_models.training.linearize.likeness import stream_error
-from lisa_models.training.linearize.student import centre_keys
 
 LR, NEW_GAIN = 7e-4, 25
 POOL_BYTES = 2**31

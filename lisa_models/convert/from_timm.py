@@ -7,9 +7,9 @@ from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models import vision_transformer
 from torch import nn
 
+from lisa_models.convert.imported import ImportedViT, refuse_features
 from lisa_models.errors import InputError
 from lisa_models.models.lisa_deit import VisionTransformer
-from lisa_models.training.linearize.imported import ImportedViT, refuse_features
 
 
 def check_timm(name: str, model: Any) -> None:

@@ -3,7 +3,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
-from lisa_models.training.images import find_images, gather_images, read_image
+from lisa_models.pictures.finding import find_images, gather_images
+from lisa_models.pictures.reading import read_image
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)
 AS_RGB = np.stack([GREY] * 3, axis=-1)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lisa_models.convert.descent import Descent
+from lisa_models.convert.likeness import cosines, stream_error
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.descent import Descent
-from lisa_models.training.linearize.likeness import cosines, stream_error
 
 SUMMARY_WEIGHT = 0.5
 NEW_GAIN = 12

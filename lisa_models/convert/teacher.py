@@ -14,11 +14,11 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor
 
+from lisa_models.convert.from_timm import check_timm, import_timm
+from lisa_models.convert.from_transformers import import_transformers
+from lisa_models.convert.imported import ImportedViT, refuse_features
 from lisa_models.errors import InputError
 from lisa_models.models.checkpoint import read_checkpoint
-from lisa_models.training.linearize.from_timm import check_timm, import_timm
-from lisa_models.training.linearize.from_transformers import import_transformers
-from lisa_models.training.linearize.imported import ImportedViT, refuse_features
 
 _WIDTHS = {"lisa_vit_tiny": 192, "lisa_vit_small": 384, "lisa_vit_base": 768, "lisa_vit_large": 1024}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lisa_models.convert.plan import Plan
+from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.layers.focused import FocusedLayer
 from lisa_models.training.classifier import create_model
-from lisa_models.training.linearize.plan import Plan
-from lisa_models.training.linearize.teacher import Teacher
 
 # On DINOv2, this fits a block more closely than the paper's 3, or 1.
 FOCUS_POWER = 2

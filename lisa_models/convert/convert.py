@@ -5,26 +5,26 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from lisa_models.convert import pictures
+from lisa_models.convert.comparison import Comparison, compare_models, report_sizes
+from lisa_models.convert.conversion_folder import (
+    PICTURE_FILE,
+    REPORT_FILE,
+    ConversionFolder,
+    ConversionSettings,
+)
+from lisa_models.convert.feature_picture import draw_features
+from lisa_models.convert.fitting import Fitter
+from lisa_models.convert.held_out import HeldOut
+from lisa_models.convert.plan import Plan, check_sizes
+from lisa_models.convert.student import build_student
+from lisa_models.convert.teacher import Teacher, load_teacher
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, save_model_folder
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize import pictures
-from lisa_models.training.linearize.comparison import Comparison, compare_models, report_sizes
-from lisa_models.training.linearize.conversion_folder import (
-    PICTURE_FILE,
-    REPORT_FILE,
-    ConversionFolder,
-    ConversionSettings,
-)
-from lisa_models.training.linearize.feature_picture import draw_features
-from lisa_models.training.linearize.fitting import Fitter
-from lisa_models.training.linearize.held_out import HeldOut
-from lisa_models.training.linearize.plan import Plan, check_sizes
-from lisa_models.training.linearize.student import build_student
-from lisa_models.training.linearize.teacher import Teacher, load_teacher
 from lisa_models.training.progress import Reporter, format_duration
 
 PATCHES_PER_STEP = {"cpu": 1600, "cuda": 12800}

@@ -12,10 +12,10 @@ import transformers
 from PIL import Image
 from timm.data import create_transform, resolve_data_config
 
+from lisa_models.convert import blockwise, pictures
+from lisa_models.convert.tuning import Tuner
 from lisa_models.layers.factory import ATTENTIONS
-from lisa_models.training.linearize import blockwise, pictures
-from lisa_models.training.linearize.tuning import Tuner
-from tests.linearize.teachers import LABELS, save_timm, save_transformers, write_pictures
+from tests.convert.teachers import LABELS, save_timm, save_transformers, write_pictures
 from tests.training.commands import lisa, refusal, weights
 from tests.training.folders import write_splits
 

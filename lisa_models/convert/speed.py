@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lisa_models.convert.likeness import final_tokens
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.likeness import final_tokens
 
 PATCHES_PER_SIDE = (8, 12, 16, 20, 24, 32, 48, 64, 96, 128)
 MIN_ROUNDS, MAX_ROUNDS, ENOUGH_SECONDS = 2, 10, 1.5

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lisa_models.convert.likeness import final_tokens, summary
+from lisa_models.convert.pictures import plain_batches, readable_sample
+from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.training.class_folders import LabelledImages, read_splits
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize.likeness import final_tokens, summary
-from lisa_models.training.linearize.pictures import plain_batches, readable_sample
-from lisa_models.training.linearize.teacher import Teacher
 from lisa_models.training.progress import Reporter
 
 IMAGES_PER_MEAN = 50

@@ -9,14 +9,14 @@ from typing import Any
 
 from PIL import Image
 
+from lisa_models.convert import speed
+from lisa_models.convert.likeness import Likeness, final_tokens, measure
+from lisa_models.convert.pictures import plain_batches
+from lisa_models.convert.plan import MAX_ADDED_SIZE
+from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, read_model_config
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.linearize import speed
-from lisa_models.training.linearize.likeness import Likeness, final_tokens, measure
-from lisa_models.training.linearize.pictures import plain_batches
-from lisa_models.training.linearize.plan import MAX_ADDED_SIZE
-from lisa_models.training.linearize.teacher import Teacher
 from lisa_models.training.progress import Reporter
 
 PATCHES_PER_SIZE = 12800  # so that a report takes a minute or two on a CPU

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.functional import normalize, to_tensor
 
+from lisa_models.convert.conversion_folder import PICTURE_FILE, ConversionFolder
 from lisa_models.errors import InputError
+from lisa_models.pictures.finding import find_images
+from lisa_models.pictures.reading import read_image
 from lisa_models.training.class_folders import LabelledImages, Say
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.images import find_images, read_image
-from lisa_models.training.linearize.conversion_folder import PICTURE_FILE, ConversionFolder
 from lisa_models.training.loading import Preprocessing, evaluation_dataset, load_batches, ordered_draws
 
 MIN_IMAGES = 16

@@ -1,0 +1,1 @@
+"""Finding and reading pictures, for every command and for `mm/`."""
