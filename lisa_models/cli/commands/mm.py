@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-import lisa_models
 from lisa_models.errors import InputError
+from lisa_models.shipped_configs import config_folder
 
 command = typer.Typer(help="Set up mmsegmentation and mmdetection.", no_args_is_help=True)
 
@@ -48,7 +48,7 @@ def tools(toolbox: Toolbox) -> None:
 @command.command()
 def configs(toolbox: Toolbox) -> None:
     """Print the folder that holds the LiSA configs for the toolbox."""
-    typer.echo(Path(lisa_models.__file__).with_name("configs").joinpath(toolbox).resolve())
+    typer.echo(config_folder(toolbox))
 
 
 def tools_folder(toolbox: Toolbox) -> Path:
