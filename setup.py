@@ -1,10 +1,12 @@
-"""Builds the CPU kernel once per instruction set. Metadata lives in setup.cfg."""
+"""Builds the CPU kernel once per instruction set, and packs the configs. Metadata lives in setup.cfg."""
 
 import platform
+import shutil
 from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, LinkError
 
 SOURCES = "lisa_models/ops/native/csrc"
@@ -34,8 +36,18 @@ class BuildKernel(build_ext):
             super().build_extension(ext)
 
 
+class BuildWithConfigs(build_py):
+    def run(self) -> None:
+        super().run()
+        # Not through the links in lisa_models/configs, which a clone on Windows lacks.
+        for toolbox in ("timm", "mmseg", "mmdet"):
+            packed = f"{self.build_lib}/lisa_models/configs/{toolbox}"
+            shutil.rmtree(packed, ignore_errors=True)
+            shutil.copytree(f"{toolbox}_configs", packed, ignore=shutil.ignore_patterns("__pycache__"))
+
+
 setup(
-    cmdclass={"build_ext": BuildKernel},
+    cmdclass={"build_ext": BuildKernel, "build_py": BuildWithConfigs},
     ext_modules=[
         Extension(
             f"lisa_models.ops.native._kernel_{name}",
