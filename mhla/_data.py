@@ -11,6 +11,7 @@ from .errors import InputError
 Dataset = np.ndarray | Iterable[ArrayLike]
 Statistics = tuple[np.ndarray, np.ndarray]  # S = Σ z zᵀ (N, d, d) and the last token (N, d)
 
+HALF = np.finfo(np.float16)
 _CHUNK_ROWS = 1024
 _CHUNK_NUMBERS = 2**22
 
@@ -22,6 +23,8 @@ def chunks(count: int, numbers_per_row: int) -> Iterator[slice]:
 
 
 def real_array(value: Any, name: str) -> np.ndarray:
+    if np.ma.is_masked(value):  # `asarray` would uncover what the mask hides
+        raise InputError(f"{name} has masked entries; remove them, leaving a list of shorter sequences")
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -38,9 +41,9 @@ def real_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def is_coarse(dtype: np.dtype) -> bool:
-    """Whether numbers of this type were rounded to less than double precision."""
-    return dtype.kind == "f" and dtype.itemsize < 8
+def dtype_epsilon(dtype: np.dtype) -> float:
+    """The relative spacing of numbers of this type, once they are in double precision."""
+    return float(np.finfo(dtype if dtype.kind == "f" and dtype.itemsize < 8 else np.float64).eps)
 
 
 def require_finite(array: np.ndarray, name: str) -> None:
@@ -94,8 +97,7 @@ class Sequences:
             self.items = _check_list(X, width)
             self.longest, self.width = max(map(len, self.items)), self.items[0].shape[1]
             dtypes = {tokens.dtype for tokens in self.items}
-        # Half precision counts as single: at its own epsilon, ordinary data would look rank-deficient.
-        self.epsilon = float(np.finfo(np.float32 if any(map(is_coarse, dtypes)) else np.float64).eps)
+        self.epsilon = max(map(dtype_epsilon, dtypes))
 
     def __len__(self) -> int:
         return len(self.items)

@@ -3,14 +3,13 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from ._data import Dataset
 from .errors import InputError
 
 
@@ -29,7 +28,10 @@ def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
 
 
 def read_arrays(
-    path: str | os.PathLike, required: Sequence[str], optional: Sequence[str] = ()
+    path: str | os.PathLike,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    on_unread: Callable[[str], None] | None = None,
 ) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         if not zipfile.is_zipfile(file):
@@ -52,22 +54,8 @@ def read_arrays(
                 f"{path} has no array named {name}; it holds {present}. "
                 f"Check that it is the right file, or write it with numpy.savez(path, {name}=...)"
             )
+    if on_unread:
+        for name in present:
+            if name not in arrays:
+                on_unread(name)
     return arrays
-
-
-def read_dataset(path: Path, *, labelled: bool) -> tuple[Dataset, np.ndarray | None]:
-    """`X`, cut to `lengths` where the file has them, and `y` if asked for."""
-    arrays = read_arrays(path, ["X", "y"] if labelled else ["X"], optional=["lengths"])
-    X, lengths = arrays["X"], arrays.get("lengths")
-    if lengths is None or X.ndim != 3:
-        return X, arrays.get("y")
-    if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iuf":
-        raise InputError(
-            f"lengths must be {len(X)} integers, one a sequence, "
-            f"but it has shape {lengths.shape} and type {lengths.dtype}"
-        )
-    if len(wrong := np.flatnonzero(~np.isin(lengths, np.arange(1, X.shape[1] + 1)))):
-        raise InputError(
-            f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be a whole number from 1 to {X.shape[1]}"
-        )
-    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")

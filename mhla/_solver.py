@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import blas, lapack
 
-from ._data import Sequences, chunks
+from ._data import HALF, Sequences, chunks
 from ._features import feature_count, feature_scales, features, multiplicity
 from .errors import InputError
 
@@ -136,8 +136,14 @@ class Summary(ABC):
         return np.hypot(scales, np.sqrt(self._ridge / max(self.count, 1)))
 
     def _threshold(self, data_epsilon: float) -> float:
-        # Rounding the data moves F by a few ε ‖F‖_F ≤ ε √ψ σ_max, however many rows it has.
-        return max(self._arithmetic_threshold(), 4 * self.size**0.5 * data_epsilon)
+        if data_epsilon < HALF.eps:
+            # Rounding the data moves F by a few ε ‖F‖_F ≤ ε √ψ σ_max, however many rows it has.
+            return max(self._arithmetic_threshold(), 4 * self.size**0.5 * data_epsilon)
+        # That worst case would fail ordinary float16 data. Errors that do not conspire stay below ε σ_max,
+        # but the spacing of float16 stops shrinking at its smallest normal number.
+        sizes = self.coordinate_scales()[1]
+        coarsening = max(1.0, float(HALF.smallest_normal) / sizes.min(initial=np.inf, where=sizes > 0))
+        return max(self._arithmetic_threshold(), 2 * data_epsilon * coarsening)
 
     def _arithmetic_threshold(self) -> float:
         return max(self.count, self.size) * _EPSILON

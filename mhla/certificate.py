@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ._data import Dataset, Sequences
+from ._data import HALF, Dataset, Sequences
 from ._features import feature_count, feature_scales, features
 from ._solver import DEFAULT_MEMORY_LIMIT_GB, Summary, new_summary
 from .errors import InputError
@@ -38,7 +38,7 @@ class Certificate:
     def __init__(self, summary: Summary) -> None:
         self._spectrum = spectrum = summary.spectrum(summary.data_epsilon)
         self._coordinate_scales = summary.coordinate_scales()
-        self._rounded = summary.data_epsilon > np.finfo(float).eps
+        self._data_epsilon = summary.data_epsilon
         self.width = summary.width
         self.n_samples = summary.count
         self.psi = feature_count(self.width)
@@ -65,10 +65,11 @@ class Certificate:
             if not scale.all():
                 return f"Coordinate {np.argmin(scale)} is zero in {where}."
         reason = f"The features span only {self.rank} of {self.psi} dimensions, so exact fits can differ."
-        if self._rounded:
+        if self._data_epsilon > np.finfo(float).eps:
+            precision = "single" if self._data_epsilon < HALF.eps else "half"
             reason += (
-                " That is judged in single precision, where an outlier or a large mean can hide dimensions;"
-                " if the values are exact, cast them to float64."
+                f" That is judged in {precision} precision, where an outlier or a large mean can hide"
+                " dimensions; if the values are exact, cast them to float64."
             )
         return reason
 

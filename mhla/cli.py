@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,18 +11,20 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from . import _benchmark
-from ._data import is_coarse
-from ._files import read_dataset, replacing
+from ._data import check_labels, dtype_epsilon
+from ._data_file import read_dataset
+from ._files import replacing
+from ._progress import showing_progress
 from ._solver import DEFAULT_MEMORY_LIMIT_GB
 from .certificate import certify
 from .errors import InputError
 from .experiments._runner import Name, Size, run_experiment
 from .machines._drawing import history_figure, history_text
 from .machines.turing import DEFAULT_MAX_CELLS, DEFAULT_MAX_STEPS, run_turing
+from .model import MHLA
 from .regressor import MHLARegressor
 
 app = typer.Typer(
@@ -30,6 +33,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+# What --compress may change, by the epsilon of float64, float32 and float16 data.
+_TOLERANCES = {2**-52: 1e-9, 2**-23: 1e-5, 2**-10: 2e-3}
+_TABLE_WRITERS: dict[str, Callable[[Any, np.ndarray], None]] = {
+    ".npy": np.save,
+    ".npz": lambda file, table: np.savez(file, y=table),
+    ".csv": lambda file, table: np.savetxt(file, table, fmt="%.17g", delimiter=","),
+}
 
 
 class Solver(StrEnum):
@@ -57,7 +68,7 @@ def fit(
     compress: Annotated[bool, typer.Option("--compress", help="Search for fewer heads.")] = False,
     tolerance: Annotated[
         float | None,
-        typer.Option(help="The relative change that --compress may make: 1e-9, or 1e-5 on float32 data."),
+        typer.Option(help="--compress's relative change: 1e-9, 1e-5 on float32 data, or 2e-3 on float16."),
     ] = None,
     solver: SolverChoice = Solver.qr,
     memory_limit_gb: MemoryLimit = DEFAULT_MEMORY_LIMIT_GB,
@@ -65,33 +76,68 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit the best layer to labelled sequences, and certify them."""
-    if out and out.resolve() == data.resolve():
-        raise InputError(f"--out is the data file {data}, which is never replaced; choose another name")
     if tolerance is not None and not compress:
         raise InputError("--tolerance applies only to --compress; add that flag")
-    _check_output(out, overwrite)
-    X, y = read_dataset(data, labelled=True)
-    assert y is not None
-    regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
-    model = regressor.model_
-    if compress:
-        if tolerance is None:
-            rounded = any(is_coarse(np.asarray(part).dtype) for part in (next(iter(X)), y))
-            tolerance = 1e-5 if rounded else 1e-9
-        scales = regressor._summary.coordinate_scales()[0]
-        model = model.compress(tolerance=tolerance, scales=np.where(scales > 0, scales, 1))
-    labels = np.asarray(y, dtype=float).reshape(-1, model.outputs)
-    loss = float(np.mean(np.sum((model.predict(X) - labels) ** 2, axis=1)))
-    report = {
-        "heads": model.heads,
-        "outputs": model.outputs,
-        "train_loss": loss,
-        "relative_train_loss": loss / (float(np.mean(np.sum(labels**2, axis=1))) or 1.0),
-        **regressor.certify().to_dict(),
-    }
+    _check_output(out, overwrite, inputs=[data])
+    with showing_progress("fitting"):
+        X, y = read_dataset(data, _warn, required=["y"])
+        assert y is not None
+        regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
+        model = regressor.model_
+        if compress:
+            if tolerance is None:
+                tolerance = _TOLERANCES[max(regressor._summary.data_epsilon, dtype_epsilon(y.dtype))]
+            scales = regressor._summary.coordinate_scales()[0]
+            model = model.compress(tolerance=tolerance, scales=np.where(scales > 0, scales, 1))
+        loss, relative_loss = _losses(model.predict(X), y)
+        report = {
+            "heads": model.heads,
+            "outputs": model.outputs,
+            "train_loss": loss,
+            "relative_train_loss": relative_loss,
+            **regressor.certify().to_dict(),
+        }
     if out:
         model.save(out)
     _print_report(report | {"model": out and str(out)}, as_json)
+
+
+@app.command()
+def predict(
+    model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="A model from `mhla fit --out`.")],
+    data: Annotated[
+        Path, typer.Argument(help="An .npz of X, lengths if X is padded, and y to score the predictions.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Save the predictions as .npy, .csv, or y in an .npz, not printing them."),
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give a saved layer's output for each sequence, and its loss if there are labels."""
+    _check_output(out, overwrite, inputs=[model_file, data])
+    if out and out.suffix.lower() not in _TABLE_WRITERS:
+        raise InputError(f"--out is {out}; its name must end in .npy, .npz or .csv")
+    with showing_progress("predicting"), np.errstate(over="ignore", invalid="ignore"):
+        model = MHLA.load(model_file)
+        X, y = read_dataset(data, _warn, optional=["y"])
+        predictions = model.predict(X)
+    if len(overflowed := np.flatnonzero(~np.isfinite(predictions).all(axis=1))):
+        raise InputError(f"the output for X[{overflowed[0]}] overflows; give X the units of the fitted data")
+    report: dict[str, Any] = {"n_samples": len(predictions), "outputs": model.outputs}
+    if y is not None and len(predictions):
+        report["loss"], report["relative_loss"] = _losses(predictions, check_labels(y, len(predictions)))
+    if out:
+        with replacing(out) as file:
+            _TABLE_WRITERS[out.suffix.lower()](file, predictions)
+        _print_report(report | {"out": str(out)}, as_json)
+    elif as_json:
+        _print_report(report | {"predictions": predictions.tolist()}, as_json)
+    else:
+        _TABLE_WRITERS[".csv"](sys.stdout, predictions)
+        if "loss" in report:
+            print("loss {loss:.3g}, relative loss {relative_loss:.3g}".format(**report), file=sys.stderr)
 
 
 @app.command("certify")
@@ -108,10 +154,12 @@ def certify_file(
 ) -> None:
     """Check whether the sequences determine the layer that labels them."""
     _check_output(counterexample, overwrite, folder=True)
-    X, _ = read_dataset(data, labelled=False)
-    certificate = certify(X, solver=solver.value, memory_limit_gb=memory_limit_gb)
+    with showing_progress("certifying"):
+        X, _ = read_dataset(data, _warn)
+        certificate = certify(X, solver=solver.value, memory_limit_gb=memory_limit_gb)
+        example = certificate.counterexample() if counterexample else None
     written = None
-    if counterexample and (example := certificate.counterexample()):
+    if counterexample and example:
         example.first.save(counterexample / "first.npz")
         example.second.save(counterexample / "second.npz")
         with replacing(counterexample / "sequence.npy") as file:
@@ -140,7 +188,7 @@ def turing(
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot is {plot}; its name must end in .png, .svg or .pdf")
     symbols = _parse_tape(tape)
-    with _progress() as progress:
+    with showing_progress() as progress:
         task = progress.add_task("steps", total=max_steps)
         run = run_turing(
             machine,
@@ -189,7 +237,7 @@ def experiment(
     size: Size = "paper" if paper else "quick" if quick else "default"
     out = out or Path("runs/mhla", name if size == "default" else f"{name}-{size}")
     _check_output(out, overwrite, folder=True)
-    with _progress() as progress:
+    with showing_progress() as progress:
         summary = run_experiment(name, size, out, seed, seeds, progress)
     _print_table(summary)
     print(f"Wrote {out / 'results.json'} and {out / 'figure.png'}")
@@ -203,7 +251,7 @@ def benchmark(
     as_json: AsJson = False,
 ) -> None:
     """Time the solver against the literal algorithm, in CPU seconds on one thread."""
-    with _progress() as progress:
+    with showing_progress() as progress:
         timings = list(progress.track(_benchmark.benchmark(full), description="fits"))
     default = {(timing.width, timing.samples): timing.seconds for timing in timings if timing.method == "qr"}
     rows = [
@@ -221,11 +269,18 @@ def main() -> None:
         app()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        sys.exit(f"error: out of memory{detail}. Use a smaller width or less data, or allow more memory")
 
 
-def _check_output(path: Path | None, overwrite: bool, *, folder: bool = False) -> None:
+def _check_output(
+    path: Path | None, overwrite: bool, *, folder: bool = False, inputs: Sequence[Path] = ()
+) -> None:
     if path is None or not path.exists():
         return
+    if any(map(path.samefile, inputs)):
+        raise InputError(f"--out is the input {path}, which is never replaced; choose another name")
     if path.is_dir() != folder:
         raise InputError(f"{path} is a {'file' if folder else 'folder'}; choose another name")
     if not overwrite and (not folder or any(path.iterdir())):
@@ -241,10 +296,20 @@ def _parse_tape(text: str) -> list[int]:
     return [int(symbol) for symbol in symbols]
 
 
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _losses(predictions: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """The mean of ‖f − y‖², and its ratio to the mean of ‖y‖²."""
+    labels = y.astype(float).reshape(len(y), -1)
+    if labels.shape != predictions.shape:
+        raise InputError(
+            f"y has {labels.shape[1]} outputs, but the model has {predictions.shape[1]}; "
+            "check that it is the right model, or leave y out"
+        )
+    loss = float(np.mean(np.sum((predictions - labels) ** 2, axis=1)))
+    return loss, loss / (float(np.mean(np.sum(labels**2, axis=1))) or 1.0)
 
 
 def _format(value: Any) -> str:
@@ -260,7 +325,8 @@ def _print_report(report: dict[str, Any], as_json: bool) -> None:
     for name, value in report.items():
         if name != "reason" and value is not None:
             print(f"{name:<20} {_format(value)}")
-    print(report["reason"])
+    if "reason" in report:
+        print(report["reason"])
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:

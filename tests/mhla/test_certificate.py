@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mhla import MHLA, MHLARegressor, certify
+from mhla import MHLA, InputError, MHLARegressor, certify
 from mhla.experiments.associative_memory import draw_tables
 from tests.mhla.oracles import attention, design, label
 
@@ -40,6 +40,29 @@ def test_rank_does_not_depend_on_scale(rng, case, solver, dtype):
     for scale in (1e-4, 1e-2, 1, 1e2, 1e4, np.array([1e-4, 1, 1e4, 1])):
         report = certify((X * scale).astype(dtype), solver=solver)
         assert (report.rank, report.psi, report.identifiable) == (RANKS[case], 40, RANKS[case] == 40)
+
+
+@pytest.mark.parametrize("case", [name for name in RANKS if name != "39 samples"])
+def test_half_precision_has_the_same_ranks(rng, case):
+    X = draw(case, rng)
+    for scale in (1e-4, 1, 1e3):
+        assert certify((X * scale).astype(np.float16)).rank == RANKS[case]
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1, 1e3])
+def test_half_precision_rounding_is_no_dimension(rng, scale):
+    basis = np.linalg.qr(rng.standard_normal((4, 3)))[0].T
+    X = (scale * rng.standard_normal((400, 6, 3)) @ basis).astype(np.float16)
+    report = certify(X[:300])
+    assert report.rank == 18 and "half precision" in report.reason
+    assert MHLARegressor().fit(list(X), np.ones(400)).certify().rank == 18
+    assert report.covers(X[300:]).all()
+    assert certify((X.astype(float) / scale * 1e-6).astype(np.float16)).rank <= 18  # with hardly a digit left
+
+
+def test_masked_tokens_are_not_uncovered(rng):
+    with pytest.raises(InputError, match="masked entries"):
+        certify(np.ma.masked_greater(draw("gaussian", rng), 2))
 
 
 def test_many_single_precision_samples_still_pass(rng):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.image import imread
 from numpy.testing import assert_allclose
 
 from mhla import MHLA
+from mhla._progress import showing_progress
 from mhla.cli import main
 from tests.mhla.oracles import label
 
@@ -17,14 +19,15 @@ TEACHER = MHLA.random(3, 2, seed=0)
 
 @pytest.fixture
 def mhla(monkeypatch, capsys, tmp_path):
-    """Runs the command in an empty folder, and returns its output or its error message."""
+    """Runs the command in an empty folder, and returns its output or its error message. See `.stderr`."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mhla", *arguments])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code or capsys.readouterr().out
+        printed, run.stderr = capsys.readouterr()
+        return stop.value.code or printed
 
     return run
 
@@ -53,6 +56,108 @@ def test_fit_compresses_single_precision_data(mhla, rng, rounded):
     np.savez("data.npz", **arrays | {rounded: arrays[rounded].astype(np.float32)})
     assert json.loads(mhla("fit", "data.npz", "--compress", "--json"))["heads"] == 2
     assert json.loads(mhla("fit", "data.npz", "--compress", "--tolerance", "1e-9", "--json"))["heads"] > 2
+
+
+@pytest.mark.parametrize("rounded", ["X", "y"])
+def test_fit_compresses_half_precision_data(mhla, rng, rounded):
+    X = rng.standard_normal((200, 5, 4))
+    arrays = {"X": X, "y": label(MHLA.random(4, 2, seed=rng), X)}
+    np.savez("data.npz", **arrays | {rounded: arrays[rounded].astype(np.float16)})
+    report = json.loads(mhla("fit", "data.npz", "--compress", "--json"))
+    assert report["heads"] == 2 and report["relative_train_loss"] < 1e-5
+
+
+def padded(rng, filler):
+    X, lengths = rng.standard_normal((60, 6, 3)), rng.integers(2, 7, size=60)
+    y = label(TEACHER, [tokens[:length] for tokens, length in zip(X, lengths, strict=True)])
+    X[np.arange(6) >= lengths[:, None]] = filler
+    return X, y, lengths
+
+
+@pytest.mark.parametrize("name", ["length", "Lengths", "mask"])
+def test_an_array_that_is_not_read_is_named(mhla, rng, name):
+    X, y, lengths = padded(rng, 1.0)
+    np.savez("data.npz", X=X, y=y, **{name: lengths})
+    TEACHER.save("model.npz")
+    for command in (["fit"], ["certify"], ["predict", "model.npz"]):
+        mhla(*command, "data.npz")
+        assert f"['{name}'], which mhla does not read" in mhla.stderr and "named lengths" in mhla.stderr
+    np.savez("data.npz", X=X, y=y, lengths=lengths)
+    assert json.loads(mhla("fit", "data.npz", "--json"))["relative_train_loss"] < 1e-24
+    assert mhla.stderr == ""
+    mhla("certify", "data.npz")
+    assert mhla.stderr == ""
+
+
+def test_padding_that_would_be_fitted_is_named(mhla, rng):
+    X, y, lengths = padded(rng, 0.0)
+    np.savez("data.npz", X=X, y=y)
+    mhla("fit", "data.npz")
+    assert f"{np.sum(lengths < 6)} of 60 sequences end in a zero token" in mhla.stderr
+    in_front = [np.roll(tokens, 6 - length, axis=0) for tokens, length in zip(X, lengths, strict=True)]
+    np.savez("data.npz", X=in_front, y=y, lengths=lengths)
+    mhla("fit", "data.npz")
+    assert "padded at the start" in mhla.stderr
+    np.savez("data.npz", X=X, y=y, lengths=lengths)
+    assert json.loads(mhla("fit", "data.npz", "--json"))["relative_train_loss"] < 1e-24
+    assert mhla.stderr == ""
+
+
+def test_predict_gives_the_layers_outputs_in_every_form(mhla, rng):
+    X, y, lengths = padded(rng, np.nan)
+    np.savez("new.npz", X=X, lengths=lengths)
+    TEACHER.save("model.npz")
+    command = "predict", "model.npz", "new.npz"
+    assert_allclose(np.loadtxt(mhla(*command).splitlines(), delimiter=","), y)
+    assert_allclose(json.loads(mhla(*command, "--json"))["predictions"], y)
+    for name in ("y.npy", "y.npz", "y.csv"):
+        assert name in mhla(*command, "--out", name)
+    for saved in (np.load("y.npy"), np.load("y.npz")["y"], np.loadtxt("y.csv", delimiter=",")):
+        assert_allclose(saved, y)
+    assert "--overwrite" in mhla(*command, "--out", "y.npy")
+    assert "never" in mhla(*command, "--out", "model.npz", "--overwrite")
+    assert "must end in" in mhla(*command, "--out", "y.txt")
+
+    np.savez("new.npz", X=X, lengths=lengths, y=y + 1)
+    assert json.loads(mhla(*command, "--json"))["loss"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"X": np.ones((2, 2, 4))}, "width 4, but width 3"),
+        ({"X": np.ones((2, 2, 3)), "y": [1, 1]}, "y has 1 outputs, but the model has 3"),
+        ({"X": np.full((2, 2, 3), 1e150)}, "X[0] overflows"),
+    ],
+)
+def test_predict_refuses_data_of_another_model(mhla, arrays, message):
+    TEACHER.save("model.npz")
+    np.savez("data.npz", **arrays)
+    assert message in mhla("predict", "model.npz", "data.npz")
+    assert "no array named format_version" in mhla("predict", "data.npz", "model.npz")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
+def test_a_lack_of_memory_gets_one_line(rng, tmp_path):
+    np.savez(tmp_path / "data.npz", X=rng.standard_normal((10, 3, 24)), y=np.ones(10))
+    capped = 'ulimit -v 1000000 && OPENBLAS_NUM_THREADS=1 exec "$0" -m mhla fit "$1"'
+    result = subprocess.run(
+        ["sh", "-c", capped, sys.executable, tmp_path / "data.npz"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: out of memory") and result.stderr.count("\n") == 1
+
+
+def test_a_log_hears_from_long_work(monkeypatch, capsys):
+    monkeypatch.setattr("mhla._progress.LOG_INTERVAL", 0.01)
+    heard = ""
+    with showing_progress() as progress:
+        progress.advance(progress.add_task("fits", total=5), 2)
+        for _ in range(1000):
+            if heard := capsys.readouterr().err:
+                break
+            time.sleep(0.01)
+    assert heard.startswith("fits: 2 of 5")
 
 
 def test_certify_writes_a_counterexample(mhla, rng):

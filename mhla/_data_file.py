@@ -1,0 +1,54 @@
+"""The `.npz` of sequences, labels and lengths that the commands take."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ._data import Dataset
+from ._files import read_arrays
+from .errors import InputError
+
+Warn = Callable[[str], None]
+
+_PADDING_REMEDY = "If X is padded, add each sequence's number of tokens as an array named lengths"
+
+
+def read_dataset(
+    path: Path, warn: Warn, *, required: Sequence[str] = (), optional: Sequence[str] = ()
+) -> tuple[Dataset, np.ndarray | None]:
+    """`X`, cut to `lengths` where the file has them, and `y` if it is among the arrays asked for."""
+    others: list[str] = []
+    arrays = read_arrays(path, ["X", *required], ["lengths", *optional], others.append)
+    X, lengths = arrays["X"], arrays.get("lengths")
+    if unread := [name for name in others if name != "y"]:
+        remedy = f". {_PADDING_REMEDY}" if lengths is None else ""
+        warn(f"{path} holds {unread}, which mhla does not read; it knows only X, y and lengths{remedy}")
+    if X.ndim != 3 or X.size == 0 or X.dtype.kind not in "biuf":  # refused with its cause where it is used
+        return X, arrays.get("y")
+    if lengths is None:
+        if count := np.count_nonzero(_is_zero(X[:, -1])):
+            warn(f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}")
+        return X, arrays.get("y")
+
+    _check_lengths(lengths, X)
+    padded = lengths < X.shape[1]
+    if padded.any() and _is_zero(X[padded, 0]).all() and not _is_zero(X[padded, -1]).any():
+        warn("X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end")
+    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")
+
+
+def _is_zero(tokens: np.ndarray) -> np.ndarray:
+    return ~tokens.any(axis=1)
+
+
+def _check_lengths(lengths: np.ndarray, X: np.ndarray) -> None:
+    if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iuf":
+        raise InputError(
+            f"lengths must be {len(X)} integers, one a sequence, "
+            f"but it has shape {lengths.shape} and type {lengths.dtype}"
+        )
+    if len(wrong := np.flatnonzero(~np.isin(lengths, np.arange(1, X.shape[1] + 1)))):
+        raise InputError(
+            f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be a whole number from 1 to {X.shape[1]}"
+        )
