@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lisa_models.layers.flatten import FLattenAttention
-from lisa_models.layers.hops import HopMixer
 from lisa_models.ops.backends import use_backend
 
 MACS_PER_NORMALISED_VALUE = 5  # fvcore's convention, which most of the paper's Table 1 follows
@@ -31,13 +29,12 @@ def count(module: nn.Module, shape: tuple[int, ...], *arguments: Any) -> Counts:
     elementwise_products, normalised_values = [], []
 
     def observe(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        """The counter sees matrix products only, and these dot products are written elementwise."""
         if isinstance(layer, nn.LayerNorm):
             normalised_values.append(inputs[0].numel())
-        elif isinstance(layer, HopMixer):  # a logit and a weighted value for each neighbour
-            elementwise_products.append(2 * layer.local_window**2 * inputs[0].numel())
-        elif isinstance(layer, FLattenAttention):  # the normaliser
-            elementwise_products.append(inputs[0].numel())
+        elif extra_products := getattr(
+            layer, "extra_products", None
+        ):  # those that the counter misses
+            elementwise_products.append(extra_products(*inputs))
 
     tensors = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
     x = torch.empty(shape, device="meta", dtype=next(module.parameters()).dtype)

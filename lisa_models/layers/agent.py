@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
-from timm.layers import register_notrace_module, trunc_normal_
+from timm.layers import trunc_normal_
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.hops import HopMixer
+from lisa_models.layers.factors import Factors, walk_factors
+from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
+from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.portable import depthwise_conv, merge_heads, split_heads
@@ -44,9 +46,10 @@ class AgentBias(nn.Module):
         return bias if self.prefix is None else torch.cat([self.prefix, bias])
 
 
-@register_notrace_module
 class AgentAttention(nn.Module):
     """Agents, which are pooled queries, read the tokens (R); then the tokens read the agents (L)."""
+
+    option_names: tuple[str, ...] = ("num_agents",)
 
     def __init__(
         self,
@@ -81,17 +84,31 @@ class AgentAttention(nn.Module):
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
         merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
+        q, k, v, left, right = self._operands(merged_q, merged_k, merged_v, grid)
+        y = merge_heads(self._propagate(q, k, v, left, right, grid))
+        return self.proj(
+            y + depthwise_conv(merged_v, self.dwc.weight, self.dwc.bias, grid, self.num_prefix_tokens)
+        )
+
+    def start_from_softmax(self) -> None:
+        silence_convolutions(self)
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
+        merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
+        _, _, v, left, right = self._operands(merged_q, merged_k, merged_v, grid)
+        return Factors(left, right, v)
+
+    def _operands(
+        self, merged_q: Tensor, merged_k: Tensor, merged_v: Tensor, grid: tuple[int, int]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """q, k and v by head, then L and R."""
         q, k = split_heads(merged_q, self.num_heads), split_heads(merged_k, self.num_heads)
         agents = self._pool(q, grid) * q.shape[-1] ** -0.5
         to_agents, from_agents = q @ agents.transpose(2, 3), agents @ k.transpose(2, 3)
         if self.key_bias is not None and self.query_bias is not None:
             to_agents = to_agents + split_heads(self.query_bias(grid)[None], self.num_heads)
             from_agents = from_agents + split_heads(self.key_bias(grid)[None], self.num_heads).transpose(2, 3)
-        v = split_heads(merged_v, self.num_heads)
-        y = merge_heads(self._propagate(q, k, v, to_agents.softmax(-1), from_agents.softmax(-1), grid))
-        return self.proj(
-            y + depthwise_conv(merged_v, self.dwc.weight, self.dwc.bias, grid, self.num_prefix_tokens)
-        )
+        return q, k, split_heads(merged_v, self.num_heads), to_agents.softmax(-1), from_agents.softmax(-1)
 
     def _propagate(
         self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]
@@ -106,9 +123,10 @@ class AgentAttention(nn.Module):
         return pooled.unflatten(3, (self.agents_per_side, -1)).flatten(2, 3)
 
 
-@register_notrace_module
 class LiSAAgentAttention(AgentAttention, HopMixer):
     """L and R are stochastic already, so need no normaliser. The gate and Yl read the raw q and k."""
+
+    option_names = (*HOP_OPTIONS, "num_agents")
 
     def __init__(
         self,
@@ -128,6 +146,14 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
     def reset_parameters(self) -> None:
         if self.alpha_logit is not None:
             nn.init.zeros_(self.alpha_logit)
+
+    def start_from_softmax(self) -> None:
+        super().start_from_softmax()
+        favour_one_hop(self)
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
+        merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
+        return walk_factors(self, *self._operands(merged_q, merged_k, merged_v, grid), grid)
 
     def _propagate(
         self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]

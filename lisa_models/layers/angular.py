@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from lisa_models.layers.hops import HopMixer
+from lisa_models.layers.factors import Factors, walk_factors
+from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
+from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.ops import half_safe
 from lisa_models.ops.capture import is_exported
 from lisa_models.ops.operands import check_grid
@@ -18,9 +19,10 @@ from lisa_models.ops.precision import widened
 CONV_TAPS = 9
 
 
-@register_notrace_module
 class AngularAttention(nn.Module):
     """The released module, without its optional sparse branch. It is not a transition matrix."""
+
+    option_names: tuple[str, ...] = ()
 
     def __init__(
         self, dim: int, num_heads: int, grid_size: tuple[int, int], num_prefix_tokens: int = 0, **place: Any
@@ -46,6 +48,9 @@ class AngularAttention(nn.Module):
         q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
         return self.proj(merge_heads(self._propagate(q, k, v, grid) + self.dconv(v)))
 
+    def start_from_softmax(self) -> None:
+        silence_convolutions(self)
+
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
             if is_exported():
@@ -58,9 +63,10 @@ class AngularAttention(nn.Module):
         return _unit(widened(v) * (0.5 / v.shape[2]) + _unit(q).to(v.dtype) @ summary / math.pi).to(v.dtype)
 
 
-@register_notrace_module
 class LiSAAngularAttention(AngularAttention, HopMixer):
     """Walks on the positive kernel ψ(q)·ψ(k) = 1/2 + q̂·k̂/π. The gate and Yl read the raw q and k."""
+
+    option_names = HOP_OPTIONS
 
     def __init__(
         self, dim: int, num_heads: int, *args: Any, device: Any = None, dtype: Any = None, **hop_options: Any
@@ -72,16 +78,29 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
         if self.alpha_logit is not None:
             nn.init.zeros_(self.alpha_logit)
 
+    def start_from_softmax(self) -> None:
+        super().start_from_softmax()
+        favour_one_hop(self)
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
+        q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
+        left, keys = _normalised_kernel(q, k)
+        return walk_factors(self, q, k, v, left, keys.mT / k.shape[2], grid)
+
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
-        queries, keys = _psi(q), _psi(k)
-        row_means = (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True)  # above 0.18, so no ε
-        left = queries / row_means
+        left, keys = _normalised_kernel(q, k)
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
             if is_exported():
                 root = half_safe.token_root(grid, self.num_prefix_tokens, keys)
                 right = keys.transpose(2, 3) * root
                 return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens, root)
         return self.mix(q, k, v, left, keys.transpose(2, 3) / k.shape[2], grid, self.num_prefix_tokens)
+
+
+def _normalised_kernel(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """ψ(q) over the mean of its row, and ψ(k)."""
+    queries, keys = _psi(q), _psi(k)
+    return queries / (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True), keys  # above 0.18, so no ε
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -1,33 +1,38 @@
-"""The table from `attention=` to a layer."""
+"""Our own attentions' names, and building the layers for one choice of `attention=`."""
 
+import inspect
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from lisa_models.layers.agent import AgentAttention, LiSAAgentAttention
 from lisa_models.layers.angular import AngularAttention, LiSAAngularAttention
 from lisa_models.layers.flatten import FLattenAttention
+from lisa_models.layers.linear import LinearAttention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.layers.options import refuse_given
+from lisa_models.layers.registry import (
+    ATTENTION_OPTIONS,
+    ATTENTIONS,
+    attention_class,
+    option_defaults,
+    register_attention,
+    takes_any_option,
+)
+from lisa_models.layers.softmax import SoftmaxAttention
 
-_FOCUSED = ("feature_map", "focus_power", "dwc_kernel_size", "use_key_pos")
-_HOPS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
+__all__ = ["ATTENTIONS", "ATTENTION_OPTIONS", "AttentionFactory", "attention_class", "register_attention"]
 
-# Each attention's layer and the options that it takes. Softmax is the host's own, so the host builds it.
-_LAYERS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "lisa": (LiSAAttention, _HOPS + _FOCUSED),
-    "flatten": (FLattenAttention, _FOCUSED),
-    "linear": (FLattenAttention, ("feature_map",)),
-    "softmax": (None, ()),
-    "agent": (AgentAttention, ("num_agents",)),
-    "lisa_agent": (LiSAAgentAttention, (*_HOPS, "num_agents")),
-    "angular": (AngularAttention, ()),
-    "lisa_angular": (LiSAAngularAttention, _HOPS),
-}
-_WITHOUT_ADD_ONS = {"focus_power": 1, "dwc_kernel_size": 0, "use_key_pos": False}
-
-ATTENTIONS = tuple(_LAYERS)
-ATTENTION_OPTIONS = tuple(dict.fromkeys(name for _, names in _LAYERS.values() for name in names))
+register_attention("lisa", LiSAAttention)
+register_attention("flatten", FLattenAttention)
+register_attention("linear", LinearAttention)
+register_attention("softmax", SoftmaxAttention)
+register_attention("agent", AgentAttention)
+register_attention("lisa_agent", LiSAAgentAttention)
+register_attention("angular", AngularAttention)
+register_attention("lisa_angular", LiSAAngularAttention)
 
 
 class AttentionFactory:
@@ -35,32 +40,39 @@ class AttentionFactory:
 
     def __init__(self, attention: str | None, options: dict[str, Any]) -> None:
         self.name = "lisa" if attention is None else attention
-        if self.name not in ATTENTIONS:
-            raise ValueError(f"attention must be one of {', '.join(ATTENTIONS)}; got {attention!r}")
-        if unknown := [name for name in options if name not in ATTENTION_OPTIONS]:
-            raise TypeError(
-                f"unknown model option {unknown[0]!r}; attention takes {', '.join(ATTENTION_OPTIONS)}"
-            )
-        self._layer, self._accepted = _LAYERS[self.name]
-        refuse_given(
-            f"attention={self.name!r} takes {', '.join(self._accepted) or 'no options'}",
-            **{name: value for name, value in options.items() if name not in self._accepted},
-        )
+        self.layer_class = attention_class(self.name)
+        self._defaults = option_defaults(self.layer_class)
+        if not takes_any_option(self.layer_class):
+            takes = f"attention={self.name!r} takes {', '.join(self._defaults) or 'no options'}"
+            if unknown := [name for name in options if name not in ATTENTION_OPTIONS]:
+                raise TypeError(f"unknown model option {unknown[0]!r}; {takes}")
+            refuse_given(takes, **{name: options[name] for name in options if name not in self._defaults})
         self._given = {name: value for name, value in options.items() if value is not None}
         self._resolved: dict[str, Any] = {}
 
     @property
     def is_softmax(self) -> bool:
-        return self._layer is None
+        """Each host has a softmax attention of its own, as published, and builds that instead."""
+        return self.name == "softmax"
+
+    @property
+    def follows_softmax(self) -> bool:
+        """Whether the layer stands in for softmax on its weights, with no training."""
+        return getattr(self.layer_class, "follows_softmax", False)
 
     @property
     def options(self) -> dict[str, Any]:
         """`attention` and every option that applies to the layers built so far, defaults included."""
         return {"attention": self.name, **self._resolved, **self._given}
 
+    def use_defaults_from_softmax(self) -> None:
+        """Prefer the options that suit softmax's weights, to those that suit training from scratch."""
+        for name, value in dict(getattr(self.layer_class, "options_from_softmax", ())).items():
+            self.set_default(name, value)
+
     def set_default(self, name: str, value: object) -> None:
         """Let a host change an option's default, where this attention has that option."""
-        if name in self._accepted:
+        if name in self._defaults:
             self._given.setdefault(name, value)
 
     def build(
@@ -72,17 +84,22 @@ class AttentionFactory:
         *,
         stage: int = 0,
         lepe: bool = False,
-        **place: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> nn.Module:
         options = dict(self._given)
-        if self.name == "linear":
-            options |= _WITHOUT_ADD_ONS
-        if "dwc_kernel_size" in self._accepted:
+        if "lepe" in inspect.signature(self.layer_class).parameters:
             options["lepe"] = lepe
         if isinstance(options.get("num_agents"), list | tuple):
             if stage >= len(options["num_agents"]):
                 raise ValueError(f"num_agents={options['num_agents']} has no entry for stage {stage}")
             options["num_agents"] = options["num_agents"][stage]
-        layer = self._layer(dim, num_heads, grid, num_prefix_tokens, **options, **place)
-        self._resolved = {name: value for name, value in layer.options.items() if name in self._accepted}
-        return layer
+        with nullcontext() if device is None else torch.device(device):  # so a layer need not take `device`
+            layer = self.layer_class(dim, num_heads, grid, num_prefix_tokens, **options)
+        resolved = getattr(layer, "options", self._defaults)
+        self._resolved = {
+            name: value
+            for name, value in resolved.items()
+            if name in self._defaults and isinstance(value, str | int | float | None)  # what JSON can hold
+        }
+        return layer if dtype is None else layer.to(dtype)

@@ -6,12 +6,13 @@ import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
 
+from lisa_models.layers.factors import Factors
 from lisa_models.layers.focused import FocusedLayer
 from lisa_models.ops import half_safe
 from lisa_models.ops.capture import is_exported
 from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import EPSILON
-from lisa_models.ops.portable import depthwise_conv, merge_heads
+from lisa_models.ops.portable import depthwise_conv, merge_heads, stochastic_factors
 
 
 @register_notrace_module
@@ -52,3 +53,11 @@ class FLattenAttention(FocusedLayer):
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_heads, self.dim // self.num_heads)).transpose(1, 2)
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
+        q, k, v = self._head_features(x, grid)
+        left, right = stochastic_factors(q, k, EPSILON * x.shape[1])  # FLatten adds its ε to a mean
+        return Factors(left, right, v)
+
+    def extra_products(self, x: Tensor, grid: tuple[int, int]) -> int:
+        return x.numel()  # the normaliser

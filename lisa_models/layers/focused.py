@@ -7,14 +7,20 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from lisa_models.layers import options
+from lisa_models.layers.from_softmax import silence_convolutions
 from lisa_models.layers.position import resize_table, resized_parameter
+from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import check_grid
+from lisa_models.ops.portable import split_heads
 
 MAX_FOCUS_POWER = 64
 
 
 class FocusedLayer(nn.Module):
     """Owns those parameters; subclasses supply `forward`. An option that is off owns none."""
+
+    # On DINOv2, this fits a block more closely than the paper's 3, or 1.
+    options_from_softmax = (("focus_power", 2),)
 
     def __init__(
         self,
@@ -99,6 +105,26 @@ class FocusedLayer(nn.Module):
         if self.lepe is not None:
             return self.lepe.weight, self.lepe.bias
         return None, None
+
+    @torch.no_grad()
+    def start_from_softmax(self) -> None:
+        silence_convolutions(self)
+        for parameter in self.qkv.parameters():  # focusing sharpens the local softmax, so shorten q and k
+            parameter[: 2 * self.dim] *= 0.5
+
+    @torch.no_grad()
+    def calibrate(self, x: Tensor) -> None:
+        """Softmax ignores an offset that all keys share, so the teacher's is arbitrary. A ReLU does not."""
+        if self.qkv.bias is not None:
+            self.qkv.bias.chunk(3)[1].copy_(-self.qkv.weight.chunk(3)[1] @ x.flatten(0, 1).mean(0))
+
+    def _head_features(self, x: Tensor, grid: tuple[int, int]) -> list[Tensor]:
+        """φ(q), φ(k) and v, split into heads."""
+        q, k, v = self.qkv(x).chunk(3, dim=-1)
+        k = add_key_positions(k, self._key_table(grid), self.key_pos_prefix)
+        scale = x.new_zeros(self.dim) if self.scale is None else self.scale
+        q, k = (focused_features(part, scale, self.focus_power, self.feature_map == "elu") for part in (q, k))
+        return [split_heads(part, self.num_heads) for part in (q, k, v)]
 
 
 def _grid(grid_size: int | tuple[int, int] | None) -> tuple[int, int]:

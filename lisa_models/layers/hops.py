@@ -11,6 +11,8 @@ from lisa_models.ops import portable
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import full_precision, weights_like, widened
 
+HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
+
 
 class HopMixer(nn.Module):
     """Base of the multi-hop layers. A subclass calls `init_hops` in its constructor."""
@@ -118,6 +120,9 @@ class HopMixer(nn.Module):
             if 0.0 < fixed < 1.0:
                 return torch.full((1,), fixed, dtype=_wide_dtype(x), device=x.device)
         return None
+
+    def extra_products(self, x: Tensor, grid: tuple[int, int]) -> int:
+        return 2 * self.local_window**2 * x.numel()  # a logit and a weighted value for each neighbour
 
 
 def _wide_dtype(x: Tensor) -> torch.dtype:

@@ -4,11 +4,13 @@ import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
 
+from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.focused import FocusedLayer
+from lisa_models.layers.from_softmax import favour_one_hop
 from lisa_models.layers.hops import HopMixer
 from lisa_models.ops import portable
 from lisa_models.ops.attention import attend
-from lisa_models.ops.backends import requested_backend
+from lisa_models.ops.backends import explain_choice, requested_backend
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import weights_like, widened
 
@@ -128,3 +130,19 @@ class LiSAAttention(FocusedLayer, HopMixer):
         if not in_backward_pass and self._forward_backend != requested_backend():
             self._forward_backend = requested_backend()
         return self._forward_backend
+
+    def start_from_softmax(self) -> None:
+        super().start_from_softmax()
+        favour_one_hop(self)
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
+        q, k, v = self._head_features(x, grid)
+        left, right = portable.stochastic_factors(q, k)
+        return walk_factors(self, q, k, v, left, right, grid)
+
+    def explain_backend(self, device: torch.device) -> tuple[str, str]:
+        """The backend that runs on `device`, and why."""
+        backend, reason = explain_choice(device)
+        if self.infinite and backend in ("native", "triton"):
+            return "portable", f"{backend} has no infinite walk"
+        return backend, reason

@@ -9,11 +9,9 @@ import timm
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, preprocessing_of, read_model_config
-from lisa_models.ops.backends import explain_choice
 from lisa_models.training.class_folders import Say
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
@@ -61,12 +59,11 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
 
 def describe_classifier(model: Any, hardware: Hardware) -> str:
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    layer = next((module for module in model.modules() if isinstance(module, LiSAAttention)), None)
-    backend, reason = explain_choice(hardware.device)
-    if layer is None:
-        backend, reason = "plain PyTorch", "only attention=lisa has kernels"
-    elif layer.options.get("truncation") == "inf" and backend in ("native", "triton"):
-        backend, reason = "portable", f"{backend} has no infinite walk"
+    layers = (module for module in model.modules() if hasattr(module, "explain_backend"))
+    backend, reason = next(
+        (layer.explain_backend(hardware.device) for layer in layers),
+        ("plain PyTorch", "this attention has no kernels of ours"),
+    )
     return (
         f"Model: {model.pretrained_cfg['architecture']} at {model.img_size[0]}x{model.img_size[1]}, "
         f"{parameters:,} parameters\nDevice: {hardware.describe()}\nBackend: {backend} ({reason})"

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lisa_models.analysis.attention_maps.factors import Factors, local_share, take_apart
+from lisa_models.analysis.attention_maps.factors import Columns, local_share, take_apart
 from lisa_models.analysis.attention_maps.maps import LayerMaps
 from lisa_models.analysis.attention_maps.pixels import to_pixels
 from lisa_models.analysis.attention_maps.sites import Site, find_sites
@@ -83,13 +83,14 @@ def _layer_maps(
 ) -> LayerMaps:
     pieces, sums, members = [], [], []
     for tokens, window in _windows(site, len(x), grid):
-        factors, direction_sums = take_apart(site.block.attn, x[tokens], window)
-        pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in factors])
+        given = site.block.attn.factors(x[tokens], window)
+        columns, direction_sums = take_apart(given, site.prefix)
+        pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in columns])
         sums.append(direction_sums.cpu())
         members += list(tokens)
     order = torch.cat(members).argsort()
     windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
-    factors = Factors(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
+    factors = Columns(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
     if not all(part.isfinite().all() for part in (*factors, *sums)):
         raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
 
@@ -97,7 +98,7 @@ def _layer_maps(
     patches = grid[0] * grid[1]
     total = torch.stack(sums).sum(0).square().sum(-1)
     cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
-    alpha = local_share(site.block.attn)
+    alpha = local_share(given)
     return LayerMaps(
         site.name, grid, len(x) - patches, alpha, cosines[:-1], cosines[-1], factors, windows, size, extent
     )

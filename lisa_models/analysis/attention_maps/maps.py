@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.factors import MAX_HOPS, Factors
+from lisa_models.analysis.attention_maps.factors import Columns
 from lisa_models.errors import InputError
+from lisa_models.layers.factors import MAX_HOPS
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class LayerMaps:
     alpha: float
     similarity: Tensor = field(repr=False)  # (12, h): the mean cosine between patches of Sᵗ v
     mixed_similarity: Tensor = field(repr=False)  # (h,): the same for the layer's mix
-    _factors: Factors = field(repr=False)  # without the batch axis
+    _factors: Columns = field(repr=False)  # without the batch axis
     _windows: Tensor = field(repr=False)  # (n,): tokens see each other only where these numbers agree
     _image_size: tuple[int, int] = field(repr=False)  # width and height, as in Pillow
     _extent: tuple[float, float] = field(repr=False)  # the same in patches, where a part of one counts

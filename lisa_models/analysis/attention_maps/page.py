@@ -10,7 +10,7 @@ import matplotlib
 from PIL import Image
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.factors import columns_per_token
+from lisa_models.analysis.attention_maps.factors import columns_per_token, sample_factors
 from lisa_models.analysis.attention_maps.maps import LayerMaps
 from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
@@ -36,7 +36,8 @@ def estimated_bytes(model: Any, image: Image.Image, request: Request) -> int:
     total = 0
     for site in sites:
         tokens = (height // site.reduction) * (width // site.reduction) + model.num_prefix_tokens
-        total += tokens * (2 * columns_per_token(site.block.attn) + 4)  # fp16, and the window's number
+        columns = columns_per_token(sample_factors(site.block, site.prefix))
+        total += tokens * (2 * columns + 4)  # fp16, and the window's number
     return total * 4 // 3  # base64
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lisa_models.analysis.attention_maps.factors import has_factors
 from lisa_models.errors import InputError
+from lisa_models.layers.factory import ATTENTIONS, attention_class
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import Block
 
@@ -15,6 +15,7 @@ class Site(NamedTuple):
     name: str
     block: Block
     reduction: int
+    prefix: int  # tokens ahead of the grid
 
 
 def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[int, Site]:
@@ -24,17 +25,19 @@ def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[in
             "attention maps need a whole model from timm.create_model('lisa_...'), "
             f"not {type(model).__name__}"
         )
+    coarsest = model.feature_info[-1]["reduction"]  # in a pyramid, a class token joins the last stage
     everything = [
-        Site(name, block, level["reduction"])
+        Site(name, block, level["reduction"], model.num_prefix_tokens * (level["reduction"] == coarsest))
         for level in model.feature_info
         for name, block in model.get_submodule(level["module"]).named_modules(prefix=level["module"])
         if isinstance(block, Block)
     ]
-    sites = {index: site for index, site in enumerate(everything) if has_factors(site.block.attn)}
+    sites = {index: site for index, site in enumerate(everything) if hasattr(site.block.attn, "factors")}
     if not sites:
+        showable = [name for name in ATTENTIONS if hasattr(attention_class(name), "factors")]
         raise InputError(
             f"attention={model.resolved_options()['attention']!r} has no factored transition matrix to show. "
-            "Use a model whose attention is lisa, flatten, linear, agent, lisa_agent or lisa_angular."
+            f"Use a model whose attention is one of {', '.join(showable)}."
         )
     if not isinstance(layers, Iterable | None):
         raise InputError(f"layers must be a list, such as [{layers!r}]")

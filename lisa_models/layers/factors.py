@@ -1,0 +1,81 @@
+"""What a layer's `factors` method hands to `lisa show`. Tensors are `(batch, h, n, ·)`."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lisa_models.layers.hops import HopMixer
+from lisa_models.ops.precision import widened
+
+MAX_HOPS = 12  # S⁰ to S¹¹ can be looked at, whatever the layer's truncation
+
+
+class Walk(NamedTuple):
+    """What LiSA adds to a transition matrix. A tensor has no columns where the layer has no such part."""
+
+    hop_weights: Tensor
+    endless: Tensor  # the infinite walk is (1 − β) I + endless @ right
+    local: Tensor  # a column for each place in the neighbourhood, in row-major order
+    alpha: float
+    mixed: Tensor  # (1 − α) Yg + α Yl
+
+
+class Factors(NamedTuple):
+    """The layer mixes `values` by the `n × n` matrix `left @ right`: once, or as `walk` says."""
+
+    left: Tensor  # (batch, h, n, rank)
+    right: Tensor  # (batch, h, rank, n)
+    values: Tensor
+    walk: Walk | None = None
+
+
+def walk_factors(
+    layer: HopMixer, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]
+) -> Factors:
+    """The parts of `layer.mix` for the same arguments."""
+    q, k, v, left, right = (widened(operand) for operand in (q, k, v, left, right))
+    prefix, nothing = q.shape[2] - math.prod(grid), q[..., :0]
+    alpha = layer.fixed_alpha if layer.alpha_logit is None else layer.alpha_logit.double().sigmoid().item()
+    assert alpha is not None
+    walk = Walk(
+        _hop_weights(layer, q, k),
+        _endless(left, right, layer.beta) if layer.infinite else nothing,
+        _local_weights(q, k, grid, prefix, layer.local_window) if layer.local_window else nothing,
+        alpha,
+        layer.mix(q, k, v, left, right, grid, prefix),
+    )
+    return Factors(left, right, v, walk)
+
+
+def _hop_weights(layer: HopMixer, q: Tensor, k: Tensor) -> Tensor:
+    if layer.gate is not None:
+        return widened(layer.gate(torch.cat([q, k], -1).to(layer.gate.fc1.weight.dtype))).softmax(-1)
+    powers = layer.beta ** torch.arange(MAX_HOPS if layer.infinite else layer.hops).to(q)
+    weights = (1 - layer.beta) * powers if layer.infinite else powers / powers.sum()
+    return weights.expand(*q.shape[:3], -1)
+
+
+def _endless(left: Tensor, right: Tensor, beta: float) -> Tensor:
+    """(1 − β) β L (I − β R L)⁻¹."""
+    identity = torch.eye(left.shape[-1]).to(left)
+    return (1 - beta) * beta * torch.linalg.solve(identity - beta * right @ left, left, left=False)
+
+
+def _local_weights(q: Tensor, k: Tensor, grid: tuple[int, int], prefix: int, window: int) -> Tensor:
+    """Zero for neighbours outside the grid. A prefix token has all its weight in the middle, on itself."""
+    (height, width), margins = grid, (window // 2,) * 4
+    queries = q[:, :, prefix:].unflatten(2, grid)
+    keys = F.pad(k[:, :, prefix:].unflatten(2, grid), (0, 0, *margins))
+    outside = F.pad(q.new_zeros(grid), margins, value=-math.inf)
+    logits = []
+    for top, left in itertools.product(range(window), repeat=2):
+        rows, columns = slice(top, top + height), slice(left, left + width)
+        products = (queries * keys[:, :, rows, columns]).sum(-1)
+        logits.append(products / math.sqrt(q.shape[-1]) + outside[rows, columns])
+    weights = F.pad(torch.stack(logits, -1).softmax(-1).flatten(2, 3), (0, 0, prefix, 0))
+    weights[:, :, :prefix, window**2 // 2] = 1
+    return weights
