@@ -1,6 +1,7 @@
 // The fused CPU kernel's entry points. They return 0, or 1 when memory ran out.
 #include "backward.h"
 #include "forward.h"
+#include "landmark.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -43,6 +44,20 @@ EXPORT int lisa_backward(const Problem* p) {
     ask_for_huge_pages(p->grad_qkv, 3 * p->batch * p->tokens() * p->channels());
     return run<Backward>(*p);
 }
+
+static int run(void (&step)(const landmark::Call&), const landmark::Call* p) {
+    try {
+        step(*p);
+        return 0;
+    } catch (const std::bad_alloc&) {
+        return 1;
+    }
+}
+
+EXPORT int landmark_forward(const landmark::Call* p) { return run(landmark::forward, p); }
+EXPORT int landmark_backward(const landmark::Call* p) { return run(landmark::backward, p); }
+EXPORT int landmark_nearest(const landmark::Call* p) { return run(landmark::nearest, p); }
+EXPORT int landmark_sums(const landmark::Call* p) { return run(landmark::sums, p); }
 
 EXPORT int lisa_is_threaded() {
 #if defined(_OPENMP)

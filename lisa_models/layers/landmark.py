@@ -1,0 +1,118 @@
+"""Landmark attention as a layer with softmax's weights, and the same with LiSA's walk over the landmarks."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import Mlp, register_notrace_module
+from torch import Tensor, nn
+
+from lisa_models.layers import options
+from lisa_models.ops.landmark import clusters, portable
+from lisa_models.ops.landmark.attention import landmark_attention
+from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.ops.operands import check_grid
+from lisa_models.ops.precision import full_precision, widened
+
+
+@register_notrace_module
+class LandmarkAttention(nn.Module):
+    """Owns nothing but `qkv` and `proj`, so a softmax model's weights load unchanged."""
+
+    follows_softmax = True
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        grid_size: tuple[int, int] | None = None,
+        num_prefix_tokens: int = 0,
+        *,
+        landmarks: int | None = None,
+        window: int | None = None,
+        exact_below: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if num_heads < 1 or dim % num_heads:
+            raise ValueError(f"num_heads must divide dim={dim}, got {num_heads}")
+        self.num_heads, self.num_prefix_tokens = num_heads, num_prefix_tokens
+        resolved = LandmarkOptions(landmarks, window, exact_below)
+        self.landmarks, self.window, self.exact_below = (
+            resolved.landmarks,
+            resolved.window,
+            resolved.exact_below,
+        )
+        self.options: dict[str, Any] = asdict(resolved)
+        self.qkv = nn.Linear(dim, 3 * dim, device=device, dtype=dtype)
+        self.proj = nn.Linear(dim, dim, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        check_grid(x.shape[1], grid, self.num_prefix_tokens)
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        return self.proj(self._propagate(q, k, v, grid).transpose(1, 2).flatten(2))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+
+    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        return self._one_hop(q, k, v, grid)
+
+    def _one_hop(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        prefix = self.num_prefix_tokens
+        if torch.jit.is_scripting():
+            if grid[0] * grid[1] < self.exact_below:
+                return F.scaled_dot_product_attention(q, k, v)
+            members, scale = clusters.assign(k[:, :, prefix:], grid, self.landmarks), q.shape[-1] ** -0.5
+            y = portable.attend(q[:, :, prefix:], k, v, members, grid, scale, self.landmarks, self.window)
+            return torch.cat([F.scaled_dot_product_attention(q[:, :, :prefix], k, v), y], 2)
+        else:
+            return landmark_attention(
+                q,
+                k,
+                v,
+                grid,
+                prefix,
+                landmarks=self.landmarks,
+                window=self.window,
+                exact_below=self.exact_below,
+            )
+
+
+@register_notrace_module
+class LiSALandmarkAttention(LandmarkAttention):
+    """Adds `walk_gain · (Σₜ βₜ Sᵗ v − S v)`, where S = L R runs over the landmarks. The gain starts at zero."""
+
+    option_names = ("truncation", "landmarks", "window", "exact_below")
+
+    def __init__(
+        self, dim: int, num_heads: int, *args: Any, truncation: int | None = None, **landmark_options: Any
+    ) -> None:
+        super().__init__(dim, num_heads, *args, **landmark_options)
+        self.hops = self.options["truncation"] = options.whole_number("truncation", truncation, 3, minimum=2)
+        place: dict[str, Any] = {"device": self.qkv.weight.device, "dtype": self.qkv.weight.dtype}
+        self.gate = Mlp(2 * dim // num_heads, dim // num_heads, self.hops, act_layer=nn.ReLU, **place)
+        self.walk_gain = nn.Parameter(torch.zeros(num_heads, **place))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.walk_gain)
+
+    def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        y, beta = self._one_hop(q, k, v, grid), widened(self.gate(torch.cat([q, k], -1))).softmax(-1)
+        if not torch.jit.is_scripting():
+            with full_precision(v.device):
+                return y + self._walk(widened(q), widened(k), widened(v), beta, grid).to(y.dtype)
+        return y + self._walk(widened(q), widened(k), widened(v), beta, grid).to(y.dtype)
+
+    def _walk(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, grid: tuple[int, int]) -> Tensor:
+        prefix, count = self.num_prefix_tokens, self.landmarks
+        members = clusters.assign(k[:, :, prefix:], grid, count)
+        logits = q @ portable.cluster_means(k[:, :, prefix:], members, count).mT * q.shape[-1] ** -0.5
+        left = (logits + portable.cluster_sizes(members, count).to(q.dtype).log().mT).softmax(-1)
+        hop, change = v, beta[..., :1] * v
+        for t in range(1, self.hops):
+            hop = left @ portable.cluster_means(hop[:, :, prefix:], members, count)
+            change = change + (beta[..., t : t + 1] - float(t == 1)) * hop
+        return self.walk_gain[:, None, None] * change
