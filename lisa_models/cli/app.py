@@ -8,19 +8,20 @@ import torch
 import typer
 
 from lisa_models.cli import commands
+from lisa_models.cli.importing import with_imports
 from lisa_models.errors import InputError
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Train, run and measure LiSA models.")(lambda: None)
+    app.callback(help="Train, run and measure LiSA models.")(with_imports(lambda: None))
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         if isinstance(module.command, typer.Typer):
             app.add_typer(module.command, name=found.name)
         else:
             app.command(found.name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
-                module.command
+                with_imports(module.command)
             )
     return app
 

@@ -10,6 +10,7 @@ from torch import nn
 from lisa_models.layers.agent import AgentAttention, LiSAAgentAttention
 from lisa_models.layers.angular import AngularAttention, LiSAAngularAttention
 from lisa_models.layers.flatten import FLattenAttention
+from lisa_models.layers.landmark import LandmarkAttention, LiSALandmarkAttention
 from lisa_models.layers.linear import LinearAttention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.layers.options import refuse_given
@@ -33,6 +34,8 @@ register_attention("agent", AgentAttention)
 register_attention("lisa_agent", LiSAAgentAttention)
 register_attention("angular", AngularAttention)
 register_attention("lisa_angular", LiSAAngularAttention)
+register_attention("landmark", LandmarkAttention)
+register_attention("lisa_landmark", LiSALandmarkAttention)
 
 
 class AttentionFactory:
