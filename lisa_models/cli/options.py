@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.pixel_range import checked_pixel_range
 from lisa_models.training.hardware import Precision
 
 HARDWARE = "Hardware"
@@ -20,6 +21,14 @@ SavedModel = Annotated[
 ImageSize = Annotated[
     int | None,
     typer.Option(min=1, max=MAX_IMAGE_SIDE, help="Input side in pixels.", show_default="the model's"),
+]
+PixelRange = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LOW,HIGH",
+        help="The values of black and white in pictures of over 8 bits, such as 0,4095.",
+        show_default="the model's, or else each file's whole depth",
+    ),
 ]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images at a time.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -57,6 +66,20 @@ def parse_model_kwargs(pairs: list[str]) -> dict[str, Any]:
         except (ValueError, SyntaxError, TypeError):
             options[key] = text
     return options
+
+
+def parse_pixel_range(text: str | None) -> list[float] | None:
+    """A list, as JSON gives back, so that it equals that of a saved run."""
+    if text is None:
+        return None
+    try:
+        ends = [float(end) for end in text.split(",")]
+        checked_pixel_range(ends)
+    except ValueError:
+        raise InputError(
+            f"--pixel-range takes LOW,HIGH with LOW below HIGH, such as 0,4095; not {text!r}."
+        ) from None
+    return [int(end) if end.is_integer() else end for end in ends]
 
 
 def recipe_option(description: str, default: object, *names: str, **limits: Any) -> Any:

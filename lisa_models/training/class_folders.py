@@ -4,14 +4,15 @@ import hashlib
 import os
 import random
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.finding import find_images, in_natural_order, is_hidden, is_image_name
-from lisa_models.training.run_folder import RunFolder
+from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Search, counted, find_images, listed
+from lisa_models.training.links import check_links
+from lisa_models.training.run_folder import RunFolder, RunSettings
 
 VALIDATION_NAMES = ("val", "valid", "validation")
 LAYOUT = (
@@ -43,25 +44,26 @@ class LabelledImages:
         return hashlib.sha256(b"\0".join(names)).hexdigest()
 
 
-def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[LabelledImages, LabelledImages]:
+def read_splits(
+    root: Path, val_share: float, seed: int, say: Say, extensions: Collection[str] = EXTENSIONS
+) -> tuple[LabelledImages, LabelledImages]:
     """The training and validation images. Without a validation folder, a share of each class is held out."""
     train_folder = _find_split(root, ["train", "training"])
     val_folder = _find_split(root, VALIDATION_NAMES)
     if val_folder and not train_folder:
         raise InputError(f"{root} has {val_folder.name}/ but no class folders in train/. {LAYOUT}")
     if train_folder:
-        others = [folder for folder in _subfolders(root) if folder not in (train_folder, val_folder)]
-        if ignored := [folder.name for folder in others if find_images(folder)]:
-            say(f"The classes are in {train_folder}. Skipping the folders beside it: {_listed(ignored)}.")
-    train = _read_classes(train_folder or root, say)
+        _name_what_lies_beside(train_folder, val_folder, say)
+    train = _read_classes(train_folder or root, say, extensions)
     if len(train) < 2:
         raise InputError(
-            f"{train_folder or root} holds one class, {_listed(train)}, and training needs two. {LAYOUT}"
+            f"{train_folder or root} holds one class, {listed(train)}, and training needs two. {LAYOUT}"
         )
+    val = _read_classes(val_folder, say, extensions) if val_folder else {}
+    check_links(train, val, say)
     if val_folder:
-        val = _read_classes(val_folder, say)
         differences = [
-            f"only {folder} has {_listed(extra)}"
+            f"only {folder} has {listed(extra)}"
             for folder, extra in ((train_folder, train.keys() - val), (val_folder, val.keys() - train))
             if extra
         ]
@@ -79,15 +81,28 @@ def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[Labe
     return LabelledImages.from_classes(train, list(train)), LabelledImages.from_classes(val, list(train))
 
 
+def splits_of_run(
+    settings: RunSettings, root: Path, say: Say
+) -> tuple[LabelledImages, LabelledImages] | None:
+    """The images that a run began with, if `root` still holds just those."""
+    for extensions in (EXTENSIONS, FIRST_EXTENSIONS):
+        said: list[str] = []
+        splits = read_splits(root, settings.recipe.val_share, settings.recipe.seed, said.append, extensions)
+        if settings.images == fingerprints(root, *splits):
+            for message in said:
+                say(message)
+            return splits
+    return None
+
+
 def held_out_by(run: RunFolder, root: Path, say: Say) -> LabelledImages | None:
     """The images that `run` validated on, if `root` is the dataset that it was trained on."""
     settings = run.load_settings()
     if settings is None:
         return None
     with suppress(InputError):
-        train, val = read_splits(root, settings.recipe.val_share, settings.recipe.seed, lambda _: None)
-        if settings.images == fingerprints(root, train, val):
-            return val
+        if splits := splits_of_run(settings, root, say):
+            return splits[1]
     if root.resolve() == Path(settings.recipe.data) and not _find_split(root, VALIDATION_NAMES):
         say(
             f"Warning: {root} has changed since the model was trained on it, so the held-out images are "
@@ -108,6 +123,7 @@ def read_evaluation_set(
     if folder == root and _find_split(root, ["train", "training", "test"]):
         raise InputError(f"{root} has no val/ folder. Name the split to score, such as {root / 'test'}.")
     images = _read_classes(folder, say)
+    check_links(images, {}, say)
     if not class_names:
         if len(images) != num_classes:
             raise InputError(
@@ -117,8 +133,8 @@ def read_evaluation_set(
         class_names = list(images)
     if unknown := images.keys() - class_names:
         raise InputError(
-            f"{folder} has classes that the model lacks: {_listed(unknown)}. "
-            f"Name the folders after the model's classes: {_listed(class_names)}."
+            f"{folder} has classes that the model lacks: {listed(unknown)}. "
+            f"Name the folders after the model's classes: {listed(class_names)}."
         )
     return LabelledImages.from_classes(images, class_names)
 
@@ -126,7 +142,7 @@ def read_evaluation_set(
 def _subfolders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. {LAYOUT}")
-    return in_natural_order(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+    return Search().entries(folder)[0]
 
 
 def _find_split(root: Path, names: Sequence[str]) -> Path | None:
@@ -137,19 +153,34 @@ def _find_split(root: Path, names: Sequence[str]) -> Path | None:
     return None
 
 
-def _read_classes(folder: Path, say: Say) -> ImagesByClass:
-    found: ImagesByClass = {}
-    for subfolder in _subfolders(folder):
+def _name_what_lies_beside(train_folder: Path, val_folder: Path | None, say: Say) -> None:
+    search = Search()
+    folders, loose = search.entries(train_folder.parent)
+    search.leave_out(loose, "outside any class folder")
+    search.report(train_folder.parent, say)
+    counts = {f.name: len(find_images(f)) for f in folders if f not in (train_folder, val_folder)}
+    if total := sum(counts.values()):
+        say(
+            f"The classes are in {train_folder}. Skipping {counted(total, 'image')} in the folders "
+            f"beside it: {listed(name for name, count in counts.items() if count)}."
+        )
+
+
+def _read_classes(folder: Path, say: Say, extensions: Collection[str] = EXTENSIONS) -> ImagesByClass:
+    search = Search(extensions)
+    subfolders, loose = search.entries(folder)
+    search.leave_out(loose, "outside any class folder")
+    classes: ImagesByClass = {}
+    for subfolder in subfolders:
         name = unicodedata.normalize("NFC", subfolder.name)  # macOS may store an accent as two characters
-        found.setdefault(name, []).extend(find_images(subfolder))
-    classes = {name: paths for name, paths in found.items() if paths}
+        if images := search.images(subfolder):
+            classes.setdefault(name, []).extend(images)
+        else:
+            search.leave_out([subfolder], "without images")
+    search.report(folder, say)
     names = {name.lower() for name in classes}
     if not classes or ("train" in names and names <= {"train", "test", *VALIDATION_NAMES}):
         raise InputError(f"{folder} holds no class folders with images. {LAYOUT}")
-    if empty := found.keys() - classes:
-        say(f"Skipping folders without images in {folder}: {_listed(empty)}.")
-    if loose := [path.name for path in folder.iterdir() if is_image_name(path.name) and path.is_file()]:
-        say(f"Skipping images outside any class folder in {folder}: {_listed(loose)}.")
     return classes
 
 
@@ -162,9 +193,3 @@ def _hold_out(images: ImagesByClass, share: float, seed: int) -> tuple[ImagesByC
         kept[name] = [path for path in paths if path not in chosen]
         held_out[name] = [path for path in paths if path in chosen]
     return kept, held_out
-
-
-def _listed(names: Iterable[str], limit: int = 10) -> str:
-    ordered = sorted(names)
-    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
-    return ", ".join(map(repr, ordered[:limit])) + rest

@@ -31,9 +31,8 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 # The readable images, their labels, and for every draw the reason that it failed, if it did.
 PartialBatch = tuple[torch.Tensor, torch.Tensor, list[InputError | None]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
-Preprocessing = dict[
-    str, Any
-]  # timm's data config: input_size, mean, std, crop_pct, crop_mode, interpolation
+# timm's data config (input_size, mean, std, crop_pct, crop_mode, interpolation), and any pixel_range
+Preprocessing = dict[str, Any]
 
 
 def derive_seed(*parts: int) -> int:
@@ -93,9 +92,10 @@ class ImageDataset(Dataset):
 
 def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
     """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
-    *resize_and_crop, to_tensor, normalise = create_transform(**preprocessing).transforms
+    *resize_and_crop, to_tensor, normalise = create_transform(**_for_timm(preprocessing)).transforms
+    read = partial(read_image, pixel_range=preprocessing.get("pixel_range"))
     finish = [*_channel_steps(preprocessing), to_tensor, normalise]
-    return ImageDataset(images, Compose([read_image, *resize_and_crop]), Compose(finish))
+    return ImageDataset(images, Compose([read, *resize_and_crop]), Compose(finish))
 
 
 def training_dataset(
@@ -105,12 +105,18 @@ def training_dataset(
         return evaluation_dataset(images, preprocessing)
     settings = AUGMENTATIONS[augment]
     crop, distort, normalise = create_transform(
-        **preprocessing, **settings, is_training=True, hflip=0.5 * flip, color_jitter=0.0, separate=True
+        **_for_timm(preprocessing),
+        **settings,
+        is_training=True,
+        hflip=0.5 * flip,
+        color_jitter=0.0,
+        separate=True,
     )
     # The smallest crop of a square image of this side still fills the input.
     short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
     finish = [crop, distort, *_channel_steps(preprocessing), normalise]
-    return ImageDataset(images, partial(read_image, short_side=short_side), Compose(finish))
+    read = partial(read_image, short_side=short_side, pixel_range=preprocessing.get("pixel_range"))
+    return ImageDataset(images, read, Compose(finish))
 
 
 class ShuffledBatches:
@@ -168,6 +174,10 @@ def _collate(samples: list) -> PartialBatch:
     readable = [sample for sample in samples if not isinstance(sample, InputError)]
     images, labels = default_collate(readable) if readable else (torch.empty(0), torch.empty(0))
     return images, labels, [sample if isinstance(sample, InputError) else None for sample in samples]
+
+
+def _for_timm(preprocessing: Preprocessing) -> Preprocessing:
+    return {name: value for name, value in preprocessing.items() if name != "pixel_range"}
 
 
 def _channel_steps(preprocessing: Preprocessing) -> list[Grayscale]:

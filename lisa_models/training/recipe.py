@@ -39,6 +39,7 @@ class Recipe:
     flip: bool = True
     val_share: float = 0.2
     seed: int = 0
+    pixel_range: list[float] | None = None
 
     def __post_init__(self) -> None:
         # Comparisons are written so that NaN fails them.

@@ -9,7 +9,9 @@ from typing import Any
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.models.folder import read_model_config, save_model_folder
-from lisa_models.training.class_folders import fingerprints, read_splits
+from lisa_models.pictures.finding import counted
+from lisa_models.pictures.survey import survey
+from lisa_models.training.class_folders import fingerprints, read_splits, splits_of_run
 from lisa_models.training.classifier import (
     build_classifier,
     create_model,
@@ -44,20 +46,27 @@ def train(
         origin = _origin(options.get("init"))
         recipe = Recipe.from_options(options, init_is_converted=bool(origin))
     root = Path(recipe.data)
-    train_images, val_images = read_splits(root, recipe.val_share, recipe.seed, reporter.say)
-    _refuse_output_among(train_images.paths + val_images.paths, root, run.path)
-    images = fingerprints(root, train_images, val_images)
-    if saved and checkpoint and saved.images != images:
+    splits = (
+        splits_of_run(saved, root, reporter.say)
+        if saved and checkpoint
+        else read_splits(root, recipe.val_share, recipe.seed, reporter.say)
+    )
+    if splits is None:
         raise InputError(
             f"the images in {root} are not those that {run.path} began with. Restore them, "
             f"or carry the model into a new run with --init {run.path} and another --output."
         )
+    train_images, val_images = splits
+    paths = train_images.paths + val_images.paths
+    _refuse_output_among(paths, root, run.path)
 
     class_names = train_images.class_names
     if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
         model, preprocessing = create_model(**saved.model), saved.preprocessing
     else:
         model, preprocessing = build_classifier(recipe, class_names, reporter.say)
+        if recipe.pixel_range:
+            preprocessing["pixel_range"] = recipe.pixel_range
     if origin:
         model.pretrained_cfg["license"] = origin["license"]
     extra = {"teacher": origin["teacher"]} if origin else None
@@ -94,9 +103,10 @@ def train(
             f"Resuming {run.path} after step {trainer.position.step:,} of {trainer.batches.total_steps:,}"
         )
     if not trainer.finished:
+        survey(paths, preprocessing.get("pixel_range"), reporter.say)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
         layout = {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()}
-        settings = RunSettings(recipe, images, layout, preprocessing, origin)
+        settings = RunSettings(recipe, fingerprints(root, *splits), layout, preprocessing, origin)
         hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
@@ -130,7 +140,8 @@ def _preload(datasets: Sequence[ImageDataset], reporter: Reporter, check_all: bo
         lines = [f"  {failure}" for failure in failures[:MAX_FAILURES_LISTED]]
         if len(failures) > len(lines):
             lines.append(f"  and {len(failures) - len(lines):,} more")
-        raise InputError("\n".join(["remove or replace the images that cannot be read:", *lines]))
+        heading = f"remove or replace the images that cannot be read ({counted(len(failures), 'file')}):"
+        raise InputError("\n".join([heading, *lines]))
 
 
 def _write_metrics(history: Sequence[dict[str, float]], path: Path) -> None:

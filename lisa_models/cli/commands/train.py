@@ -10,9 +10,11 @@ import typer
 from lisa_models.cli.options import (
     MAX_IMAGE_SIDE,
     Device,
+    PixelRange,
     PrecisionChoice,
     Workers,
     parse_model_kwargs,
+    parse_pixel_range,
     recipe_option,
 )
 from lisa_models.errors import InputError
@@ -77,6 +79,7 @@ def command(
             "Seeds the weights, the batches and the held-out share.", Recipe.seed, min=0, max=2**32 - 1
         ),
     ] = None,
+    pixel_range: PixelRange = None,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
@@ -107,6 +110,7 @@ def command(
         "flip": flip,
         "val_share": val_share,
         "seed": seed,
+        "pixel_range": parse_pixel_range(pixel_range),
     }
     options = {name: value for name, value in given.items() if value is not None}
 
