@@ -1,7 +1,9 @@
 """Linear Stochastic Attention for vision. Importing the package registers its timm models."""
 
 from lisa_models import models  # noqa: F401
+from lisa_models.layers.factory import register_attention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.ops.backends import use_backend
+from lisa_models.swap.linearize import linearize
 
-__all__ = ["LiSAAttention", "use_backend"]
+__all__ = ["LiSAAttention", "linearize", "register_attention", "use_backend"]

@@ -1,0 +1,1 @@
+"""`linearize(model)`: our attentions inside timm's and transformers' own models."""

@@ -1,0 +1,126 @@
+"""Finding the plain ViTs inside a model.
+
+Only families whose order of tokens is known are taken: prefix tokens, then the patches row by row. Another
+order would give wrong windows and no error, so no model is taken on the strength of its looks.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from timm.models.eva import Eva
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+
+from lisa_models.errors import InputError
+from lisa_models.swap import in_transformers
+from lisa_models.swap.grid import GridTracker
+
+# transformers' families, by the class of a tower's `embeddings`, with the path from there to the convolution.
+_PATCHES = {
+    **dict.fromkeys(
+        ("ViT", "DeiT", "ViTMAE", "ViTMSN", "IJepa", "Dinov2", "Dinov2WithRegisters", "DPTViT"),
+        "patch_embeddings.projection",
+    ),
+    "DINOv3ViT": "patch_embeddings",
+    **dict.fromkeys(("CLIPVision", "SiglipVision", "OwlViTVision", "Owlv2Vision"), "patch_embedding"),
+}
+_PREFIXES = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+_BLOCKS = ("layers", "encoder.layers", "encoder.layer", "model.layer", "layer")
+_ENTRANCES = (
+    "norm",
+    "norm1",
+    "in_norm",
+    "layer_norm1",
+    "layernorm_before",
+    "attn",
+)  # what a block calls first
+
+
+@dataclass
+class Tower:
+    """One of timm's or transformers' ViTs."""
+
+    root: Any
+    in_timm: bool
+    patches: nn.Module  # gives the map (batch, C, H, W)
+    blocks: Any
+    num_prefix_tokens: int
+    shuffler: Any = None  # MAE's embeddings
+
+    @property
+    def tracker(self) -> GridTracker:
+        return vars(self.root).setdefault("_grid_tracker", GridTracker())
+
+    def track_grid(self, blocks: list[nn.Module]) -> None:
+        """Hand the grid to these blocks. With none, no trace of the tracking is left."""
+        if not blocks:
+            self.tracker.detach()
+            del self.root._grid_tracker
+            return
+        entrances = [
+            module
+            for block in blocks
+            for name, module in block.named_modules()
+            if name.rpartition(".")[2] in _ENTRANCES
+        ]
+        self.tracker.attach(self.patches, entrances, self.shuffler)
+
+
+def as_tower(module: Any) -> Tower | None:
+    if isinstance(module, VisionTransformer | Eva):
+        patches = getattr(module.patch_embed, "proj", None)
+        if patches is None:
+            raise InputError(
+                f"cannot read the grid from {type(module.patch_embed).__name__}: it has no `proj`"
+            )
+        return Tower(module, True, patches, module.blocks, module.num_prefix_tokens)
+    embeddings = module._modules.get("embeddings")
+    family = _family(embeddings)
+    if family is None:
+        return None
+    blocks = next(filter(None, (_child(module, path) for path in _BLOCKS)), None)
+    if not blocks or not all(any(map(in_transformers.attends, block.modules())) for block in blocks):
+        raise InputError(
+            f"this release of transformers gives {type(module).__name__} no AttentionInterface; upgrade it"
+        )
+    tokens = [getattr(embeddings, name, None) for name in _PREFIXES]
+    prefix = sum(token.numel() // token.shape[-1] for token in tokens if token is not None)
+    shuffler = embeddings if family == "ViTMAE" else None
+    return Tower(module, False, embeddings.get_submodule(_PATCHES[family]), blocks, prefix, shuffler)
+
+
+def nothing_to_replace(model: nn.Module) -> InputError:
+    return InputError(
+        f"{type(model).__name__} has no attention that linearize can replace{_likely_cause(model)}. It takes "
+        "models that hold one of our ViTs, timm's VisionTransformer or Eva, or transformers' "
+        + ", ".join(family.removesuffix("Vision") for family in _PATCHES)
+    )
+
+
+def _family(embeddings: nn.Module | None) -> str | None:
+    for kind in type(embeddings).__mro__:
+        family = kind.__name__.removesuffix("Embeddings")
+        if kind.__module__.startswith("transformers.") and family in _PATCHES:
+            return family
+    return None
+
+
+def _child(module: nn.Module, path: str) -> Any:
+    try:
+        return module.get_submodule(path)
+    except AttributeError:
+        return None
+
+
+def _likely_cause(model: nn.Module) -> str:
+    classes = " ".join({type(module).__name__ for module in model.modules()})
+    tensors = " ".join(name for name, _ in model.named_parameters())
+    if "Conv3d" in classes or "Video" in classes or "Timesformer" in classes:
+        return ": it embeds video, whose tokens fill no flat grid"
+    if "NaFlex" in classes or "Siglip2" in classes:
+        return ": NaFlex pads pictures of different grids to one length, under a mask"
+    if any(getattr(module, "shift_size", None) is not None for module in model.modules()):
+        return ": it attends within windows, under a shift mask, which is linear already"
+    if "relative_position" in tensors or "rel_pos" in tensors:
+        return ": its attention has a relative position bias"
+    return ""

@@ -1,0 +1,163 @@
+"""Trainable attentions in timm's ViT."""
+
+import copy
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from timm.models.vision_transformer import ParallelScalingBlock
+from torch import nn
+
+from lisa_models import LiSAAttention, linearize, register_attention
+from lisa_models.errors import InputError
+from lisa_models.layers import registry
+from lisa_models.layers.factory import ATTENTIONS
+from lisa_models.models.folder import load_model_folder, save_model_folder
+from tests.swap import tiny
+from tests.swap.tiny import GRID, OPTIONS, close, expected, features, gradients, pictures
+
+
+def run_by_hand(model, x):
+    """timm's blocks written out, with each layer's `forward` told the grid."""
+    grid = (x.shape[2] // tiny.PATCH, x.shape[3] // tiny.PATCH)
+    x = model._pos_embed(model.patch_embed(x))
+    for block in model.blocks:
+        x = x + block.attn.forward(block.norm1(x), grid)
+        x = x + block.mlp(block.norm2(x))
+    return model.norm(x)
+
+
+@pytest.mark.parametrize("attention", [name for name in ATTENTIONS if name not in ("softmax", "landmark")])
+def test_every_attention_keeps_qkv_and_proj_and_trains(attention):
+    model, x = tiny.from_timm(reg_tokens=2), pictures()
+    exact, before = features(model, x), copy.deepcopy(model.state_dict())
+    linearize(model, attention)
+    torch.testing.assert_close({name: model.state_dict()[name] for name in before}, before, rtol=0, atol=0)
+    assert not any(module.training for module in model.modules())
+    for batch in (x, pictures(GRID[::-1]), pictures((3, 5))):
+        close(features(model, batch), run_by_hand(model, batch))
+    assert set(gradients(model, model(x).sum())) == set(dict(model.named_parameters()))
+    assert torch.equal(features(linearize(model, "softmax"), x), exact)
+    assert set(model.state_dict()) == set(before)
+
+
+def test_it_becomes_the_model_that_we_would_have_built():
+    ours = tiny.from_timm("lisa_vit_tiny", truncation=2, reg_tokens=2, pos_embed_resize="bicubic_antialias")
+    model, x = linearize(tiny.from_timm(reg_tokens=2), "lisa", truncation=2), pictures()
+    model.load_state_dict(ours.state_dict())
+    close(model(x), ours(x))
+
+
+def test_lisa_landmark_starts_as_landmark():
+    model, x = tiny.from_timm(), pictures()
+    wanted = expected(model, x)
+    close(features(linearize(model, "lisa_landmark", **OPTIONS), x), wanted)
+
+
+def test_a_hybrid():
+    model, x = tiny.from_timm(depth=3), pictures()
+    linearize(model, "lisa", blocks=[0, -1])
+    assert [isinstance(block.attn, LiSAAttention) for block in model.blocks] == [True, False, True]
+    wanted = expected(model, x)
+    close(features(linearize(model, blocks=[1], **OPTIONS), x), wanted)
+
+
+def test_the_same_request_keeps_what_was_learned_and_another_replaces_it():
+    model, x = tiny.sharpened(linearize(tiny.from_timm(), "lisa")), pictures()
+    learned, qkv = model(x), model.blocks[0].attn.qkv
+    assert torch.equal(linearize(model, "lisa", truncation=3)(x), learned)
+    layer = linearize(model, "lisa", truncation=2).blocks[0].attn
+    assert layer.options["truncation"] == 2 and layer.qkv is qkv
+    wanted = expected(linearize(copy.deepcopy(model), "softmax"), x)
+    close(features(linearize(model, **OPTIONS), x), wanted)
+
+
+def test_checkpointing_and_compiling():
+    model, inputs = linearize(tiny.from_timm(depth=1), "lisa"), [pictures(), pictures(GRID[::-1])]
+    wanted = gradients(model, sum(model(x).sum() for x in inputs))
+    torch.compiler.reset()
+    close(torch.compile(model, fullgraph=True, backend="eager")(inputs[0]), model(inputs[0]))
+    model.set_grad_checkpointing()
+    close(gradients(model, sum(model(x).sum() for x in inputs)), wanted)
+
+
+def test_adapters_precision_and_dropout_are_kept():
+    config = peft.LoraConfig(r=2, target_modules=["qkv"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny.from_timm(qkv_bias=False, proj_drop_rate=0.5).double(), config)
+    linearize(model.train(), "lisa")
+    assert {tensor.dtype for name, tensor in model.named_parameters() if "lora" not in name} == {
+        torch.float64
+    }
+    seen = []
+    model.blocks[0].attn.register_forward_hook(lambda module, inputs, y: seen.append((y == 0).float().mean()))
+    found = gradients(model, model(pictures().double()).sum())
+    assert sum("lora" in name and bool(gradient.any()) for name, gradient in found.items()) == 4
+    model.eval()(pictures().double())
+    assert 0.45 < seen[0] < 0.55 and seen[1] == 0
+
+
+def test_qk_norm_is_kept():
+    model = tiny.from_timm(qk_norm=True)
+    norm = model.blocks[0].attn.q_norm
+    linearize(model, "lisa")
+    assert model.blocks[0].attn.q_norm is norm
+    assert gradients(model, model(pictures()).sum())["blocks.0.attn.q_norm.weight"].any()
+
+
+@pytest.mark.parametrize(
+    ("build", "attention", "lost"),
+    [
+        (lambda: tiny.from_timm("eva02_tiny_patch14_224"), "lisa", "rotary positions"),
+        (lambda: tiny.from_timm("eva_giant_patch14_224"), "lisa", "EvaAttention"),
+        (lambda: tiny.from_timm(block_fn=ParallelScalingBlock), "lisa", "ParallelScalingBlock"),
+        (lambda: tiny.from_timm(qk_norm=True), "agent", "qk_norm"),
+        (lambda: tiny.from_timm(scale_attn_norm=True), "lisa", "scale_attn_norm"),
+        (lambda: tiny.from_timm(attn_drop_rate=0.1), "lisa", "attn_drop_rate=0"),
+        (lambda: tiny.from_timm(patch_drop_rate=0.1), "lisa", "patch_drop_rate=0"),
+        (tiny.from_transformers, "lisa", "from transformers"),
+    ],
+)
+def test_what_would_be_lost_is_refused(build, attention, lost):
+    with pytest.raises(InputError, match=lost):
+        linearize(build(), attention)
+
+
+def test_a_mask_is_refused():
+    with pytest.raises(InputError, match="attn_mask"):
+        linearize(tiny.from_timm(), "lisa")(pictures(), attn_mask=torch.zeros(181, 181))
+
+
+class Mean(nn.Module):
+    """An attention from outside the package."""
+
+    def __init__(self, dim, num_heads, grid, num_prefix_tokens, fused=True):
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(dim, 3 * dim if fused else dim), nn.Linear(dim, dim)
+
+    def forward(self, x, grid):
+        v = self.qkv(x).chunk(3, -1)[2]
+        return self.proj(v - v.mean(1, keepdim=True) / grid[0])
+
+
+def test_a_registered_attention():
+    with mock.patch.dict(registry._LAYERS), mock.patch.dict(registry._OPTIONS):
+        register_attention("mean", Mean)
+        model, x = linearize(tiny.from_timm(), "mean"), pictures()
+        close(features(model, x), run_by_hand(model, x))
+        with pytest.raises(InputError, match="lose the model's `qkv`"):
+            linearize(model, "mean", fused=False)
+
+
+def test_our_own_vit_changes_only_the_blocks_named(tmp_path):
+    model, x = tiny.from_timm("lisa_vit_tiny", attention="softmax", depth=3), pictures()
+    qkv = model.blocks[0].attn.qkv
+    first = linearize(model, "lisa", blocks=[0], truncation=2).blocks[0].attn
+    linearize(model, "lisa", blocks=[1, 2], truncation=2)
+    linearize(model, "softmax", blocks=[1])
+    assert [isinstance(block.attn, LiSAAttention) for block in model.blocks] == [True, False, True]
+    assert model.blocks[0].attn is first and first.qkv is qkv
+    with pytest.raises(InputError, match="one attention beside softmax"):
+        linearize(model, blocks=[1])
+    save_model_folder(model, tmp_path)
+    close(load_model_folder(tmp_path)(x), model(x))
