@@ -92,7 +92,7 @@ class HopMixer(nn.Module):
         fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
         hop_weights, alpha = self._fixed_hop_weights(v, v.shape[1], v.shape[2]), self._alpha(v)
         weights = Weights(
-            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None
+            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None, None
         )
         return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)
 
@@ -113,9 +113,11 @@ class HopMixer(nn.Module):
 
     def _alpha(self, x: Tensor) -> Tensor | None:
         """α, or `None` where there is only one branch."""
-        logit, fixed = self.alpha_logit, self.fixed_alpha
-        if logit is not None:
-            return widened(logit).sigmoid()
+        logit = self.alpha_logit
+        return self._fixed_alpha(x) if logit is None else widened(logit).sigmoid()
+
+    def _fixed_alpha(self, x: Tensor) -> Tensor | None:
+        fixed = self.fixed_alpha
         if fixed is not None:  # noqa: SIM102  TorchScript narrows the type only in a test of its own
             if 0.0 < fixed < 1.0:
                 return torch.full((1,), fixed, dtype=_wide_dtype(x), device=x.device)

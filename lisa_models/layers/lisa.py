@@ -10,7 +10,7 @@ from lisa_models.layers.from_softmax import favour_one_hop
 from lisa_models.layers.hops import HopMixer
 from lisa_models.ops import portable
 from lisa_models.ops.attention import attend
-from lisa_models.ops.backends import explain_choice, requested_backend
+from lisa_models.ops.backends import explain_choice, settled_backend
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import weights_like, widened
 
@@ -83,7 +83,6 @@ class LiSAAttention(FocusedLayer, HopMixer):
         )
         if self.hops == 1 and self.local_window == 0:  # nothing reads q or k, and unused parameters stop DDP
             self.scale = self.key_pos = self.key_pos_prefix = None
-        self._forward_backend = "auto"
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         """`x` is `(batch, prefix + H·W, C)` and `grid` is `(H, W)`."""
@@ -100,9 +99,10 @@ class LiSAAttention(FocusedLayer, HopMixer):
             fc2_weight,
             fc2_bias,
             self._fixed_hop_weights(qkv, self.num_heads, x.shape[1]),
-            self._alpha(qkv),
+            self._fixed_alpha(qkv),
             conv_weight,
             conv_bias,
+            self.alpha_logit,
         )
         settings = Settings(
             self.num_heads,
@@ -123,13 +123,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
 
     @torch.jit.unused
     def _requested_backend(self) -> str:
-        """Checkpointing recomputes during the backward pass, perhaps after `use_backend` has ended."""
-        if torch.compiler.is_compiling():
-            return requested_backend()
-        in_backward_pass = torch._C._current_graph_task_id() != -1
-        if not in_backward_pass and self._forward_backend != requested_backend():
-            self._forward_backend = requested_backend()
-        return self._forward_backend
+        return settled_backend(self)
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from lisa_models.ops import fused, portable, reference
 from lisa_models.ops.backends import choose_backend, requested_backend
 from lisa_models.ops.operands import Settings, Weights, check_grid
-from lisa_models.ops.precision import full_precision, weights_like, widened
 
 
 def lisa_attention(
@@ -54,12 +52,7 @@ def lisa_attention(
 def attend(qkv: Tensor, weights: Weights, settings: Settings, requested: str) -> Tensor:
     """Everything between a layer's two projections: `(batch, n, 3C)` to `(batch, n, C)`."""
     backend = choose_backend(requested, qkv, weights, settings)
-    if backend in ("native", "triton"):
-        return fused.attend(qkv, weights, settings, backend, by_name=requested == backend)
-    plain = portable if backend == "portable" else reference
-    with full_precision(qkv.device):
-        wide = widened(qkv)
-        return plain.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
+    return backend.attend(qkv, weights, settings, by_name=requested != "auto")
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, hop_weights: Tensor) -> None:

@@ -2,12 +2,10 @@
 
 import torch
 
+from lisa_models.ops.torch_internals import is_exported
+
+__all__ = ["is_exported", "is_traced_or_exported"]
+
 
 def is_traced_or_exported() -> bool:
     return torch.jit.is_tracing() or is_exported()
-
-
-def is_exported() -> bool:
-    """Under `torch.export`, on which the ONNX exporter rests."""
-    # Not `torch.compiler.is_exporting()`, which torch 2.11 also calls true under `torch.compile`.
-    return torch.compiler._is_exporting_flag

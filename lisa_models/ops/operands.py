@@ -21,6 +21,7 @@ class Weights(NamedTuple):
     alpha: Tensor | None = None  # (1); given when there are two branches to mix
     conv_weight: Tensor | None = None  # (d or C, 1, size, size)
     conv_bias: Tensor | None = None
+    alpha_logit: Tensor | None = None  # (1), in place of alpha, which is its sigmoid
 
 
 class Settings(NamedTuple):

@@ -14,6 +14,7 @@ from lisa_models.ops import half_safe
 from lisa_models.ops.capture import is_exported
 from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import EPSILON, Settings, Weights
+from lisa_models.ops.torch_internals import is_transformed
 
 
 def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
@@ -194,4 +195,4 @@ def _recomputing_pays(x: Tensor) -> bool:
     """φ is cheap and keeps four copies of its input. Tracers and function transforms cannot recompute."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return x.requires_grad and not torch._C._are_functorch_transforms_active()
+    return x.requires_grad and not is_transformed()

@@ -20,7 +20,8 @@ def widened(x: Tensor) -> Tensor:
 
 
 def weights_like(weights: Weights, x: Tensor) -> Weights:
-    """`weights` in the dtype of `x`. Spelt out, because TorchScript cannot build a tuple in a loop."""
+    """`weights` in the dtype of `x`, with α in place of its logit. TorchScript builds no tuple in a loop."""
+    logit = weights.alpha_logit
     return Weights(
         _like(weights.key_pos, x),
         _like(weights.key_pos_prefix, x),
@@ -30,9 +31,10 @@ def weights_like(weights: Weights, x: Tensor) -> Weights:
         _like(weights.fc2_weight, x),
         _like(weights.fc2_bias, x),
         _like(weights.hop_weights, x),
-        _like(weights.alpha, x),
+        _like(weights.alpha if logit is None else widened(logit).sigmoid(), x),
         _like(weights.conv_weight, x),
         _like(weights.conv_bias, x),
+        None,
     )
 
 

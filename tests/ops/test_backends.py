@@ -17,7 +17,7 @@ QKV = torch.zeros(1, 6, 24)
 
 
 def test_auto_takes_native_on_a_cpu():
-    assert choose_backend("auto", QKV, Weights(), SETTINGS) == "native"
+    assert choose_backend("auto", QKV, Weights(), SETTINGS).name == "native"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_auto_takes_native_on_a_cpu():
     ],
 )
 def test_auto_falls_back_where_a_named_backend_raises(qkv, settings, reason):
-    assert choose_backend("auto", qkv, Weights(), settings) == "portable"
+    assert choose_backend("auto", qkv, Weights(), settings).name == "portable"
     with pytest.raises(RuntimeError, match=reason):
         choose_backend("native", qkv, Weights(), settings)
 

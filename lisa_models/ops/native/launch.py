@@ -10,6 +10,8 @@ from lisa_models.ops.sizes import Sizes
 
 def forward(qkv: Tensor, weights: Weights, sizes: Sizes, y: Tensor, norms: Tensor, state: Tensor) -> None:
     """Fill `y`, `norms` and `state`."""
+    if weights.scale is None:
+        norms.zero_()  # unused, and an operator returns no stale memory
     wide_y = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
     _run("lisa_forward", sizes, qkv, weights, y=wide_y, norms=norms, state=state)
     if wide_y is not y:
@@ -58,8 +60,8 @@ def _run(
         *sizes,
         torch.get_num_threads(),
         qkv=address(qkv),
-        weights=tuple(map(address, weights)),
-        grads=tuple(map(address, grads or ())),
+        weights=tuple(map(address, weights[: library.WEIGHTS])),
+        grads=tuple(map(address, grads[: library.WEIGHTS] if grads else ())),
         **{name: address(array) for name, array in arrays.items()},
     )
     library.run(entry, problem)

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import sys
 
 import torch
 
@@ -11,6 +12,7 @@ from lisa_models.ops.operands import Weights
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(
     torch.backends.cpu.get_cpu_capability(), "baseline"
 )
+WEIGHTS = Weights._fields.index("alpha_logit")  # the kernel reads those that come before
 _SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power threads"
 
 
@@ -20,14 +22,16 @@ class Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in _SIZES.split()),
         *((name, ctypes.c_void_p) for name in ("qkv", "y", "norms", "state")),
-        ("weights", ctypes.c_void_p * len(Weights._fields)),
+        ("weights", ctypes.c_void_p * WEIGHTS),
         *((name, ctypes.c_void_p) for name in ("grad_y", "grad_qkv")),
-        ("grads", ctypes.c_void_p * len(Weights._fields)),
+        ("grads", ctypes.c_void_p * WEIGHTS),
     )
 
 
 def _load() -> tuple[ctypes.CDLL | None, str | None]:
     spec = importlib.util.find_spec(f"{__package__}._kernel_{INSTRUCTION_SET}")
+    if spec is None and sys.platform == "win32":
+        return None, "its kernel is written for GCC and Clang, and is not built on Windows; it is under WSL"
     if spec is None:
         return None, "its kernel was not built; install a C++ compiler, then reinstall lisa-models"
     try:

@@ -1,0 +1,49 @@
+"""Every private name of PyTorch that the package uses. Each has a test, which shows an upgrade's damage."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+def is_exported() -> bool:
+    """Under `torch.export`, on which the ONNX exporter rests."""
+    # Not `torch.compiler.is_exporting()`, which torch 2.11 also calls true under `torch.compile`.
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed() -> bool:
+    """Under a transform of `torch.func`, or taking forward-mode gradients."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Under a mode that must see each operator, as fake tensors and `FlopCounterMode` do."""
+    return is_in_torch_dispatch_mode()
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether `x` stands for a batch of tensors, as in a vectorised Jacobian."""
+    return torch._C._functorch.is_batchedtensor(x) or torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+def is_view(x: Tensor) -> bool:
+    return x._base is not None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs any hook: its own, or one that is set for all modules."""
+    shared = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
