@@ -30,10 +30,6 @@ def is_batched(x: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(x) or torch._C._functorch.is_legacy_batchedtensor(x)
 
 
-def is_view(x: Tensor) -> bool:
-    return x._base is not None
-
-
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs any hook: its own, or one that is set for all modules."""
     shared = nn.modules.module

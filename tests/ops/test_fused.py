@@ -52,10 +52,7 @@ def test_opcheck(backend, device):
 @pytest.mark.parametrize("fault", ["short", "integer", "elsewhere"])
 def test_a_bad_weight_never_reaches_the_kernel(name, fault):
     qkv, weights = operands("cpu")
-    if name == "hop_weights":
-        weights = weights._replace(fc1_weight=None, fc1_bias=None, fc2_weight=None, fc2_bias=None)
-        weights = weights._replace(hop_weights=torch.ones(2, 2, 31, 3))
-    good = getattr(weights, name)
+    good = torch.ones(2, 2, 31, 3) if name == "hop_weights" else getattr(weights, name)
     bad = {"short": good[..., :-1], "integer": good.int(), "elsewhere": good.to("meta")}[fault]
     with pytest.raises(ValueError, match="must"):
         torch.ops.lisa_models.attend("native", LAYOUT, qkv, *weights._replace(**{name: bad}))

@@ -19,7 +19,7 @@ from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import full_precision, weights_like, widened
 from lisa_models.ops.sizes import Sizes, check_tensor, checked_sizes
-from lisa_models.ops.torch_internals import is_batched, is_intercepted, is_transformed, is_view
+from lisa_models.ops.torch_internals import is_batched, is_intercepted, is_transformed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WEIGHTS = ", ".join(f"Tensor? {name}" for name in Weights._fields)
@@ -196,8 +196,12 @@ def _backward_operator(
         if (kept.shape, kept.dtype, kept.device) != (like.shape, like.dtype, like.device):
             raise ValueError(f"{name} must be what the forward pass returned")
     pairs = zip((qkv, *weights), _backward(backend, sizes, grad_y, norms, state, qkv, weights), strict=True)
-    # Some gradients are slices of one sum, and an operator's results must not share memory.
-    return [grad.to(x.dtype, copy=is_view(grad)) for x, grad in pairs if x is not None and grad is not None]
+    return [_alone(grad.to(x.dtype)) for x, grad in pairs if x is not None and grad is not None]
+
+
+def _alone(grad: Tensor) -> Tensor:
+    """Some gradients are slices of one sum, and an operator's results must not share memory."""
+    return grad if grad.untyped_storage().nbytes() == grad.nbytes else grad.clone()
 
 
 @torch.library.register_fake("lisa_models::attend", lib=_library)
