@@ -54,10 +54,13 @@ def _from_tiff(stored: Any) -> DeepPixels | None:
     if (bits <= 8 and kind == tiff.UNSIGNED) or stored.mode == "CMYK":  # ink has no range to choose
         return None
     if stored.mode in ("RGB", "RGBA"):
-        # Pillow's way through libtiff takes the high bytes of planes, whatever it is asked for.
-        coarse = stored.use_load_libtiff and tiff.has_planes(stored)
+        if stored.use_load_libtiff and tiff.has_planes(stored):  # high bytes, whatever Pillow is asked for
+            high = np.asarray(upright(stored).convert("RGBA"))
+            return DeepPixels(
+                high[..., :3] * np.uint16(257), SIXTEEN_BITS, high[..., 3], lacks_low_bytes=True
+            )
         values, alpha = _colour(stored)
-        return DeepPixels(values, SIXTEEN_BITS, alpha, lacks_low_bytes=coarse)
+        return DeepPixels(values, SIXTEEN_BITS, alpha)
     values = np.asarray(upright(stored))
     if (bits, kind) == (8, tiff.SIGNED):
         values = values.view(np.int8)

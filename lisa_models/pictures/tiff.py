@@ -25,7 +25,10 @@ def prepare(stored: Any) -> None:
         stored._setup()
     if stored.use_load_libtiff:
         set_raw_modes(stored, [NATIVE_ORDER.get(mode, mode) for mode in raw_modes(stored)])
+    elif "a" in raw_modes(stored):
+        raise ValueError("Pillow cannot decode a plane of premultiplied alpha; save it interleaved")
     elif has_planes(stored) and bits(stored) == 16:
+        stored.tile = [tile for tile in stored.tile if tile.args[0].isalpha()]  # not infrared and the like
         order = "L" if found.prefix == tags.II else "B"
         set_raw_modes(stored, [f"{band};16{order}" for band in raw_modes(stored)])
     elif _is_subsampled(stored):

@@ -1,5 +1,9 @@
+from configparser import ConfigParser
+from pathlib import Path
+
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
@@ -70,6 +74,15 @@ def test_a_strip_too_thin_to_resize_is_refused(tmp_path):
     Image.new("L", (1, 60_000)).save(tmp_path / "strip.png")
     with pytest.raises(InputError, match=r"strip\.png.*1,000 times"):
         read_image(tmp_path / "strip.png")
+
+
+def test_pillows_lower_bound_has_what_the_reader_uses():
+    """`has_transparency_data` came with 10.1, named tiles with 11.0 and AVIF's wheels with 11.3."""
+    setup = ConfigParser()
+    setup.read(Path(__file__).parents[2] / "setup.cfg")
+    needed = map(Requirement, setup["options"]["install_requires"].strip().splitlines())
+    (pillow,) = (requirement for requirement in needed if requirement.name == "pillow")
+    assert list(pillow.specifier.filter(["10.0.0", "11.2.1", "11.3.0"])) == ["11.3.0"]
 
 
 def test_the_search_skips_clutter_runs_and_cycles(tmp_path):
