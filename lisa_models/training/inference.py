@@ -47,6 +47,8 @@ def evaluate(
     model.eval()
     names = dataset.images.class_names
     draws = ordered_draws(len(dataset), batch_size, hardware)
+    if dataset.is_cached:  # little is left to do, and workers would start afresh after every epoch
+        hardware = replace(hardware, workers=0)
     totals = torch.zeros(len(names), 4, dtype=torch.float64, device=hardware.device)
     for images, labels in reporter.track(load_batches(dataset, draws, hardware), "Scoring", len(draws)):
         logits = _logits(model, images, hardware)

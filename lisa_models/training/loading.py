@@ -18,6 +18,7 @@ from lisa_models.errors import InputError
 from lisa_models.pictures.reading import read_image
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.hardware import Hardware
+from lisa_models.training.pixel_cache import PixelCache
 from lisa_models.training.progress import Reporter
 from lisa_models.training.recipe import Augment
 
@@ -49,10 +50,14 @@ class ImageDataset(Dataset):
         finish: Callable[[Image.Image], torch.Tensor],
     ) -> None:
         self.images, self.decode, self.finish = images, decode, finish
-        self.cache: dict[int, np.ndarray] = {}
+        self.cache = PixelCache()
 
     def __len__(self) -> int:
         return len(self.images.paths)
+
+    @property
+    def is_cached(self) -> bool:
+        return len(self.cache) == len(self)
 
     def __getitem__(self, draw: Draw) -> tuple[torch.Tensor, int] | InputError:
         index, seed = draw
