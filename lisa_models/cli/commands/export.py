@@ -7,7 +7,8 @@ from typing import Annotated
 import torch
 import typer
 
-from lisa_models.cli.options import SavedModel, parse_size
+from lisa_models.cli.options import MAX_IMAGE_SIDE, SavedModel, parse_size
+from lisa_models.errors import InputError
 
 
 def command(
@@ -23,11 +24,17 @@ def command(
     ] = False,
 ) -> None:
     """Write a saved model as an ONNX file, checked against PyTorch in onnxruntime."""
+    size = None if img_size is None else parse_size(img_size)
+    if size and size[0] * size[1] > MAX_IMAGE_SIDE**2:
+        raise InputError(
+            f"--img-size {img_size} is past the limit of {MAX_IMAGE_SIDE}x{MAX_IMAGE_SIDE} pixels in all: "
+            "the check runs the model at that size. Give a smaller one."
+        )
+
     from lisa_models.analysis.export import export_onnx
     from lisa_models.analysis.export_check import seconds_per_call
     from lisa_models.models.folder import load_model_folder
 
-    size = None if img_size is None else parse_size(img_size)
     loaded = load_model_folder(model)
     print("Exporting and checking, which can take minutes.", file=sys.stderr)
     export = export_onnx(loaded, output, size, tolerance)

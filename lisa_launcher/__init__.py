@@ -1,0 +1,35 @@
+"""What the `lisa` and `mhla` commands do before they import anything heavy."""
+
+import importlib
+import sys
+
+from lisa_launcher.heartbeat import start_heartbeat
+from lisa_launcher.threads import shorten_spinning
+
+
+def lisa() -> None:
+    _run("lisa_models.cli.app")
+
+
+def mhla() -> None:
+    _run("mhla.cli")
+
+
+def prepare_if_main(package: str) -> None:
+    """For a package's first lines, since `python -m PACKAGE` imports the package before its `__main__`."""
+    if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in (package, f"-m{package}"):
+        prepare()
+
+
+def prepare() -> None:
+    shorten_spinning()
+    start_heartbeat()
+
+
+def _run(module: str) -> None:
+    prepare()
+    try:
+        main = importlib.import_module(module).main
+    except KeyboardInterrupt:  # as typer answers it later on
+        sys.exit(130)
+    main()
