@@ -33,6 +33,20 @@ class Factors(NamedTuple):
     walk: Walk | None = None
 
 
+class LandmarkFactors(NamedTuple):
+    """All that decides a row of landmark attention, which has no short factors."""
+
+    queries: Tensor  # scaled
+    keys: Tensor
+    values: Tensor
+    mixed: Tensor
+    members: Tensor  # (batch, h, H·W): each patch's landmark
+    landmarks: int
+    window: int  # 0 on a grid so small that the softmax is exact
+    hop_weights: Tensor  # no columns without a walk
+    gain: Tensor  # (h): the walk's
+
+
 def walk_factors(
     layer: HopMixer, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]
 ) -> Factors:

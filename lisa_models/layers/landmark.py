@@ -9,6 +9,7 @@ from timm.layers import Mlp, register_notrace_module
 from torch import Tensor, nn
 
 from lisa_models.layers import options
+from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.ops.landmark import clusters, portable
 from lisa_models.ops.landmark.attention import landmark_attention
 from lisa_models.ops.landmark.options import LandmarkOptions
@@ -57,6 +58,29 @@ class LandmarkAttention(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
 
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> LandmarkFactors:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        return LandmarkFactors(
+            q * q.shape[-1] ** -0.5,
+            k,
+            v,
+            self._propagate(q, k, v, grid),
+            clusters.assign(k[:, :, self.num_prefix_tokens :], grid, self.landmarks),
+            self.landmarks,
+            0 if grid[0] * grid[1] < self.exact_below else self.window,
+            *self._walk_weights(q, k),
+        )
+
+    def why_one_size(self) -> str | None:
+        """Why an exported graph cannot serve every size."""
+        if self.exact_below <= 1:
+            return None
+        return f"landmark attention turns into exact softmax below {self.exact_below:,} patches"
+
+    def _walk_weights(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """β, and each head's gain."""
+        return q[..., :0], q.new_zeros(self.num_heads)
+
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         return self._one_hop(q, k, v, grid)
 
@@ -99,8 +123,11 @@ class LiSALandmarkAttention(LandmarkAttention):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.walk_gain)
 
+    def _walk_weights(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return widened(self.gate(torch.cat([q, k], -1))).softmax(-1), self.walk_gain
+
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
-        y, beta = self._one_hop(q, k, v, grid), widened(self.gate(torch.cat([q, k], -1))).softmax(-1)
+        y, beta = self._one_hop(q, k, v, grid), self._walk_weights(q, k)[0]
         if not torch.jit.is_scripting():
             with full_precision(v.device):
                 return y + self._walk(widened(q), widened(k), widened(v), beta, grid).to(y.dtype)

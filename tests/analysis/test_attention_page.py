@@ -126,6 +126,20 @@ def test_every_choice_gives_pythons_numbers(show, photo, layout, options):
         assert f"α = {maps.alpha:.2f}" in page.inner_text("#status")
 
 
+@pytest.mark.parametrize("exact_below", [0, 1000])
+def test_landmark_attention_gives_pythons_numbers(show, photo, exact_below):
+    options = {"attention": "lisa_landmark", "landmarks": 6, "window": 10, "exact_below": exact_below}
+    model = perturbed(create("deit", depth=1, **options))
+    page = show(model, "--img-size=96", "--point=200,100", "--head=1")
+    maps = attention_maps(model, photo, img_size=96)[0]
+    token = maps.token_at(200, 100)
+    rows = maps.rows(token)
+    expected = {"mix": rows.mixed, "exact": maps.exact_row(token), "hop 2": rows.hops[2]}
+    for name, row in (expected | ({} if exact_below else {"walk": rows.walk, "local": rows.local})).items():
+        page.select_option("#map", name)
+        assert_close(values(page), row[1], rtol=5e-3, atol=1e-5)
+
+
 def test_the_colours_and_the_readout_show_those_numbers(show, photo):
     model = perturbed(create("deit"))
     page, maps = show(model, "--img-size=96"), attention_maps(model, photo, img_size=96)[1]
@@ -152,7 +166,7 @@ def test_file_and_class_names_stay_text(show):
     assert page.inner_text("#status").startswith("Row 4")  # the script ran to its end
 
 
-@pytest.mark.parametrize("attention", ["lisa", "flatten", "lisa_agent", "lisa_angular"])
+@pytest.mark.parametrize("attention", ["lisa", "flatten", "lisa_agent", "lisa_angular", "lisa_landmark"])
 def test_the_size_is_known_before_the_model_runs(photo, tmp_path, attention):
     model, output = create("deit", attention=attention), tmp_path / "page.html"
     save_model_folder(model, tmp_path)

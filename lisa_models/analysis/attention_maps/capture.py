@@ -10,14 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lisa_models.analysis.attention_maps.factors import Columns, local_share, take_apart
-from lisa_models.analysis.attention_maps.maps import LayerMaps
+from lisa_models.analysis.attention_maps.clustered import Clustered
+from lisa_models.analysis.attention_maps.factors import Columns, local_share, sample_factors, take_apart
+from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps
 from lisa_models.analysis.attention_maps.pixels import to_pixels
 from lisa_models.analysis.attention_maps.sites import Site, find_sites
 from lisa_models.errors import InputError
+from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.models.windows import to_windows
-from lisa_models.ops.precision import full_precision
+from lisa_models.ops.precision import full_precision, widened
 
 
 def attention_maps(
@@ -39,26 +41,35 @@ def attention_maps(
 
 @torch.no_grad()
 def capture(
-    model: Any, image: Image.Image | Tensor, layers: Iterable[int] | None, img_size: int | None
-) -> tuple[dict[int, LayerMaps], Tensor]:
-    """The maps, and the model's output."""
-    sites = find_sites(model, layers)
+    model: Any,
+    image: Image.Image | Tensor,
+    layers: Iterable[int] | None,
+    img_size: int | None,
+    every_alpha: bool = False,
+) -> tuple[dict[int, LayerMaps], dict[int, float], Tensor]:
+    """The maps, their α or that of every layer, and the model's output."""
+    kept = find_sites(model, layers)
+    sites = find_sites(model) if every_alpha else kept
     pixels = _checked_pixels(model, image, img_size).to(next(model.parameters()))
     height, width = pixels.shape[1:]
     size = image.size if isinstance(image, Image.Image) else (width, height)
     maps: dict[int, LayerMaps] = {}
+    alphas: dict[int, float] = {}
 
     def keep(index: int, _norm: nn.Module, _inputs: Any, x: Tensor) -> None:
         site = sites[index]
         extent = (width / site.reduction, height / site.reduction)
-        maps[index] = _layer_maps(site, x[0], model._grid((height, width), site.reduction), size, extent)
+        grid = model._grid((height, width), site.reduction)
+        if index in kept:
+            maps[index] = _layer_maps(site, x[0], grid, size, extent)
+        alphas[index] = maps[index].alpha if index in kept else _alpha_alone(site, x[0], grid)
 
     with ExitStack() as stack, full_precision(pixels.device):
         for module in model.modules():  # one by one, because a part may be frozen in eval mode
             stack.callback(setattr, module, "training", module.training)
         for index, site in sites.items():
             stack.enter_context(site.block.norm1.register_forward_hook(partial(keep, index)))
-        return maps, model.eval()(pixels[None])[0].cpu()
+        return maps, alphas, model.eval()(pixels[None])[0].cpu()
 
 
 def _checked_pixels(model: Any, image: Image.Image | Tensor, img_size: int | None) -> Tensor:
@@ -81,27 +92,48 @@ def _checked_pixels(model: Any, image: Image.Image | Tensor, img_size: int | Non
 def _layer_maps(
     site: Site, x: Tensor, grid: tuple[int, int], size: tuple[int, int], extent: tuple[float, float]
 ) -> LayerMaps:
+    is_clustered = isinstance(sample_factors(site.block, site.prefix), LandmarkFactors)
+    alpha, factors, windows, sums = (_clustered if is_clustered else _factored)(site, x, grid)
+    if not sums.isfinite().all():
+        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
+    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
+    patches, total = grid[0] * grid[1], sums.square().sum(-1)
+    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
+    kind = LandmarkMaps if is_clustered else LayerMaps
+    return kind(
+        site.name, grid, site.prefix, alpha, cosines[:-1], cosines[-1], factors, windows, size, extent
+    )
+
+
+def _factored(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any, Tensor, Tensor]:
+    """α, what rows are made of, each token's window, and the sums of `take_apart`."""
     pieces, sums, members = [], [], []
     for tokens, window in _windows(site, len(x), grid):
-        given = site.block.attn.factors(x[tokens], window)
-        columns, direction_sums = take_apart(given, site.prefix)
+        factors = site.block.attn.factors(x[tokens], window)
+        columns, direction_sums = take_apart(factors, site.prefix)
         pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in columns])
         sums.append(direction_sums.cpu())
         members += list(tokens)
     order = torch.cat(members).argsort()
     windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
-    factors = Columns(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
-    if not all(part.isfinite().all() for part in (*factors, *sums)):
-        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
+    columns = Columns(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
+    return local_share(factors), columns, windows, torch.stack(sums).sum(0)
 
-    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
-    patches = grid[0] * grid[1]
-    total = torch.stack(sums).sum(0).square().sum(-1)
-    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
-    alpha = local_share(given)
-    return LayerMaps(
-        site.name, grid, len(x) - patches, alpha, cosines[:-1], cosines[-1], factors, windows, size, extent
-    )
+
+def _clustered(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any, Tensor, Tensor]:
+    if isinstance(site.block, WindowedBlock):
+        raise InputError("landmark attention inside Swin's windows cannot be shown. Leave out window_size.")
+    factors = site.block.attn.factors(x[None], grid)
+    clustered = Clustered(factors, grid)
+    sums = clustered.direction_sums(widened(factors.values[0]).cpu(), widened(factors.mixed[0]).cpu())
+    return clustered.mean_direct_share(), clustered, torch.zeros(len(x), dtype=torch.long), sums
+
+
+def _alpha_alone(site: Site, x: Tensor, grid: tuple[int, int]) -> float:
+    sample = sample_factors(site.block, site.prefix)
+    if isinstance(sample, LandmarkFactors):  # where it depends on the picture
+        return Clustered(site.block.attn.factors(x[None], grid), grid).mean_direct_share()
+    return local_share(sample)
 
 
 def _windows(site: Site, count: int, grid: tuple[int, int]) -> Iterator[tuple[Tensor, tuple[int, int]]]:

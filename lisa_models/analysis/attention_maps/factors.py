@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.layers.factors import MAX_HOPS, Factors, Walk
+from lisa_models.layers.factors import MAX_HOPS, Factors, LandmarkFactors, Walk
 from lisa_models.ops.precision import widened
 
 
@@ -41,7 +41,7 @@ def take_apart(factors: Factors, prefix: int) -> tuple[Columns, Tensor]:
 
 
 @torch.no_grad()
-def sample_factors(block: Any, prefix: int) -> Factors:
+def sample_factors(block: Any, prefix: int) -> Factors | LandmarkFactors:
     """Those of a single patch, which tell what does not depend on the picture."""
     weight = block.norm1.weight
     return block.attn.factors(weight.new_zeros(1, prefix + 1, len(weight)), (1, 1))
@@ -52,6 +52,9 @@ def local_share(factors: Factors) -> float:
     return 0.0 if factors.walk is None else factors.walk.alpha
 
 
-def columns_per_token(factors: Factors) -> int:
+def columns_per_token(factors: Factors | LandmarkFactors) -> int:
     """Over all heads."""
+    if isinstance(factors, LandmarkFactors):
+        parts = (factors.queries, factors.keys, factors.hop_weights, factors.members)
+        return sum(part[0, :, 0].numel() for part in parts)
     return sum(part[0, :, 0].numel() for part in take_apart(factors, 0)[0])

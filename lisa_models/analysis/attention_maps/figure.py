@@ -4,20 +4,28 @@ import io
 import math
 import textwrap
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from lisa_models.analysis.attention_maps.maps import LandmarkMaps
 from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, View
 
 BLUE, ORANGE, MARK = "#0072b2", "#e69f00", "#00e5ff"
 PANEL_INCHES, PLOT_INCHES = 3.0, 2.8
 CLOSE_UP = 4  # patches around the neighbourhood in the local branch's panel
+FAINTEST = 0.1  # of an even spread, on a logarithmic scale
+
+Panel = Callable[[Axes], None]
 
 
 def draw_png(view: View) -> bytes:
@@ -30,12 +38,10 @@ def draw_png(view: View) -> bytes:
 
 
 def draw_figure(view: View) -> Figure:
-    sheet = _Sheet(view)
-    maps, shown = sheet.maps, len(sheet.rows.hops)
-    # Weights that are the same for every token need no map: the hops' titles give them.
-    gates = [t for t, weights in enumerate(maps.hop_weights[:shown]) if weights.amin() != weights.amax()]
-    count = 2 + shown + (sheet.rows.local is not None) + len(gates)
-    columns = 3 if count in (3, 5, 6, 9) else 4 if count < 13 else 5
+    maps = view.layers[view.layer]
+    panels = (_LandmarkSheet if isinstance(maps, LandmarkMaps) else _Sheet)(view).panels()
+    count = len(panels)
+    columns = 3 if count in (2, 3, 5, 6, 9) else 4 if count < 13 else 5
     lines = math.ceil(count / columns)
     aspect = min(max(view.photo.height / view.photo.width, 0.3), 1.5)
     heights = (lines * (PANEL_INCHES * aspect + 0.55), PLOT_INCHES)
@@ -45,16 +51,8 @@ def draw_figure(view: View) -> Figure:
     title = textwrap.fill(view.title, 35 * columns, max_lines=2)
     figure.suptitle(f"{title}\n{where}; hops and mix in multiples of an even spread", parse_math=False)
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
-    panels = (top.add_subplot(lines, columns, index + 1, xticks=[], yticks=[]) for index in range(count))
-
-    sheet.draw_photo(next(panels))
-    if sheet.rows.local is not None:
-        sheet.draw_local(next(panels), sheet.rows.local)
-    sheet.draw_mix(next(panels))
-    for t in range(shown):
-        sheet.draw_hop(next(panels), t)
-    for t in gates:
-        sheet.draw_map(next(panels), maps.hop_weights[t], f"gate: each patch's weight for hop {t}", "viridis")
+    for index, draw in enumerate(panels, start=1):
+        draw(top.add_subplot(lines, columns, index, xticks=[], yticks=[]))
     left, right = bottom.subplots(1, 2)
     _plot_alphas(left, view)
     _plot_smoothing(right, view)
@@ -75,6 +73,21 @@ class _Sheet:
             "extent": (0, self.maps.grid[1], self.maps.grid[0], 0),
             "aspect": (view.photo.height / self.maps.grid[0]) / (view.photo.width / self.maps.grid[1]),
         }
+
+    def panels(self) -> list[Panel]:
+        beta = self.maps.hop_weights[: len(self.rows.hops)]
+        # Weights that are the same for every token need no map: the hops' titles give them.
+        gates = [partial(self.draw_gate, t=t) for t in range(len(beta)) if beta[t].amin() != beta[t].amax()]
+        hops = [partial(self.draw_hop, t=t) for t in range(len(self.rows.hops))]
+        return [self.draw_photo, *self.branch_panels(), *hops, *gates]
+
+    def branch_panels(self) -> list[Panel]:
+        if self.rows.local is None:
+            return [self.draw_mix]
+        return [partial(self.draw_local, local=self.rows.local), self.draw_mix]
+
+    def draw_gate(self, axes: Axes, t: int) -> None:
+        self.draw_map(axes, self.maps.hop_weights[t], f"gate: each patch's weight for hop {t}", "viridis")
 
     def draw_photo(self, axes: Axes) -> None:
         axes.imshow(self.view.photo, **self.placing)
@@ -121,22 +134,29 @@ class _Sheet:
         spanned = values if scale_by is None else values[self.maps.on_grid(scale_by)]
         outliers = int(OUTLIERS * spanned.count_nonzero().item())
         high = spanned.flatten().topk(outliers + 1).values[-1].item() or 1.0
-        low = min(spanned.min().item(), (1 - MIN_SPAN) * high)
+        self._paint(
+            axes, values, title, colours, Normalize(min(spanned.min().item(), (1 - MIN_SPAN) * high), high)
+        )
+
+    def _paint(self, axes: Axes, values: Tensor, title: str, colours: str, scale: Any) -> None:
         axes.imshow(self.view.photo.convert("L"), cmap="gray", vmin=0, vmax=255, **self.placing)
         # A weight of exactly zero is out of the token's sight, and stays uncoloured.
         heat = torch.where(values > 0, values, math.nan).numpy()
-        style: dict[str, Any] = {"vmin": low, "vmax": high, "alpha": OPACITY, "interpolation": "nearest"}
+        style: dict[str, Any] = {"norm": scale, "alpha": OPACITY, "interpolation": "nearest"}
         drawn = axes.imshow(heat, cmap=colours, **style, **self.placing)
         bar = axes.inset_axes((1.02, 0, 0.04, 1))
-        axes.figure.colorbar(drawn, cax=bar, extend="max" if values.max() > high else "neither")
+        axes.figure.colorbar(drawn, cax=bar, extend="max" if values.max() > scale.vmax else "neither")
         bar.tick_params(labelsize=8)
         self._finish(axes, title)
 
     def _draw_row(self, axes: Axes, row: Tensor, title: str, scale_by: Tensor) -> None:
+        self._note_prefix(axes, row)
+        self.draw_map(axes, row * self.visible.sum(), title, scale_by=scale_by)
+
+    def _note_prefix(self, axes: Axes, row: Tensor) -> None:
         on_prefix = self._head(row)[: self.maps.num_prefix_tokens].sum()
         if on_prefix >= 0.005:
             axes.set_xlabel(f"{on_prefix:.0%} goes to prefix tokens", fontsize=8, labelpad=2)
-        self.draw_map(axes, row * self.visible.sum(), title, scale_by=scale_by)
 
     def _head(self, weights: Tensor) -> Tensor:
         return weights.mean(0) if self.view.request.head is None else weights[self.view.request.head]
@@ -145,6 +165,49 @@ class _Sheet:
         axes.set_title(title, fontsize=10)
         if self.cell:
             axes.add_patch(Rectangle((self.cell[1], self.cell[0]), 1, 1, fill=False, edgecolor=MARK))
+
+
+class _LandmarkSheet(_Sheet):
+    """The branches, their mix and exact softmax share one logarithmic scale, so that they can be compared."""
+
+    def branch_panels(self) -> list[Panel]:
+        clustered = self.maps._factors
+        exact, (direct, through) = clustered.exact(self.token), clustered.branches(self.token)
+        if self.rows.walk is None:
+            reason = "for a prefix token" if clustered.window else "at this size"
+            rows = {f"exact softmax, {reason}": exact} | (
+                {"the mix": self.rows.mixed} if clustered.gain.any() else {}
+            )
+        else:
+            alpha = self._head(direct).sum()
+            rows = {
+                f"the window: α = {alpha:.2f}": direct,
+                f"through the landmarks: {1 - alpha:.2f}": through,
+                "the mix": self.rows.mixed,
+                "exact softmax, for comparison": exact,
+            }
+        high = max(self.maps.on_grid(self._head(exact)).max().item() * exact.shape[1], 2.0)
+        panels: list[Panel] = [
+            partial(self.draw_share, row=row, title=title, high=high) for title, row in rows.items()
+        ]
+        return [*panels, self.draw_clusters] if clustered.window else panels
+
+    def draw_share(self, axes: Axes, row: Tensor, title: str, high: float) -> None:
+        self._note_prefix(axes, row)
+        values = self.maps.on_grid(self._head(row)) * row.shape[1]
+        self._paint(axes, values, title, COLOURS, LogNorm(FAINTEST, high))
+
+    def draw_clusters(self, axes: Axes) -> None:
+        """Alike keys get alike colours: the three main directions of their landmarks' keys."""
+        clustered, head = self.maps._factors, self.view.request.head or 0
+        keys = clustered.mean_keys[head, clustered.members[head]]
+        keys = F.pad(keys - keys.mean(0), (0, 3))  # a head may be narrower than that
+        main = keys @ torch.linalg.eigh(keys.T @ keys).eigenvectors[:, -3:]
+        colours = (
+            (0.5 + main / (4 * main.std(0, correction=0) + 1e-12)).clamp(0, 1).unflatten(0, self.maps.grid)
+        )
+        axes.imshow(colours.numpy(), interpolation="nearest", **self.placing)
+        self._finish(axes, f"the {int(clustered.sizes[head].count_nonzero())} clusters of head {head}")
 
 
 def _plot_alphas(axes: Axes, view: View) -> None:

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.factors import Columns
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import MAX_HOPS
 
@@ -33,14 +33,14 @@ class LayerMaps:
     alpha: float
     similarity: Tensor = field(repr=False)  # (12, h): the mean cosine between patches of Sᵗ v
     mixed_similarity: Tensor = field(repr=False)  # (h,): the same for the layer's mix
-    _factors: Columns = field(repr=False)  # without the batch axis
+    _factors: Any = field(repr=False)  # `Columns` without the batch axis, or `Clustered`
     _windows: Tensor = field(repr=False)  # (n,): tokens see each other only where these numbers agree
     _image_size: tuple[int, int] = field(repr=False)  # width and height, as in Pillow
     _extent: tuple[float, float] = field(repr=False)  # the same in patches, where a part of one counts
 
     @property
     def num_heads(self) -> int:
-        return len(self._factors.left)
+        return len(self._factors.hop_weights)
 
     @property
     def hop_weights(self) -> Tensor:
@@ -64,11 +64,7 @@ class LayerMaps:
         """What `token` attends to. `hops` counts the powers of S; by default, those with a weight."""
         left, right, endless, hop_weights, _ = self._factors
         (heads, count, _), beta_count = left.shape, hop_weights.shape[-1]
-        if not isinstance(token, Integral) or not 0 <= token < count:
-            raise InputError(f"token must be from 0 to {count - 1}, got {token!r}; token_at(x, y) gives one")
-        if hops is not None and not (isinstance(hops, Integral) and 0 <= hops <= max(MAX_HOPS, beta_count)):
-            raise InputError(f"hops must be from 0 to {max(MAX_HOPS, beta_count)}, got {hops!r}")
-        hops = beta_count if hops is None else hops
+        hops = self._checked_hops(token, hops)
         visible = self._windows == self._windows[token]
 
         def spread(state: Tensor) -> Tensor:
@@ -86,6 +82,14 @@ class LayerMaps:
         mixed = walk if local is None else torch.lerp(walk, local, self.alpha)
         return Rows(stacked[:hops], walk if beta_count else None, local, mixed)
 
+    def _checked_hops(self, token: int, hops: int | None) -> int:
+        count, beta_count = len(self._windows), len(self.hop_weights)
+        if not isinstance(token, Integral) or not 0 <= token < count:
+            raise InputError(f"token must be from 0 to {count - 1}, got {token!r}; token_at(x, y) gives one")
+        if hops is not None and not (isinstance(hops, Integral) and 0 <= hops <= max(MAX_HOPS, beta_count)):
+            raise InputError(f"hops must be from 0 to {max(MAX_HOPS, beta_count)}, got {hops!r}")
+        return beta_count if hops is None else hops
+
     @property
     def _reach(self) -> int:
         """How many patches the local branch sees to each side."""
@@ -102,6 +106,32 @@ class LayerMaps:
         # Padding places the neighbourhood on the grid, and negative padding cuts it at the borders.
         margins = (column - reach, width - 1 - column - reach, row - reach, height - 1 - row - reach)
         return F.pad(F.pad(weights.unflatten(1, (2 * reach + 1, -1)), margins).flatten(1), (prefix, 0))
+
+
+class LandmarkMaps(LayerMaps):
+    """The local branch is the window with the prefix tokens, and `alpha` is its mean share."""
+
+    @property
+    def clusters(self) -> Tensor:
+        """`(h, H, W)`: each patch's landmark."""
+        return self._factors.members.unflatten(1, self.grid)
+
+    @torch.autocast("cpu", enabled=False)
+    def rows(self, token: int, hops: int | None = None) -> Rows:
+        hops, beta = self._checked_hops(token, hops), self.hop_weights[:, :, token, None]
+        powers = self._factors.hops(token, max(hops, len(beta)))
+        direct, through = self._factors.branches(token)
+        mixed = direct + through
+        if len(beta):
+            mixed += self._factors.gain[:, None] * ((beta * powers[: len(beta)]).sum(0) - powers[1])
+        walk, local = (F.normalize(row, p=1, dim=-1, eps=1e-30) for row in (through, direct))
+        return Rows(powers[:hops], walk if through.any() else None, local, mixed)
+
+    @torch.autocast("cpu", enabled=False)
+    def exact_row(self, token: int) -> Tensor:
+        """`(h, n)`: what softmax attention would give, on this layer's queries and keys."""
+        self._checked_hops(token, None)
+        return self._factors.exact(token)
 
 
 def check_point(x: float, y: float, size: tuple[int, int]) -> None:

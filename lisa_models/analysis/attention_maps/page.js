@@ -26,7 +26,7 @@ function openLayer(index) {
     const at = (head, token, column) => scale * HALVES[bits[(head * layer.count + token) * columns + column]];
     layer[name] = { columns, at };
   }
-  layer.side = Math.sqrt(layer.local.columns);
+  layer.side = layer.landmarks ? 0 : Math.sqrt(layer.local.columns);
   return layer;
 }
 
@@ -91,8 +91,9 @@ function localRow(layer, head, token) {
 }
 
 function mapOf(layer, head, token, kind, t) {
-  if (kind === "hop") return hopRows(layer, head, token, t + 1)[t];
   if (kind === "gate") return tokensOf(layer).map((j) => layer.hop_weights.at(head, j, t));
+  if (layer.landmarks) return landmarkMap(layer, head, token, kind, t);
+  if (kind === "hop") return hopRows(layer, head, token, t + 1)[t];
   if (kind === "local") return localRow(layer, head, token);
   const walk = walkRow(layer, head, token);
   return kind === "walk" ? walk : addTo(walk.map((w) => (1 - layer.alpha) * w), layer.alpha, localRow(layer, head, token));
@@ -118,7 +119,7 @@ function tokenAt([x, y]) {
 function colourRange(kind) {
   const { layer, token, values } = state;
   let spanned = (kind === "gate" ? tokensOf(layer) : visibleFrom(layer, token)).filter((j) => j >= layer.prefix);
-  if (kind === "mix" || kind === "walk") {
+  if (!layer.landmarks && (kind === "mix" || kind === "walk")) {
     // The token and its neighbours outweigh the others many times over, and would leave them all black.
     const near = new Set(kind === "mix" && token >= layer.prefix ? neighbours(layer, token).map(([j]) => j) : []);
     const distant = spanned.filter((j) => j !== token && !near.has(j));
@@ -126,7 +127,7 @@ function colourRange(kind) {
   }
   const ranked = Float64Array.from(spanned, (j) => values[j]).filter(Boolean).sort();
   const high = ranked.at(-1 - Math.floor(data.outliers * ranked.length)) ?? 1;
-  return [spanned.reduce((least, j) => Math.min(least, values[j]), (1 - data.minSpan) * high), high];
+  return [spanned.reduce((least, j) => Math.min(least, Math.max(0, values[j])), (1 - data.minSpan) * high), high];
 }
 
 function drawMap(kind) {
@@ -157,7 +158,7 @@ function describe(kind) {
   const listed = beta.slice(0, layer.hops).map((weight) => weight.toFixed(2)).join(", ");
   element("status").textContent = [
     token < layer.prefix ? "The first prefix token." : `Row ${row}, column ${column} of ${layer.grid.join(" × ")}.`,
-    `α = ${layer.alpha.toFixed(2)}.`,
+    `α = ${(layer.landmarks ? overHeads((head) => directShare(layer, head, token)) : layer.alpha).toFixed(2)}.`,
     beta.length ? `Hop weights: ${listed}${beta.length > layer.hops ? ", …" : "."}` : "",
     layer.prefix && kind !== "gate" ? `${(100 * onPrefix).toFixed(1)}% goes to prefix tokens.` : "",
   ].join(" ");
@@ -221,8 +222,9 @@ function changeLayer(head) {
   offer("head", [["mean", "mean"], ...upTo(layer.heads, (i) => [i, i])], head);
   offer("map", [
     ["mix", "the mix"],
-    ...(weighted ? [["walk", "global branch"]] : []),
-    ...(layer.side ? [["local", "local branch"]] : []),
+    ...((layer.landmarks ? layer.window : weighted) ? [["walk", "global branch"]] : []),
+    ...(layer.side || layer.window ? [["local", "local branch"]] : []),
+    ...(layer.landmarks ? [["exact", "exact softmax"]] : []),
     ...upTo(layer.hops, (t) => [`hop ${t}`, `hop ${t}${t < weighted ? "" : " (not used by the layer)"}`]),
     ...upTo(Math.min(layer.hops, weighted), (t) => [`gate ${t}`, `each patch's weight for hop ${t}`]),
   ]);

@@ -10,12 +10,14 @@ import matplotlib
 from PIL import Image
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.factors import columns_per_token, sample_factors
-from lisa_models.analysis.attention_maps.maps import LayerMaps
+from lisa_models.analysis.attention_maps.clustered import Clustered
+from lisa_models.analysis.attention_maps.factors import Columns, columns_per_token, sample_factors
+from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps
 from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, Request, View
 from lisa_models.errors import InputError
+from lisa_models.ops.landmark.options import TILE
 
 MAX_BYTES = 100_000_000
 _HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
@@ -60,10 +62,11 @@ def build_page(view: View) -> bytes:
     }
     # Without a "<", no name can close the element that holds the data.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    template, script = (
-        files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js")
+    template, *scripts = (
+        files(__package__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "landmarks.js", "page.js")
     )
-    return template.replace("/* script */", script).replace("/* data */", text).encode()
+    return template.replace("/* script */", "".join(scripts)).replace("/* data */", text).encode()
 
 
 def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
@@ -75,9 +78,31 @@ def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
         "hops": view.hop_count(maps),
         "similarity": maps.similarity.T.tolist(),
         "mixedSimilarity": maps.mixed_similarity.tolist(),
-        "windows": base64.b64encode(maps._windows.numpy().astype("<u4").tobytes()).decode(),
-        "factors": {name: _pack(part) for name, part in maps._factors._asdict().items()},
+        "windows": _encode(maps._windows, "<u4"),
+        **(_clustered(maps._factors) if isinstance(maps, LandmarkMaps) else _factored(maps._factors)),
     }
+
+
+def _factored(columns: Columns) -> dict[str, Any]:
+    return {"factors": {name: _pack(part) for name, part in columns._asdict().items()}}
+
+
+def _clustered(clustered: Clustered) -> dict[str, Any]:
+    # Softmax ignores an offset that all keys share, and fp16 would spend its digits on it.
+    keys = clustered.keys - clustered.keys.mean(1, keepdim=True)
+    parts = {"queries": clustered.queries, "keys": keys, "hop_weights": clustered.hop_weights}
+    return {
+        "factors": {name: _pack(part) for name, part in parts.items()},
+        "members": _encode(clustered.members, "<u2"),
+        "landmarks": clustered.landmarks,
+        "window": clustered.window,
+        "tile": TILE,
+        "gain": clustered.gain.tolist(),
+    }
+
+
+def _encode(values: Tensor, dtype: str) -> str:
+    return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
 
 
 def _pack(part: Tensor) -> dict[str, Any]:
@@ -85,5 +110,5 @@ def _pack(part: Tensor) -> dict[str, Any]:
     scale = (part.abs().max().item() if part.numel() else 0) / _HALF_TOP or 1.0
     scaled = part.double() / scale
     # A key at the ReLU's floor would round to zero, which the page paints as out of sight.
-    halves = (scaled.sign() * scaled.abs().clamp_min(_HALF_LEAST)).numpy().astype("<f2")
-    return {"columns": part.shape[-1], "scale": scale, "halves": base64.b64encode(halves.tobytes()).decode()}
+    halves = scaled.sign() * scaled.abs().clamp_min(_HALF_LEAST)
+    return {"columns": part.shape[-1], "scale": scale, "halves": _encode(halves, "<f2")}

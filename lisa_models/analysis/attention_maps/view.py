@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from lisa_models.analysis.attention_maps.capture import capture
-from lisa_models.analysis.attention_maps.factors import local_share, sample_factors
+from lisa_models.analysis.attention_maps.factors import sample_factors
 from lisa_models.analysis.attention_maps.maps import LayerMaps, check_point
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.errors import InputError
@@ -49,8 +49,7 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
     sites = find_sites(model, request.layers or None)
     # Not the last: its grid is a pyramid's coarsest, and a class token's head never reads its patches.
     layer = request.layers[0] if request.layers else list(sites)[len(sites) // 2]
-    samples = {index: sample_factors(site.block, site.prefix) for index, site in find_sites(model).items()}
-    heads = samples[layer].values.shape[1]
+    heads = sample_factors(sites[layer].block, sites[layer].prefix).values.shape[1]
     if request.head is not None and request.head >= heads:
         raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {heads - 1}.")
     if request.point is not None:
@@ -58,7 +57,8 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
     elif not (model.has_cls_token and sites[layer].prefix):
         raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
 
-    layers, output = capture(model, image, list(sites) if keep_all else [layer], request.img_size)
+    kept = list(sites) if keep_all else [layer]
+    layers, alphas, output = capture(model, image, kept, request.img_size, every_alpha=True)
     title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
     if (attention_name := model.resolved_options()["attention"]) != "lisa":
         title += f" with {attention_name} attention"
@@ -68,5 +68,4 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
         title += f": {names[int(index)] if names else f'class {index}'} ({probability:.0%})"
     photo = image.copy()
     photo.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
-    alphas = {index: local_share(factors) for index, factors in samples.items()}
     return View(title, photo, request, layers, layer, alphas)
