@@ -31,9 +31,7 @@ def count(module: nn.Module, shape: tuple[int, ...], *arguments: Any) -> Counts:
     def observe(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if isinstance(layer, nn.LayerNorm):
             normalised_values.append(inputs[0].numel())
-        elif extra_products := getattr(
-            layer, "extra_products", None
-        ):  # those that the counter misses
+        elif extra_products := getattr(layer, "extra_products", None):  # those that the counter misses
             elementwise_products.append(extra_products(*inputs))
 
     tensors = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}

@@ -81,7 +81,8 @@ def _require_free(output: Path) -> None:
 def _why_size_is_fixed(model: Any) -> str | None:
     if any(isinstance(module, WindowedBlock) for module in model.modules()):
         return "windowed linear Swin cuts its border windows to fit each size"
-    return None
+    reasons = (module.why_one_size() for module in model.modules() if hasattr(module, "why_one_size"))
+    return next(filter(None, reasons), None)
 
 
 def _shapes_to_check(model: Any, size: tuple[int, int], fixed: bool) -> list[tuple[int, int, int]]:

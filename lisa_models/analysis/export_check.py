@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lisa_models.errors import InputError
+from lisa_models.ops.backends import use_backend
+
+TIE = 1e-4  # scores this close, as a share of the largest, are equal but for rounding
 
 
 class Comparison(NamedTuple):
@@ -25,13 +29,13 @@ def compare(
     model: Any, path: Path, shapes: Sequence[tuple[int, int, int]], tolerance: float
 ) -> list[Comparison]:
     """Raises unless the file agrees with the model at every shape."""
-    run, comparisons = _runner(path), []
+    run, comparisons = _runner(_exposing_choices(path)), []
     for shape in shapes:
         images = _noise(model, shape)
-        expected = model(images)
+        actual, *choices = run(images)
+        expected = _with_the_same_ties(model, images, choices) if choices else model(images)
         if not expected.isfinite().all():
             raise InputError("the model's own output is not finite. Export weights from before it diverged")
-        actual = run(images)
         if actual.shape != expected.shape:
             raise InputError(
                 f"at {_describe(shape)}, onnxruntime gives the shape {tuple(actual.shape)} and PyTorch "
@@ -57,7 +61,45 @@ def seconds_per_call(model: Any, path: Path, shape: tuple[int, int, int]) -> dic
     return {"onnxruntime": _median_seconds(lambda: run(images)), "PyTorch": in_pytorch}
 
 
-def _runner(path: Path) -> Callable[[Tensor], Tensor]:
+class _SameTies(TorchFunctionMode):
+    """Where rounding could decide an `argmax`, it falls as it did in the file.
+
+    One token in another cluster changes later layers' clusters, and the output by far more than rounding.
+    """
+
+    def __init__(self, choices: list[Tensor]) -> None:
+        super().__init__()
+        self.choices = choices
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ours = function(*args, **(kwargs or {}))
+        if function not in (torch.argmax, Tensor.argmax) or args[0].shape[:-1] != ours.shape:
+            return ours
+        candidates = [choice for choice in self.choices if choice.shape == ours.shape]
+        theirs = max(candidates, key=lambda choice: int((choice == ours).sum()), default=ours)
+        scores = args[0]
+        best, taken = (
+            scores.gather(-1, at.clamp(max=scores.shape[-1] - 1)[..., None])[..., 0] for at in (ours, theirs)
+        )
+        return torch.where(best - taken <= TIE * best.abs().max(), theirs, ours)
+
+
+def _with_the_same_ties(model: Any, images: Tensor, choices: list[Tensor]) -> Tensor:
+    with use_backend("portable"), _SameTies(choices):
+        return model(images)
+
+
+def _exposing_choices(path: Path) -> bytes:
+    """The file, with the result of every `ArgMax` as a further output."""
+    import onnx
+
+    file = onnx.load(path)
+    choices = [node.output[0] for node in file.graph.node if node.op_type == "ArgMax"]
+    file.graph.output.extend(onnx.ValueInfoProto(name=name) for name in choices)
+    return file.SerializeToString()
+
+
+def _runner(file: Path | bytes) -> Callable[[Tensor], list[Tensor]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -72,8 +114,10 @@ def _runner(path: Path) -> Callable[[Tensor], Tensor]:
                 f"onnxruntime cannot run the exported model; try newer onnxruntime and onnxscript. {error}"
             ) from None
 
-    session = guarded(lambda: onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]))
-    return lambda images: torch.from_numpy(guarded(lambda: session.run(None, {"images": images.numpy()}))[0])
+    session = guarded(lambda: onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"]))
+    return lambda images: [
+        torch.from_numpy(output) for output in guarded(lambda: session.run(None, {"images": images.numpy()}))
+    ]
 
 
 def _noise(model: Any, shape: tuple[int, int, int]) -> Tensor:

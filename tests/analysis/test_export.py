@@ -135,6 +135,46 @@ def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
     assert len(metadata(path)["preprocessing"]["mean"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("attention", "side"), [("landmark", 88), slow("landmark", 32), slow("lisa_landmark", 88)]
+)
+def test_landmark_attention_holds_one_size_on_either_side_of_its_limit(attention, side, tmp_path):
+    options = {"landmarks": 6, "window": 10, "exact_below": 50, "num_heads": 1, "global_pool": "avg"}
+    model, path = perturbed(create("deit", depth=1, attention=attention, **options)), tmp_path / "model.onnx"
+    save_model_folder(model, tmp_path)
+    assert f"takes {side}x{side} only" in lisa("export", tmp_path, "--output", path, "--img-size", side).out
+    assert_file_matches(model, path, sizes=[(side, side)])
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
+        run(path, torch.zeros(1, 3, 120 - side, 120 - side))
+
+
+@pytest.mark.slow
+def test_landmark_attention_without_a_limit_takes_every_size(tmp_path):
+    options = {"landmarks": 6, "window": 10, "exact_below": 0, "num_heads": 1, "global_pool": "avg"}
+    model = perturbed(create("deit", depth=1, attention="landmark", **options))
+    assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
+    assert_file_matches(model, tmp_path / "model.onnx", sizes=((192, 224), (75, 50), (8, 400), (8, 8)))
+
+
+class Choice(torch.nn.Module):
+    in_chans = 1
+
+    def __init__(self, *scores):
+        super().__init__()
+        self.scores = torch.nn.Parameter(torch.tensor(scores))
+
+    def forward(self, images):
+        return (self.scores + 0 * images[:, 0, 0]).argmax(-1).float()
+
+
+def test_the_check_forgives_a_tie_and_no_other_choice(tmp_path):
+    path, shape = tmp_path / "model.onnx", (1, 1, 1)
+    torch.onnx.export(Choice(1.0, 0.0).eval(), (torch.zeros(1, *shape),), path, input_names=["images"])
+    assert compare(Choice(1.0, 1.000001), path, [shape], 1e-4)[0].difference == 0
+    with pytest.raises(InputError, match="differs from PyTorch by"):
+        compare(Choice(1.0, 1.01), path, [shape], 1e-4)
+
+
 def test_the_command_reports_its_checks_and_the_speed(exported):
     _, path, printed = exported
     assert len(set(re.findall(r"batch [13], (\d+x\d+): differs", printed))) == 3

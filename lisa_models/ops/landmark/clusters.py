@@ -13,7 +13,7 @@ def cells(grid: tuple[int, int], landmarks: int, device: torch.device) -> Tensor
     # In tensors, so that an exported graph works this out for each size.
     bands = (torch.arange(1, landmarks + 1, device=device) ** 2 * width <= landmarks * height).sum()
     bands = bands.clamp(max=height).clamp(min=1)
-    across = landmarks // bands
+    across = torch.full_like(bands, landmarks) // bands  # ONNX cannot divide a number by a tensor
     rows, columns = torch.arange(height, device=device)[:, None], torch.arange(width, device=device)
     return (rows * bands // height * across + columns * across // width).flatten()
 
