@@ -13,8 +13,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lisa_models.errors import InputError
+from lisa_models.shipped_configs import config_folder
 
-RECIPES = Path(__file__).parents[1] / "configs" / "timm"
+RECIPES = config_folder("timm")
 GET_SCRIPTS = (
     f"git clone --depth 1 --branch v{timm.__version__} https://github.com/huggingface/pytorch-image-models"
 )
