@@ -27,10 +27,14 @@ class Backbone(nn.Module):
 
     levels_name = "stages"
     classifier_name = "head"
-    pads_input = False  # whether a partial patch at the border makes a token or is dropped
 
     def __init__(
-        self, widths: Sequence[int], reductions: Sequence[int], img_size: ImageSize, in_chans: int
+        self,
+        widths: Sequence[int],
+        reductions: Sequence[int],
+        img_size: ImageSize,
+        in_chans: int,
+        pads_input: bool = False,
     ) -> None:
         super().__init__()
         self.in_chans = whole_number("in_chans", in_chans, 3, minimum=1)
@@ -41,6 +45,7 @@ class Backbone(nn.Module):
         self.reductions = list(reductions)
         self.single_scale = len(set(zip(widths, reductions, strict=True))) == 1
         self.num_features = self.head_hidden_size = widths[-1]
+        self.pads_input = pads_input  # whether a partial patch at the border makes a token or is dropped
         self.img_size = self._checked_size(img_size)
         self.output_fmt = "NCHW"
         self.num_prefix_tokens = 0
@@ -57,7 +62,7 @@ class Backbone(nn.Module):
         return self.norm(self._run_levels(x, none, len(self.reductions))[0])
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.head_drop(self._after_pool(_pool(x, self.global_pool, self.num_prefix_tokens)))
+        x = self.head_drop(self._after_pool(self._pooled(x)))
         if pre_logits:
             return x
         if self.global_pool == "" and self.output_fmt == "NCHW":
@@ -130,8 +135,7 @@ class Backbone(nn.Module):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         num_classes = whole_number("num_classes", num_classes, 0, minimum=0)
         if global_pool is not None:
-            choices = ("token", "token_avg") * self.has_cls_token + ("avg", "max", "avgmax", "")
-            if global_pool not in choices:
+            if global_pool not in (choices := self._pool_choices()):
                 raise ValueError(f"global_pool must be one of {choices} for this model, got {global_pool!r}")
             self.global_pool: str = global_pool
         self.num_classes = num_classes
@@ -206,6 +210,12 @@ class Backbone(nn.Module):
         """The output of the first `count` levels, and by index those of the levels in `take`."""
         raise NotImplementedError
 
+    def _pool_choices(self) -> tuple[str, ...]:
+        return ("token", "token_avg") * self.has_cls_token + ("avg", "max", "avgmax", "")
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        return pool(x, self.global_pool, self.num_prefix_tokens)
+
     def _after_pool(self, x: Tensor) -> Tensor:
         return x
 
@@ -215,7 +225,6 @@ class Backbone(nn.Module):
 
     def _finish(self, num_classes: int, global_pool: str | None, drop_rate: float, **options: Any) -> None:
         """Add the classifier, record the family's own options, and draw the linear layers' weights."""
-        self._options = options
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 _init_linear(module)
@@ -223,12 +232,18 @@ class Backbone(nn.Module):
         self.head: nn.Module = nn.Sequential()  # replaced below, except that Swin puts its `fc` inside
         default_pool = "token" if self.has_cls_token else "avg"
         self.reset_classifier(num_classes, default_pool if global_pool is None else global_pool)
+        self._record(options)
+
+    def _record(self, options: dict[str, Any]) -> None:
+        self._options = options
+        # timm's `save_for_hf` writes these. Left to it, defaults would be derived anew from a changed head.
+        self._model_args = self.resolved_options()
 
     def _normalised(self, x: Tensor, index: int) -> Tensor:
         return self.norm(x) if self.single_scale or index == len(self.reductions) - 1 else x
 
     def _laid_out(self, x: Tensor, images: Tensor, output_fmt: str) -> Tensor:
-        return _laid_out(x, images, self.reductions[-1], self.num_prefix_tokens, output_fmt)
+        return _laid_out(x, images, self.reductions[-1], self.pads_input, self.num_prefix_tokens, output_fmt)
 
     def _grid(self, size: tuple[int, int], reduction: int) -> tuple[int, int]:
         padding = reduction - 1 if self.pads_input else 0
@@ -251,7 +266,7 @@ def _init_linear(linear: nn.Linear) -> None:
 
 
 @torch.fx.wrap
-def _pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
+def pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
     if global_pool == "":
         return x
     if global_pool == "token_avg":  # DINOv2's classifiers read the class token beside the mean patch
@@ -260,8 +275,12 @@ def _pool(x: Tensor, global_pool: str, num_prefix_tokens: int) -> Tensor:
 
 
 @torch.fx.wrap
-def _laid_out(x: Tensor, images: Tensor, reduction: int, num_prefix_tokens: int, output_fmt: str) -> Tensor:
+def _laid_out(
+    x: Tensor, images: Tensor, reduction: int, is_padded: bool, num_prefix_tokens: int, output_fmt: str
+) -> Tensor:
     """A level's output without its prefix tokens. Only the last scale, at `reduction`, comes as tokens."""
     if x.ndim == 3:
-        x = to_map(x[:, num_prefix_tokens:], (images.shape[2] // reduction, images.shape[3] // reduction))
+        padding = reduction - 1 if is_padded else 0
+        grid = ((images.shape[2] + padding) // reduction, (images.shape[3] + padding) // reduction)
+        x = to_map(x[:, num_prefix_tokens:], grid)
     return to_tokens(x) if output_fmt == "NLC" else x.contiguous()

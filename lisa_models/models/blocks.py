@@ -45,12 +45,16 @@ class PatchEmbed(nn.Module):
         self, in_chans: int, dim: int, patch_size: int, norm: bool = True, pad: bool = False, **place: Any
     ) -> None:
         super().__init__()
-        self.patch_size, self.pad = patch_size, pad
+        self.patch_size, self.pad = (patch_size, patch_size), pad
         self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **place)
         self.norm = LayerNorm2d(dim, eps=1e-5, **place) if norm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.proj(pad_to_multiple(x, self.patch_size) if self.pad else x))
+        return self.norm(self.proj(pad_to_multiple(x, self.patch_size[0]) if self.pad else x))
+
+    def set_input_size(self, img_size: tuple[int, int], grid: tuple[int, int]) -> None:
+        """For code that reads these from timm's ViTs. Any size is taken all the same."""
+        self.img_size, self.grid_size, self.num_patches = img_size, grid, grid[0] * grid[1]
 
 
 class Block(nn.Module):
@@ -65,6 +69,7 @@ class Block(nn.Module):
         norm_eps: float = 1e-6,
         init_values: float | None = None,
         conv_position: bool = False,
+        act_layer: type[nn.Module] = nn.GELU,
         **place: Any,
     ) -> None:
         super().__init__()
@@ -75,7 +80,7 @@ class Block(nn.Module):
         self.attn = attn
         self.ls1 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
         self.norm2 = nn.LayerNorm(dim, eps=norm_eps, **place)
-        self.mlp = Mlp(dim, hidden, **place)
+        self.mlp = Mlp(dim, hidden, act_layer=act_layer, **place)
         self.ls2 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
 

@@ -1,9 +1,11 @@
-"""Resolving and checking the options that vary by stage."""
+"""Resolving and checking the options that vary by stage or block."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from timm.layers import calculate_drop_path_rates
+from torch import nn
 
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import number, refuse_given, whole_number
@@ -48,13 +50,17 @@ def drop_path_rates(rate: float, depths: Sequence[int]) -> Any:
 def linear_layout(
     factory: AttentionFactory, linear_stages: Sequence[int] | None, stages: int
 ) -> tuple[int, ...]:
-    """The stages that the factory fills. The others keep the host's softmax attention."""
+    """The stages that the factory fills. The others keep the host's softmax attention.
+
+    An attention that stands in for softmax fills none by default, so that the model has softmax's state dict.
+    It then replaces only the host's global products; see `stand_in`.
+    """
     if factory.is_softmax:
         refuse_given("attention='softmax' has no linear stages", linear_stages=linear_stages)
         return ()
     factory.set_default("num_agents", DEFAULT_AGENTS[:stages])
     if linear_stages is None:
-        return tuple(range(stages))
+        return () if factory.follows_softmax else tuple(range(stages))
     is_list = isinstance(linear_stages, list | tuple)
     if not is_list or not linear_stages or any(stage not in range(stages) for stage in linear_stages):
         raise ValueError(
@@ -62,3 +68,38 @@ def linear_layout(
             "for none, use attention='softmax'"
         )
     return tuple(sorted(set(linear_stages)))
+
+
+def stand_in(
+    factory: AttentionFactory,
+    linear: Sequence[int],
+    dim: int,
+    num_heads: int,
+    grid: tuple[int, int],
+    num_prefix_tokens: int = 0,
+    **place: Any,
+) -> nn.Module | None:
+    """What replaces a host's global softmax product, if anything: a layer from `[q, k, v]` to `y`."""
+    if factory.is_softmax or linear:
+        return None
+    layer = factory.build(dim, num_heads, grid, num_prefix_tokens, **place)
+    layer.qkv, layer.proj = nn.Identity(), nn.Identity()  # the host has its own, under its published names
+    return layer
+
+
+def chosen_blocks(
+    factory: AttentionFactory, blocks: Sequence[int] | None, depth: int
+) -> tuple[int, ...] | None:
+    """A ViT's blocks that the factory fills, or `None` where all blocks are alike."""
+    if blocks is None:
+        return None
+    is_list = isinstance(blocks, list | tuple | range) and all(
+        isinstance(index, Integral) and not isinstance(index, bool) for index in blocks
+    )
+    if not is_list or not blocks or not all(-depth <= index < depth for index in blocks):
+        raise ValueError(
+            f"blocks must list some of the blocks 0 to {depth - 1}, such as [0, -1], got {blocks!r}; "
+            "for none, use attention='softmax'"
+        )
+    chosen = tuple(sorted({int(index) % depth for index in blocks}))
+    return None if factory.is_softmax or len(chosen) == depth else chosen

@@ -14,7 +14,14 @@ from lisa_models.layers.options import refuse_given, whole_number
 from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, Stage, Stages, padding_to, to_map, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
-from lisa_models.models.layout import drop_path_rates, linear_layout, per_stage, stage_depths, stage_heads
+from lisa_models.models.layout import (
+    drop_path_rates,
+    linear_layout,
+    per_stage,
+    stage_depths,
+    stage_heads,
+    stand_in,
+)
 from lisa_models.models.windows import from_windows, to_windows
 from lisa_models.ops.portable import merge_heads, split_heads
 
@@ -58,16 +65,19 @@ class RoutedAttention(nn.Module):
 class FullAttention(nn.Module):
     """BiFormer's last stage. As published, `qkv` has no bias and `lepe` reads the input, not the values."""
 
-    def __init__(self, dim: int, num_heads: int, **place: Any) -> None:
+    def __init__(self, dim: int, num_heads: int, product: nn.Module | None = None, **place: Any) -> None:
         super().__init__()
-        self.num_heads = num_heads
+        self.num_heads, self.product = num_heads, product
         self.qkv = nn.Linear(dim, 3 * dim, bias=False, **place)
         self.proj = nn.Linear(dim, dim, **place)
         self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
-        y = merge_heads(F.scaled_dot_product_attention(q, k, v))
+        if self.product is not None:
+            y = self.product(self.qkv(x), grid)
+        else:
+            q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
+            y = merge_heads(F.scaled_dot_product_attention(q, k, v))
         return self.proj(y + to_tokens(self.lepe(to_map(x, grid))))
 
 
@@ -77,8 +87,6 @@ def _halve(in_chans: int, dim: int, **place: Any) -> list[nn.Module]:
 
 class BiFormer(Backbone):
     """`n_win` is the regions per side in routed softmax stages: 7, or 8 in the published segmentors."""
-
-    pads_input = True
 
     def __init__(
         self,
@@ -111,7 +119,7 @@ class BiFormer(Backbone):
         routed = [s for s in range(last) if s not in linear]
         if not routed:
             refuse_given("no stage routes", n_win=n_win)
-        super().__init__(dims, [4 * 2**s for s in range(count)], img_size, in_chans)
+        super().__init__(dims, [4 * 2**s for s in range(count)], img_size, in_chans, pads_input=True)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
 
         def attention_layer(s: int) -> nn.Module:
@@ -119,7 +127,8 @@ class BiFormer(Backbone):
                 return factory.build(dims[s], heads[s], self.grids()[s], stage=s, lepe=True, **place)
             if s in routed:
                 return RoutedAttention(dims[s], heads[s], regions, ROUTES[s], **place)
-            return FullAttention(dims[s], heads[s], **place)
+            product = stand_in(factory, linear, dims[s], heads[s], self.grids()[s], **place)
+            return FullAttention(dims[s], heads[s], product, **place)
 
         stem = [*_halve(in_chans, dims[0] // 2, **place), nn.GELU(), *_halve(dims[0] // 2, dims[0], **place)]
         self.stages = Stages()

@@ -1,24 +1,27 @@
 """DeiT (Touvron et al., 2021), and the same network for ViTs that are converted to LiSA."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from timm.layers import to_2tuple, trunc_normal_
+from timm.layers import AttentionPoolLatent, get_act_layer, to_2tuple, trunc_normal_
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import choice, flag, number, whole_number
-from lisa_models.layers.position import resize_table
 from lisa_models.layers.softmax import SoftmaxAttention
-from lisa_models.models.backbone import Backbone, ImageSize
+from lisa_models.models.backbone import Backbone, ImageSize, pool
 from lisa_models.models.blocks import Block, PatchEmbed, to_tokens
 from lisa_models.models.build import build, pretrained_cfg
-from lisa_models.models.layout import drop_path_rates
-from lisa_models.ops.capture import is_traced_or_exported
-from lisa_models.ops.precision import widened
+from lisa_models.models.flat_positions import resize_flat_table
+from lisa_models.models.layout import chosen_blocks, drop_path_rates
+
+torch.fx.wrap("resize_flat_table")  # each is traced as one call, so that an FX graph takes any size
+torch.fx.wrap("pool")
 
 
 class VisionTransformer(Backbone):
@@ -27,6 +30,7 @@ class VisionTransformer(Backbone):
     `pos_embed_resize` says how the position table meets another grid: `"bicubic"` as in transformers,
     `"bicubic_antialias"` as in timm, or `"bilinear"`. `pos_embed_grid` gives that table a grid of its own,
     whatever `img_size` is, so that a converted model keeps all the detail of its teacher's.
+    `blocks` lists those that get `attention`; the others keep softmax.
     """
 
     levels_name = "blocks"
@@ -55,6 +59,10 @@ class VisionTransformer(Backbone):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         pos_embed_grid: ImageSize | None = None,
+        blocks: Sequence[int] | None = None,
+        act_layer: str | None = None,
+        dynamic_img_size: bool | None = None,
+        dynamic_img_pad: bool = False,
         **attention_options: Any,
     ) -> None:
         factory = AttentionFactory(attention, attention_options)
@@ -73,9 +81,14 @@ class VisionTransformer(Backbone):
             raise ValueError("global_pool='token_avg' pools normalised tokens, so it needs fc_norm=False")
         norm_eps = number("norm_eps", norm_eps, 1e-6, 0, 1)
         init_values = None if init_values is None else number("init_values", init_values, 0, 0, math.inf)
-        super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans)
+        act_layer = choice("act_layer", act_layer, ("gelu", "gelu_tanh"))
+        flag(
+            "dynamic_img_size", dynamic_img_size, True
+        )  # timm's ViT needs it, and ours takes any size anyway
+        pads = flag("dynamic_img_pad", dynamic_img_pad, False)
+        super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans, pads)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.patch_size, self.embed_dim = patch_size, embed_dim
+        self.patch_size, self.embed_dim, self.num_heads = patch_size, embed_dim, num_heads
         self.output_fmt = "NLC"
         self.has_cls_token = class_token
         self.num_prefix_tokens = self.has_cls_token + reg_tokens
@@ -90,22 +103,36 @@ class VisionTransformer(Backbone):
         def tokens(count: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(1, count, embed_dim, **place))
 
-        def attention_layer() -> nn.Module:
-            if factory.is_softmax:
-                return SoftmaxAttention(embed_dim, num_heads, **place)
-            return factory.build(embed_dim, num_heads, grid, self.num_prefix_tokens, **place)
+        chosen = chosen_blocks(factory, blocks, depth)
+        activation: Any = get_act_layer(act_layer)
+
+        def block(index: int, drop_path: float) -> Block:
+            attn = self._attention_layer(factory, chosen is None or index in chosen, **place)
+            return Block(
+                embed_dim, attn, mlp_ratio, drop_path, norm_eps, init_values, act_layer=activation, **place
+            )
 
         self.cls_token = tokens(1) if class_token else None
         self.reg_token = tokens(reg_tokens) if reg_tokens else None
         self.pos_embed = tokens(self.num_prefix_rows + math.prod(self.table_grid))
-        self.patch_embed = PatchEmbed(in_chans, embed_dim, patch_size, norm=False, **place)
-        self.blocks = nn.ModuleList(
-            Block(embed_dim, attention_layer(), mlp_ratio, rate, norm_eps, init_values, **place)
-            for rate in drop_path_rates(drop_path_rate, [depth])[0]
-        )
+        self.patch_embed = PatchEmbed(in_chans, embed_dim, patch_size, norm=False, pad=pads, **place)
+        self.patch_embed.set_input_size(self.img_size, grid)
+        rates = drop_path_rates(drop_path_rate, [depth])[0]
+        self.blocks: Any = nn.ModuleList(block(index, rate) for index, rate in enumerate(rates))
         norm = nn.LayerNorm(embed_dim, eps=norm_eps, **place)
         self.norm = nn.Identity() if fc_norm else norm
         self.fc_norm = norm if fc_norm else nn.Identity()
+        self.attn_pool = None
+        if global_pool == "map":
+            self.attn_pool = AttentionPoolLatent(
+                embed_dim,
+                num_heads=num_heads,
+                mlp_ratio=mlp_ratio,
+                norm_layer=partial(nn.LayerNorm, eps=norm_eps),  # type: ignore[arg-type]
+                act_layer=activation,
+                **place,
+            )
+        self._attention_options = tuple(factory.options)
         self.reset_parameters()
         self._finish(
             num_classes,
@@ -124,13 +151,68 @@ class VisionTransformer(Backbone):
             norm_eps=norm_eps,
             pos_embed_resize=self.pos_embed_resize,
             pos_embed_grid=own_grid,
+            act_layer=act_layer,
+            dynamic_img_pad=pads,
             drop_path_rate=drop_path_rate,
+            blocks=chosen,
             **factory.options,
         )
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters(recurse=False):
             trunc_normal_(parameter, std=0.02)
+        if self.attn_pool is not None:
+            self.attn_pool.init_weights()
+
+    def set_attention(self, attention: str, blocks: Sequence[int] | None = None, **options: Any) -> None:
+        """Give `blocks` another attention and the rest softmax. Every block keeps its `qkv` and `proj`."""
+        factory = AttentionFactory(attention, options)
+        if factory.is_softmax and blocks is not None:
+            raise InputError(
+                "to return some blocks to softmax, name the attention and the blocks that keep it"
+            )
+        chosen, like = chosen_blocks(factory, blocks, len(self.blocks)), self.pos_embed
+        layers = [
+            self._attention_layer(
+                factory, chosen is None or i in chosen, device=like.device, dtype=like.dtype
+            )
+            for i in range(len(self.blocks))
+        ]
+        for layer in (*layers, *(block.attn for block in self.blocks)):
+            if not (hasattr(layer, "qkv") and hasattr(layer, "proj")):
+                raise InputError(
+                    f"{type(layer).__name__} has no qkv and proj, so their weights would be lost"
+                )
+        for block, layer in zip(self.blocks, layers, strict=True):
+            layer.train(block.attn.training)
+            layer.qkv, layer.proj = block.attn.qkv, block.attn.proj
+            block.attn = layer
+        kept = {name: value for name, value in self._options.items() if name not in self._attention_options}
+        self._attention_options = tuple(factory.options)
+        self._record(kept | {"blocks": chosen} | factory.options)
+
+    def get_intermediate_layers(
+        self,
+        x: Tensor,
+        n: int | Sequence[int] = 1,
+        reshape: bool = False,
+        return_prefix_tokens: bool = False,
+        norm: bool = False,
+    ) -> list[Any]:
+        """The last `n` blocks' patches, or those blocks', under the name and defaults of timm and DINO."""
+        return self.forward_intermediates(
+            x,
+            n if isinstance(n, int) else list(n),
+            norm,
+            output_fmt="NCHW" if reshape else "NLC",
+            intermediates_only=True,
+            return_prefix_tokens=return_prefix_tokens,
+        )
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        super().reset_classifier(num_classes, global_pool)
+        if self.global_pool != "map":  # unused parameters stop DDP
+            self.attn_pool = None
 
     def embed(self, images: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """The first block's input: tokens `(batch, n, C)` and their grid."""
@@ -147,10 +229,11 @@ class VisionTransformer(Backbone):
         return (x + positions if self.num_prefix_rows > 0 else x), grid
 
     def resized_positions(self, table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-        return _resize_flat_table(table, old, new, self.num_prefix_rows, self.pos_embed_resize)
+        return resize_flat_table(table, old, new, self.num_prefix_rows, self.pos_embed_resize)
 
     def set_input_size(self, img_size: ImageSize | None = None) -> None:
         super().set_input_size(img_size)
+        self.patch_embed.set_input_size(self.img_size, self.grids()[0])
         if self._options["pos_embed_grid"] is None and self.grids()[0] != self.table_grid:
             table = self.resized_positions(self.pos_embed.detach(), self.table_grid, self.grids()[0])
             self.pos_embed = nn.Parameter(table, requires_grad=self.pos_embed.requires_grad)
@@ -166,12 +249,31 @@ class VisionTransformer(Backbone):
                     taken[index] = x
         return x, taken
 
+    def _attention_layer(self, factory: AttentionFactory, is_chosen: bool, **place: Any) -> nn.Module:
+        if factory.is_softmax or not is_chosen:
+            return SoftmaxAttention(self.embed_dim, self.num_heads, **place)
+        return factory.build(self.embed_dim, self.num_heads, self.grids()[0], self.num_prefix_tokens, **place)
+
+    def _pool_choices(self) -> tuple[str, ...]:
+        is_possible = {
+            "token_avg": not isinstance(self.fc_norm, nn.LayerNorm),
+            "map": self.attn_pool is not None,
+        }
+        return tuple(name for name in (*super()._pool_choices(), "map") if is_possible.get(name, True))
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        if self.attn_pool is not None:
+            return self.attn_pool(x[:, self.num_prefix_tokens :])
+        return pool(x, self.global_pool, self.num_prefix_tokens)
+
     def _after_pool(self, x: Tensor) -> Tensor:
         return self.fc_norm(x)
 
     def _remove_head(self) -> None:
         self.is_pruned |= isinstance(self.fc_norm, nn.LayerNorm)
         self.fc_norm = nn.Identity().train(self.training)
+        if self.attn_pool is not None:
+            self.global_pool = "avg"
         super()._remove_head()
 
 
@@ -183,45 +285,7 @@ def _checked_grid(grid: ImageSize) -> tuple[int, int]:
     return rows, columns
 
 
-@torch.fx.wrap
-def _resize_flat_table(
-    table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str
-) -> Tensor:
-    """A `(1, prefix + H·W, C)` table at another grid."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        # An export would bake in the shortcut.
-        if not is_traced_or_exported() and old[0] == new[0] and old[1] == new[1]:
-            return table
-    cells = table[0, prefix:].unflatten(0, old)
-    if mode == "bilinear":
-        cells = resize_table(cells, new)
-    else:
-        cells = _resize_bicubic(cells, new, mode == "bicubic_antialias")
-    return torch.cat([table[:, :prefix], cells.flatten(0, 1).unsqueeze(0).to(table.dtype)], dim=1)
-
-
-def _resize_bicubic(cells: Tensor, new: tuple[int, int], antialias: bool) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        # As transformers rounds it: twelve blocks can magnify a last bit past 1e-4.
-        if cells.is_cpu and not (is_traced_or_exported() or torch.compiler.is_compiling()):
-            image = widened(cells)[None].permute(0, 3, 1, 2)
-            return F.interpolate(image, new, mode="bicubic", antialias=antialias)[0].permute(1, 2, 0)
-    # Matrix products, because a GPU has no deterministic backward pass for bicubic interpolation.
-    rows = _bicubic_weights(cells, cells.shape[0], new[0], antialias)
-    columns = _bicubic_weights(cells, cells.shape[1], new[1], antialias)
-    return torch.einsum("yh,hxc->yxc", rows, torch.einsum("xw,hwc->hxc", columns, cells))
-
-
-def _bicubic_weights(like: Tensor, old: int, new: int, antialias: bool) -> Tensor:
-    """The `(new, old)` matrix that resizes one axis."""
-    identity = torch.eye(old, device=like.device)[None, None]
-    weights = F.interpolate(
-        identity, size=(new, old), mode="bicubic", align_corners=False, antialias=antialias
-    )
-    return weights[0, 0].to(like.dtype)
-
-
-_SIZES = {
+SIZES = {
     "tiny": {"embed_dim": 192, "depth": 12, "num_heads": 3},
     "small": {"embed_dim": 384, "depth": 12, "num_heads": 6},
     "base": {"embed_dim": 768, "depth": 12, "num_heads": 12},
@@ -232,46 +296,46 @@ default_cfgs = generate_default_cfgs(
     {
         **{f"lisa_deit_{size}": pretrained_cfg("patch_embed.proj") for size in ("tiny", "small", "base")},
         "lisa_deit_tiny_384": pretrained_cfg("patch_embed.proj", side=384),
-        **{f"lisa_vit_{size}": pretrained_cfg("patch_embed.proj") for size in _SIZES},
+        **{f"lisa_vit_{size}": pretrained_cfg("patch_embed.proj") for size in SIZES},
     }
 )
 
 
 @register_model
 def lisa_deit_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_tiny", pretrained, kwargs, **_SIZES["tiny"])
+    return build(VisionTransformer, "lisa_deit_tiny", pretrained, kwargs, **SIZES["tiny"])
 
 
 @register_model
 def lisa_deit_tiny_384(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_tiny_384", pretrained, kwargs, img_size=384, **_SIZES["tiny"])
+    return build(VisionTransformer, "lisa_deit_tiny_384", pretrained, kwargs, img_size=384, **SIZES["tiny"])
 
 
 @register_model
 def lisa_deit_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_small", pretrained, kwargs, **_SIZES["small"])
+    return build(VisionTransformer, "lisa_deit_small", pretrained, kwargs, **SIZES["small"])
 
 
 @register_model
 def lisa_deit_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_base", pretrained, kwargs, **_SIZES["base"])
+    return build(VisionTransformer, "lisa_deit_base", pretrained, kwargs, **SIZES["base"])
 
 
 @register_model
 def lisa_vit_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_tiny", pretrained, kwargs, **_SIZES["tiny"])
+    return build(VisionTransformer, "lisa_vit_tiny", pretrained, kwargs, **SIZES["tiny"])
 
 
 @register_model
 def lisa_vit_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_small", pretrained, kwargs, **_SIZES["small"])
+    return build(VisionTransformer, "lisa_vit_small", pretrained, kwargs, **SIZES["small"])
 
 
 @register_model
 def lisa_vit_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_base", pretrained, kwargs, **_SIZES["base"])
+    return build(VisionTransformer, "lisa_vit_base", pretrained, kwargs, **SIZES["base"])
 
 
 @register_model
 def lisa_vit_large(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_large", pretrained, kwargs, **_SIZES["large"])
+    return build(VisionTransformer, "lisa_vit_large", pretrained, kwargs, **SIZES["large"])

@@ -1,5 +1,6 @@
 """The Swin Transformer (Liu et al., 2021), with timm's state-dict keys."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from lisa_models.ops.capture import is_exported
 
 PUBLISHED_WINDOW = 7
 NORM_EPS = 1e-5
+
+_logger = logging.getLogger(__name__)
 
 
 @register_notrace_module
@@ -155,7 +158,6 @@ class SwinTransformer(Backbone):
 
     levels_name = "layers"
     classifier_name = "head.fc"
-    pads_input = True
 
     def __init__(
         self,
@@ -180,11 +182,19 @@ class SwinTransformer(Backbone):
         factory = AttentionFactory(attention, attention_options)
         depths = stage_depths(depths)
         linear = linear_layout(factory, linear_stages, len(depths))
+        if not (linear or factory.is_softmax):
+            _logger.warning(
+                "attention=%r replaces nothing in Swin, whose windows cost linear time already, so this is "
+                "softmax Swin. linear_stages=[0, 1, 2, 3] makes those stages global, with no bias tables",
+                factory.name,
+            )
         dims = [whole_number("embed_dim", embed_dim, 96, minimum=1) * 2**s for s in range(len(depths))]
         heads = stage_heads(num_heads, dims, [max(1, dim // 32) for dim in dims])
         patch_size = whole_number("patch_size", patch_size, 4, minimum=1)
         window = whole_number("window_size", window_size, PUBLISHED_WINDOW, minimum=1)
-        super().__init__(dims, [patch_size * 2**s for s in range(len(depths))], img_size, in_chans)
+        super().__init__(
+            dims, [patch_size * 2**s for s in range(len(depths))], img_size, in_chans, pads_input=True
+        )
         place: dict[str, Any] = {"device": device, "dtype": dtype}
 
         def block(s: int, index: int, drop_path: float) -> Block:
