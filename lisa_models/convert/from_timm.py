@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
-from timm.layers import Attention, Mlp, PatchEmbed
+import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.layers import Attention, AttentionPoolLatent, Mlp, PatchEmbed
 from timm.models import vision_transformer
-from torch import nn
+from torch import Tensor, nn
 
-from lisa_models.convert.imported import ImportedViT, refuse_features
 from lisa_models.errors import InputError
+from lisa_models.models.folder import preprocessing_of
+from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, mlp_ratio, refuse_features
 from lisa_models.models.lisa_deit import VisionTransformer
 
 
@@ -28,7 +30,7 @@ def check_timm(name: str, model: Any) -> None:
     if type(model) is not vision_transformer.VisionTransformer:
         raise InputError(
             f"{name} is a {type(model).__name__}, not a plain ViT. "
-            "Choose one such as vit_small_patch16_224 or facebook/dinov2-small."
+            f"Choose one such as vit_small_patch16_224 or facebook/dinov2-small. {OTHER_ROUTES}"
         )
     block: Any = model.blocks[0]
     is_plain = type(block) is vision_transformer.Block and type(block.attn) is Attention
@@ -43,34 +45,47 @@ def check_timm(name: str, model: Any) -> None:
             "no position table": model.pos_embed is None,
             "a norm before the first block": _is_on(model.norm_pre),
             "no final norm": not _is_on(model.norm) and not _is_on(model.fc_norm),
-            "attention pooling": model.attn_pool is not None,
+            "attention pooling other than SigLIP's": type(model.attn_pool)
+            not in (AttentionPoolLatent, type(None)),
             "pooling over its prefix tokens": getattr(model, "pool_include_prefix", False),
             "normalised queries and keys": _is_on(block.attn.q_norm),
             "a norm inside its attention or MLP": any(map(_is_on, norms)),
             f"{type(block.norm1).__name__} for LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
             "a gated MLP (SwiGLU)": not has_plain_mlp,
-            "an activation other than GELU": has_plain_mlp and not _is_exact_gelu(block.mlp.act),
+            "an activation other than GELU": has_plain_mlp and not _activation(block.mlp.act),
         },
     )
 
 
 def import_timm(model: Any) -> ImportedViT:
     settings = model.pretrained_cfg
-    preprocessing = resolve_data_config(pretrained_cfg=settings)
-    if isinstance(model, VisionTransformer):
-        options = model.resolved_options() | {"drop_rate": 0.0, "drop_path_rate": 0.0}
-        options["pos_embed_grid"] = model.table_grid
-        del options["attention"], options["img_size"]
-        names = settings.get("label_names")
-        return ImportedViT(options, model.state_dict(), preprocessing, names, settings.get("license"))
+    return ImportedViT(
+        _own_options(model) if isinstance(model, VisionTransformer) else _timm_options(model),
+        _absent_biases(model) | model.state_dict(),
+        preprocessing_of(model, settings),
+        _class_names(model),
+        settings.get("license"),
+        bool(settings.get("multi_label")),
+    )
+
+
+def _own_options(model: VisionTransformer) -> dict[str, Any]:
+    options = model.resolved_options() | {"drop_rate": 0.0, "drop_path_rate": 0.0}
+    del options["attention"], options["img_size"]
+    return options | {"pos_embed_grid": model.table_grid}
+
+
+def _timm_options(model: Any) -> dict[str, Any]:
     block = model.blocks[0]
-    options = {
+    return {
         "in_chans": model.patch_embed.proj.in_channels,
         "patch_size": model.patch_embed.patch_size[0],
         "embed_dim": model.embed_dim,
         "depth": len(model.blocks),
         "num_heads": block.attn.num_heads,
-        "mlp_ratio": block.mlp.fc1.out_features / model.embed_dim,
+        "mlp_ratio": mlp_ratio(model.embed_dim, block.mlp.fc1.out_features),
+        "act_layer": _activation(block.mlp.act),
+        "dynamic_img_pad": model.patch_embed.dynamic_img_pad,
         "init_values": 1.0 if _is_on(block.ls1) else None,
         "class_token": model.has_class_token,
         "reg_tokens": model.num_reg_tokens,
@@ -82,16 +97,23 @@ def import_timm(model: Any) -> ImportedViT:
         "num_classes": model.num_classes,
         "global_pool": model.global_pool,
     }
-    return ImportedViT(
-        options, model.state_dict(), preprocessing, _class_names(model), settings.get("license")
-    )
+
+
+def _absent_biases(model: nn.Module) -> dict[str, Tensor]:
+    """Our layers all have a bias, which is zero where the teacher was built without one."""
+    return {
+        f"{name}.bias": torch.zeros(len(layer.weight))
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is None
+    }
 
 
 def _class_names(model: Any) -> list[str] | None:
     settings = model.pretrained_cfg
     if names := settings.get("label_names"):
         return list(names) if len(names) == model.num_classes else None
-    if subset := infer_imagenet_subset(model):  # timm's own rule for weights that name no classes
+    # timm's own rule for weights that name no classes
+    if not isinstance(model, VisionTransformer) and (subset := infer_imagenet_subset(model)):
         return list(ImageNetInfo(subset).label_descriptions())
     return None
 
@@ -100,5 +122,9 @@ def _is_on(module: nn.Module | None) -> bool:
     return module is not None and not isinstance(module, nn.Identity)
 
 
-def _is_exact_gelu(activation: nn.Module) -> bool:
-    return type(activation).__name__ == "GELU" and getattr(activation, "approximate", "none") == "none"
+def _activation(module: nn.Module) -> str | None:
+    """Our name for it, if we have it."""
+    kind = type(module).__name__
+    if kind == "GELUTanh" or (kind == "GELU" and getattr(module, "approximate", None) == "tanh"):
+        return "gelu_tanh"
+    return "gelu" if kind == "GELU" else None

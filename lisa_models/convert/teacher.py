@@ -2,7 +2,6 @@
 
 import difflib
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +9,17 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor
 
 from lisa_models.convert.from_timm import check_timm, import_timm
-from lisa_models.convert.from_transformers import import_transformers
-from lisa_models.convert.imported import ImportedViT, refuse_features
 from lisa_models.errors import InputError
-from lisa_models.models.checkpoint import read_checkpoint
+from lisa_models.models.folder import load_model_folder
+from lisa_models.models.folder_config import read_model_config
+from lisa_models.models.imported import ImportedViT, refuse_features
+from lisa_models.models.repository import CONFIG_FILE, Repository, one_line
+from lisa_models.models.transformers_format import import_transformers, read_processor
 
 _WIDTHS = {"lisa_vit_tiny": 192, "lisa_vit_small": 384, "lisa_vit_base": 768, "lisa_vit_large": 1024}
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _KINDS = "A teacher is a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
 
 
@@ -32,6 +30,7 @@ class Teacher:
     preprocessing: dict[str, Any]
     class_names: list[str] | None
     licence: str | None
+    multi_label: bool = False
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -43,7 +42,7 @@ class Teacher:
 def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     try:
         vit = _import(name, say)
-    except (KeyError, TypeError, IndexError) as error:
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise InputError(
             f"{name} is incomplete or is not a plain ViT ({type(error).__name__}: {error}). {_KINDS}"
         ) from None
@@ -51,28 +50,37 @@ def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     size = vit.preprocessing["input_size"][1:]
     model = timm.create_model(architecture, attention="softmax", img_size=size, device="meta", **vit.options)
     _fill(name, model, vit.weights)
-    return Teacher(name, model.eval().requires_grad_(False), vit.preprocessing, vit.class_names, vit.licence)
+    model.eval().requires_grad_(False)
+    return Teacher(name, model, vit.preprocessing, vit.class_names, vit.licence, vit.multi_label)
 
 
-def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
-    source = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
-    is_folder = Path(source).is_dir()
-    if not is_folder and Path(source).exists():
+def locate(name: str) -> tuple[str | None, str]:
+    """timm's name for a teacher, or `None` for one of transformers; and its folder or repository."""
+    location = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
+    repository = Repository(location)
+    if not repository.is_folder and Path(location).exists():
         raise InputError(f"{name} is a file. Name the folder that holds it and its config.json.")
-    if not is_folder and "/" not in source:
-        if not timm.is_model(source):
-            close = difflib.get_close_matches(source, timm.list_models(pretrained=True), n=1)
+    if not repository.is_folder and "/" not in location:
+        if not timm.is_model(location):
+            close = difflib.get_close_matches(location, timm.list_models(pretrained=True), n=1)
             raise InputError(
                 f"unknown teacher {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}"
             )
-        return _through_timm(name, source)
-    config = _read_json(source, "config.json")
-    if not config:
+        return location, location
+    if not (config := repository.read_json(CONFIG_FILE)):
         raise InputError(f"{name} holds no config.json, so it is no model of timm or transformers. {_KINDS}")
     if "architecture" in config:
-        return _through_timm(name, f"{'local-dir' if is_folder else 'hf-hub'}:{source}")
-    processor = _read_json(source, "preprocessor_config.json")
-    vit = import_transformers(name, config, processor, lambda: _read_weights(source))
+        return f"{'local-dir' if repository.is_folder else 'hf-hub'}:{location}", location
+    return None, location
+
+
+def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
+    timm_source, location = locate(name)
+    repository = Repository(location)
+    if timm_source:
+        return _through_timm(name, location if timm_source == location else repository)
+    processor = read_processor(repository)
+    vit = import_transformers(name, repository.read_json(CONFIG_FILE), processor, repository.read_weights)
     if not processor:
         mean, std = ([round(value, 3) for value in vit.preprocessing[key]] for key in ("mean", "std"))
         say(
@@ -82,61 +90,32 @@ def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
     return vit
 
 
-def _through_timm(name: str, source: str) -> ImportedViT:
+def _through_timm(name: str, source: str | Repository) -> ImportedViT:
+    """`source` is a registered name, or holds a model in timm's format."""
     try:
+        if isinstance(source, Repository):
+            config = read_model_config(source)
+            architecture, options = config["architecture"], config["model_args"]
+        else:  # those of ours that have weights have their publishers', which are softmax's
+            is_published = source.startswith("lisa_") and timm.is_model_pretrained(source)
+            architecture, options = source, {"attention": "softmax"} if is_published else {}
         with torch.device("meta"):  # so that a refusal comes before the download
-            check_timm(name, timm.create_model(source))
-        return import_timm(timm.create_model(source, pretrained=True))
-    except InputError:
+            check_timm(name, timm.create_model(architecture, **options))
+        if isinstance(source, Repository):
+            return import_timm(load_model_folder(source))
+        return import_timm(timm.create_model(architecture, pretrained=True, **options))
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # timm passes on whatever the download or the file's parser raised
         raise InputError(
-            f"cannot get the weights of {name} ({_one_line(error)}). "
+            f"cannot get the weights of {name} ({one_line(error)}). "
             "Check the name and your connection, or name a folder that holds the model."
         ) from None
-
-
-def _find(source: str, filename: str) -> Path | None:
-    if Path(source).is_dir():
-        return Path(source, filename) if Path(source, filename).is_file() else None
-    try:
-        return Path(hf_hub_download(source, filename))
-    except RemoteEntryNotFoundError:
-        return None
-    except (HFValidationError, RepositoryNotFoundError):
-        raise InputError(
-            f"{source} is no folder here, and no model on Hugging Face that you may read. "
-            "Check the name; for a private or gated model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # the hub passes on its HTTP library's errors
-        raise InputError(
-            f"{source} is no folder here, and its {filename} cannot be downloaded ({_one_line(error)}). "
-            "Check the name and your connection, or name a folder that holds the model."
-        ) from None
-
-
-def _read_json(source: str, filename: str) -> dict[str, Any]:
-    path = _find(source, filename)
-    try:
-        return dict(json.loads(path.read_bytes())) if path else {}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or download it again.") from None
-
-
-def _read_weights(source: str) -> dict[str, Tensor]:
-    for filename in _WEIGHT_FILES:
-        if path := _find(source, filename):
-            return dict(read_checkpoint(path))
-    raise InputError(f"{source} holds no {' or '.join(_WEIGHT_FILES)}. Save its weights as one such file.")
 
 
 def _fill(name: str, model: Any, weights: dict[str, Tensor]) -> None:
-    """Give a model on the meta device its tensors. A bias that the teacher lacks is zero."""
+    """Give a model on the meta device its tensors."""
     wanted = model.state_dict()
-    zeros = {
-        key: torch.zeros(t.shape) for key, t in wanted.items() if key.endswith(("qkv.bias", "proj.bias"))
-    }
-    weights = zeros | weights
     unknown = [
         key for key, tensor in weights.items() if key not in wanted or tensor.shape != wanted[key].shape
     ]
@@ -146,7 +125,3 @@ def _fill(name: str, model: Any, weights: dict[str, Tensor]) -> None:
     if missing := [key for key in wanted if key not in weights]:
         raise InputError(f"the weights of {name} lack {missing[0]}. Restore them, or download them again.")
     model.load_state_dict({key: tensor.float().clone() for key, tensor in weights.items()}, assign=True)
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

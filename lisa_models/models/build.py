@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.checkpoint import load_stored, load_weights
 from lisa_models.models.features import FeatureNet
-from lisa_models.models.folder import read_model_config
+from lisa_models.models.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
+from lisa_models.models.repository import Repository
+from lisa_models.models.stored import HUB_PREFIX, read_stored
 
 _logger = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ def require_ours(name: str) -> None:
 
 
 def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str, Any]:
-    """The paper's evaluation settings. No source is named, because no weights have been published."""
+    """The paper's evaluation settings, unless `fields` say otherwise."""
     return {
         "input_size": (3, side, side),
         "crop_pct": 0.875,
@@ -43,23 +46,35 @@ def build(
     family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], **variant: Any
 ) -> nn.Module:
     """`kwargs` come from `timm.create_model`, and override the `variant`'s own layout."""
-    # A saved folder brings None for an option that was left at its default.
-    kwargs = variant | {key: value for key, value in kwargs.items() if value is not None}
-    source = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
+    given, own = _given(kwargs)
+    source = resolve_pretrained_cfg(name, given.get("pretrained_cfg"), given.get("pretrained_cfg_overlay"))
     if pretrained and not (source.has_weights or source.state_dict):
         raise InputError(
             f"no pretrained weights have been published for {name}. Pass pretrained=False and train it, "
             "open a saved model with 'local-dir:FOLDER', or start from a checkpoint of this model or its "
-            "softmax host with pretrained_cfg_overlay={'file': PATH}"
+            "softmax host with pretrained_cfg_overlay={'file': PATH}. "
+            "timm.list_models('lisa_*', pretrained=True) lists the models that have weights"
         )
     if source.file and not pretrained:
         _logger.warning("The weights in %s are not loaded: pretrained=True was not given", source.file)
-    subject = name
-    if source.source == "local-dir":
-        read_model_config(str(source.file))  # refuses a newer format before its options can confuse us
-        subject = f"{name} with the options saved in {source.file}"
+    subject, saved, settings = name, {}, {}
+    if source.source in ("local-dir", "hf-hub"):
+        place = Path(str(source.file)) if source.source == "local-dir" else str(source.hf_hub_id)
+        # This refuses a newer format before its options can confuse us.
+        config = read_model_config(Repository(place, given.get("cache_dir")))
+        subject, saved = f"{name} with the options saved in {place}", config["model_args"]
+        settings = {key: config["pretrained_cfg"].get(key) for key in (*HEAD_SETTINGS, *OWN_SETTINGS)}
     # Left to timm, a folder could not be given as `file`, and a head of the right size might be dropped.
-    local_weights = source.file if pretrained and not source.state_dict else None
+    location = source.file or (
+        source.hf_hub_id and not source.hf_hub_filename and HUB_PREFIX + source.hf_hub_id
+    )
+    stored = None
+    if pretrained and location and not source.state_dict:
+        stored = read_stored(location, given.get("cache_dir"))
+        saved = stored.options if saved else {}
+        if stored.class_names:
+            settings = {"label_names": stored.class_names, "multi_label": stored.multi_label}
+    kwargs = variant | _without_defaults(saved) | given
     output_stride = kwargs.pop("output_stride", None)
     if kwargs.get("features_only"):
         kwargs["num_classes"] = 0
@@ -74,21 +89,40 @@ def build(
                 f"{name} has no dilated form, so output_stride={output_stride} is impossible; choose a "
                 f"decoder that accepts a stride of {model.reductions[-1]}, such as FPN, U-Net or UPerNet"
             )
-        if local_weights:
-            load_weights(model, local_weights)
+        if stored:
+            load_stored(model, stored)
         return model
 
     model: Any = build_model_with_cfg(
         construct,
         name,
-        pretrained and not local_weights,
+        pretrained and not stored,
         pretrained_filter_fn=_load_in_full,
         feature_cfg=_feature_cfg(kwargs),
         **kwargs,
     )
-    if len(source.label_names or ()) != getattr(model, "num_classes", 0):  # the names were for another head
-        model.pretrained_cfg.pop("label_names", None)
+    overlay = given.get("pretrained_cfg_overlay") or {}
+    model.pretrained_cfg.update({k: v for k, v in settings.items() if v and k not in overlay} | own)
+    names = model.pretrained_cfg.get("label_names")
+    if (len(names) if names else source.num_classes) != getattr(model, "num_classes", 0):
+        for key in HEAD_SETTINGS:  # they were for another head
+            model.pretrained_cfg.pop(key, None)
     return model
+
+
+def _given(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords for timm, and apart from them the settings that it would refuse."""
+    given, own = _without_defaults(kwargs), {}
+    for key in ("pretrained_cfg", "pretrained_cfg_overlay"):
+        if isinstance(settings := given.get(key), dict):
+            own |= {name: value for name, value in settings.items() if name in OWN_SETTINGS}
+            given[key] = {name: value for name, value in settings.items() if name not in OWN_SETTINGS}
+    return given, own
+
+
+def _without_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """A saved folder brings None for an option that was left at its default."""
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _feature_cfg(kwargs: dict[str, Any]) -> dict[str, Any]:

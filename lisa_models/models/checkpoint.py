@@ -1,56 +1,38 @@
 """The one loader. It accounts for every tensor on both sides, and raises on any that it cannot explain."""
 
-import argparse
 import logging
 import math
 import os
-import pickle
 import re
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from timm.layers import resize_rel_pos_bias_table, to_2tuple
-from timm.models import adapt_input_conv, clean_state_dict
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.folder import WEIGHTS_FILE, read_model_config
 from lisa_models.models.published import translate
+from lisa_models.models.state_dicts import find_state_dict
+from lisa_models.models.stored import Stored, read_stored
 
 _logger = logging.getLogger(__name__)
 
-# What may differ between two models of one host: the head, the final norm, PVT's class token, and all of
-# an attention layer but its projections (the last stage of softmax BiFormer has no bias on `qkv`).
+# What may differ between two models of one host: the head, its pool, the final norm, PVT's class token,
+# and all of an attention layer but its projections (softmax BiFormer's last stage has no bias on `qkv`).
 _OPTIONAL = re.compile(
-    r"(head|norm|fc_norm)\.|stages\.\d\.(cls_token|pos_embed_prefix)$"
+    r"(head|attn_pool|norm|fc_norm)\.|stages\.\d\.(cls_token|pos_embed_prefix)$"
     r"|.+\.attn\.(qkv\.bias|(?!(q|kv|qkv|proj)\.))"
 )
-# These can change what a model computes and leave its tensors' shapes alone.
-_INVISIBLE_OPTIONS = (
-    "num_heads",
-    "feature_map",
-    "focus_power",
-    "local_window",
-    "alpha",
-    "beta",
-    "truncation",
-    "hop_weighting",
-    "attention",
-    "linear_stages",
-    "window_size",
-    "n_win",
-    "norm_eps",
+# Any other option may change what a model computes, and leave its tensors' shapes alone.
+_HARMLESS_OPTIONS = (
+    *("img_size", "in_chans", "num_classes", "drop_rate", "drop_path_rate", "proj_drop", "pos_embed_grid"),
+    *("init_values", "mlp_ratio", "mlp_ratios", "dynamic_img_size"),
 )
 _GRID_TABLES = (".key_pos", ".pos_embed", "_bias.rows", "_bias.columns")
-# Training scripts store their settings beside the weights. Swin's and FLatten's are read as plain mappings.
-_HARMLESS_GLOBALS: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.CfgNode")]
 
 
 @dataclass(frozen=True)
@@ -89,17 +71,29 @@ def load_weights(
     Nothing is changed unless the whole checkpoint fits; otherwise this raises `InputError`.
 
     Args:
-        source: a model folder, a checkpoint file, or what such a file holds.
+        source: a model folder, `hf-hub:NAME`, a checkpoint file, or what such a file holds.
         use_ema: prefer a training checkpoint's averaged weights, as timm does.
         prefix: take only the keys under it, such as `"backbone.model."` in one of our detectors.
     """
     backbone = getattr(model, "model", model)
     if not isinstance(backbone, Backbone):
         raise InputError(f"load_weights takes a lisa_* model, not a {type(model).__name__}")
-    label = "the given weights" if isinstance(source, Mapping) else str(source)
-    checkpoint, saved = (source, {}) if isinstance(source, Mapping) else _read(Path(source))
-    state, is_ema = _weights_in(checkpoint, use_ema, prefix, label)
+    stored = Stored("the given weights", source) if isinstance(source, Mapping) else read_stored(source)
+    return load_stored(backbone, stored, use_ema, prefix, logger)
+
+
+def load_stored(
+    backbone: Backbone,
+    stored: Stored,
+    use_ema: bool = True,
+    prefix: str = "",
+    logger: logging.Logger = _logger,
+) -> LoadReport:
+    label, saved = stored.label, stored.options
+    state, is_ema = find_state_dict(stored.content, use_ema, prefix, label)
     target = backbone.state_dict()
+    if _shapes(state) != _shapes(target):  # what is left fresh or unused must be by the user's choice
+        stored.refuse_disagreement()
     state = {name: t for name, t in translate(state, target).items() if not _was_pruned(name, backbone)}
 
     fitted, resized = {}, []
@@ -114,54 +108,16 @@ def load_weights(
 
     backbone.load_state_dict(target | fitted)
     label += " (EMA)" if is_ema else ""
-    others = _other_options(saved, backbone.resolved_options())
+    others = _other_options(saved, backbone.resolved_options(), any(n.startswith("head.") for n in fitted))
     report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused), others)
-    is_warm_start = others or any(not name.startswith("head.") for name in fresh)
+    drops_attention = any(".attn." in name for name in unused)
+    is_warm_start = others or drops_attention or any(not name.startswith("head.") for name in fresh)
     logger.log(logging.WARNING if is_warm_start else logging.INFO, "%s", report)
     return report
 
 
-def _read(path: Path) -> tuple[Any, dict[str, Any]]:
-    """A file's content, and the options that a folder's model was saved with."""
-    saved = {}
-    if path.is_dir():
-        saved = read_model_config(path).get("model_args", {})
-        pickled = path / "pytorch_model.bin"  # what timm's `save_for_hf` may write instead
-        path = pickled if pickled.is_file() and not (path / WEIGHTS_FILE).exists() else path / WEIGHTS_FILE
-    if not path.is_file():
-        raise InputError(f"there are no weights at {path}; give a model folder or a checkpoint file")
-    return read_checkpoint(path), saved
-
-
-def read_checkpoint(path: Path) -> Any:
-    """A file's content. Nothing in it can run."""
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_HARMLESS_GLOBALS):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} cannot be loaded safely: it is no checkpoint, or it holds more than tensors. "
-            "If you trust it, save its state dict alone and load that"
-        ) from None
-    except Exception as error:  # a damaged file can fail anywhere in either parser
-        raise InputError(
-            f"{path} is damaged or is not a checkpoint ({type(error).__name__}: {error})"
-        ) from None
-
-
-def _weights_in(checkpoint: Any, use_ema: bool, prefix: str, label: str) -> tuple[dict[str, Tensor], bool]:
-    """A checkpoint's state dict, without wrappers' prefixes, and whether it is the averaged one."""
-    checkpoint = checkpoint if isinstance(checkpoint, Mapping) else {}
-    places = ("state_dict_ema", "model_ema") * use_ema + ("state_dict", "model")
-    place = next((place for place in places if isinstance(checkpoint.get(place), Mapping)), "")
-    content = checkpoint[place] if place else checkpoint
-    state = clean_state_dict({str(name): t for name, t in content.items() if isinstance(t, Tensor)})
-    state = {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
-    if not state:
-        raise InputError(f"found no weights in {label}" + (f" under {prefix!r}" if prefix else ""))
-    return {name.removeprefix("model."): t for name, t in state.items()}, place.endswith("_ema")
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in state.items() if isinstance(tensor, Tensor)}
 
 
 def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, saved: dict[str, Any]) -> Tensor:
@@ -173,7 +129,7 @@ def _fit(name: str, state: dict[str, Tensor], like: Tensor, model: Backbone, sav
         return _fit_flat_table(state, model, saved) if tensor.shape[2] == like.shape[2] else tensor
     if tensor.shape == like.shape:
         return tensor
-    if name.endswith(_GRID_TABLES):
+    if name.endswith(_GRID_TABLES) and tensor.ndim == 3:
         return resize_table(tensor.float(), (like.shape[0], like.shape[1]))
     if name.endswith(".relative_position_bias_table") and tensor.shape[1] == like.shape[1]:
         window = (math.isqrt(len(like)) + 1) // 2
@@ -204,20 +160,43 @@ def _was_pruned(name: str, model: Backbone) -> bool:
     return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
 
 
-def _other_options(saved: dict[str, Any], ours: dict[str, Any]) -> tuple[str, ...]:
-    shared = [name for name in _INVISIBLE_OPTIONS if name in saved and name in ours]
-    as_saved = {name: list(value) if isinstance(value, tuple) else value for name, value in ours.items()}
-    return tuple(f"{name}={saved[name]}" for name in shared if saved[name] != as_saved[name])
+def _other_options(saved: dict[str, Any], ours: dict[str, Any], has_head: bool) -> tuple[str, ...]:
+    harmless = _HARMLESS_OPTIONS + (() if has_head else ("global_pool", "fc_norm"))
+    compared = [name for name in saved if name in ours and name not in harmless]
+    if _are_alike(saved.get("attention", "softmax"), ours["attention"]):
+        compared = [name for name in compared if name != "attention"]
+    return tuple(f"{name}={saved[name]}" for name in compared if _plain(saved[name]) != _plain(ours[name]))
+
+
+def _are_alike(*attentions: str) -> bool:
+    """Landmark attention is made to run on softmax's weights."""
+    return set(attentions) == {"softmax", "landmark"}
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _refuse_mismatch(
     model: Backbone, state: dict[str, Tensor], fresh: list[str], unused: list[str], label: str
 ) -> None:
     parts = {_part(name) for name in state}
+    # A hybrid ViT's softmax blocks have none of what its other blocks have.
+    with_extras = {
+        name.partition(".attn.")[0] for name in state if _OPTIONAL.match(name) and "qkv" not in name
+    }
     absent = [name for name in fresh if name not in state]
+
+    def was_lost(name: str) -> bool:
+        block, in_attention, part = name.partition(".attn.")
+        is_softmax_block = (
+            in_attention and block.startswith("blocks.") and part != "qkv.bias" and block not in with_extras
+        )
+        return _part(name) in parts and not is_softmax_block
+
     faults = {
         # An optional part is left out whole. If some of it is there, the rest was lost.
-        "it lacks": [name for name in absent if not _OPTIONAL.match(name) or _part(name) in parts],
+        "it lacks": [name for name in absent if not _OPTIONAL.match(name) or was_lost(name)],
         "it has other shapes for": [name for name in fresh if name in state and not _OPTIONAL.match(name)],
         "the model has no place for": [n for n in unused if n not in fresh and not _OPTIONAL.match(n)],
     }
@@ -230,7 +209,7 @@ def _refuse_mismatch(
 
 def _part(name: str) -> str:
     """The same for one tensor in all the blocks of a stage, and for all tensors of the head or final norm."""
-    if name.startswith(("head.", "norm.", "fc_norm.")):
+    if name.startswith(("head.", "attn_pool.", "norm.", "fc_norm.")):
         return name.partition(".")[0]
     return re.sub(r"blocks\.\d+\.", "blocks.*.", name)
 

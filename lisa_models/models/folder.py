@@ -1,30 +1,45 @@
 """Saved models: a folder in timm's own format, which `timm.create_model("local-dir:FOLDER")` opens."""
 
+import hashlib
 import json
+import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import timm
 from timm.data import resolve_data_config
 from timm.models import filter_pretrained_cfg
+from timm.models._hub import _parse_model_cfg
+from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
-
-FORMAT_VERSION = 1
-CONFIG_FILE = "config.json"
-WEIGHTS_FILE = "model.safetensors"
-PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
-# Their defaults follow from the attention and from one another.
-_DEPENDENT_OPTIONS = (
-    *ATTENTION_OPTIONS,
-    *("linear_stages", "num_heads", "class_token", "global_pool", "n_win", "pos_embed_resize"),
+from lisa_models.models.folder_config import (
+    FORMAT_VERSION,
+    HEAD_SETTINGS,
+    OWN_SETTINGS,
+    is_ours,
+    read_model_config,
 )
+from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE, Repository
+from lisa_models.models.state_dicts import plain_state_dict
+from lisa_models.models.stored import disagreement, read_stored
+from lisa_models.models.weight_files import sealed
+
+PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode", "pixel_range")
+# Their defaults, like those of the attention's own options, follow from the attention and from one another.
+_DEPENDENT_OPTIONS = ("linear_stages", "num_heads", "class_token", "global_pool", "n_win", "pos_embed_resize")
+_CHOICES = {
+    "interpolation": ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"),
+    "crop_mode": ("center", "squash", "border"),
+}
+
+_logger = logging.getLogger(__name__)
 
 
 def save_model_folder(
@@ -34,78 +49,106 @@ def save_model_folder(
     class_names: Sequence[str] | None = None,
     preprocessing: Mapping[str, Any] | None = None,
     extra: Mapping[str, Any] | None = None,
+    multi_label: bool | None = None,
 ) -> None:
     """Write `config.json` and `model.safetensors`, each atomically. Other files in `folder` are left alone.
 
     Args:
-        model: one of our models, from `timm.create_model`.
+        model: a whole model from `timm.create_model`: one of ours, or one of timm's.
         class_names: one per class; by default those that the model was loaded with.
-        preprocessing: timm's data settings (`input_size`, `mean`, `std`...), over the model's own.
+        preprocessing: timm's data settings (`input_size`, `mean`, `std`...) and `pixel_range`, over its own.
         extra: anything else to record, kept under `"extra"` in the config.
+        multi_label: whether each class is scored by itself, with a sigmoid; by default as it was loaded.
     """
-    if not isinstance(model, Backbone) or not hasattr(model, "pretrained_cfg") or model.is_pruned:
-        raise InputError(
-            "only a whole model from timm.create_model('lisa_...') can be saved as a model folder"
-        )
+    if not (hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes")) or getattr(
+        model, "is_pruned", False
+    ):
+        raise InputError("only a whole model from timm.create_model can be saved as a model folder")
     if unknown := sorted(set(preprocessing or ()) - set(PREPROCESSING)):
         raise InputError(f"preprocessing takes {', '.join(PREPROCESSING)}, not {unknown[0]!r}")
     if class_names is not None and len(class_names) != model.num_classes:
         raise InputError(
             f"the model has {model.num_classes} classes, but {len(class_names)} names were given"
         )
-    config = _describe(model, class_names, preprocessing or {}) | ({"extra": dict(extra)} if extra else {})
-    text = json.dumps(config, indent=2) + "\n"
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
+    config = _describe(model, class_names, preprocessing or {}, multi_label)
+    config["weights_id"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps(config | ({"extra": dict(extra)} if extra else {}), indent=2) + "\n"
+    if fault := disagreement(config["architecture"], config["model_args"], model.state_dict()):
+        _logger.warning(
+            "The model was changed after it was built (%s), so %s will load only into a model with the same "
+            "changes. Use reset_classifier for a new head, and merge any adapters.",
+            fault,
+            folder,
+        )
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in ((WEIGHTS_FILE, safetensors.torch.save(tensors)), (CONFIG_FILE, text.encode())):
-        with atomic_write(folder / name) as file:
-            file.write(content)
+    with atomic_write(folder / CONFIG_FILE) as config_file:  # neither is replaced before both are written
+        config_file.write(text.encode())
+        config_file.flush()
+        with atomic_write(folder / WEIGHTS_FILE) as weights_file:
+            weights_file.write(sealed(model.state_dict(), config["weights_id"]))
 
 
-def load_model_folder(folder: str | os.PathLike, **overrides: Any) -> Any:
+def load_model_folder(folder: str | os.PathLike | Repository, **overrides: Any) -> Any:
     """The saved model, in eval mode. `overrides` are model options, such as `num_classes` or `img_size`."""
-    read_model_config(folder)
-    try:
-        return timm.create_model(f"local-dir:{folder}", pretrained=True, **overrides).eval()
-    except TypeError as error:
-        raise InputError(f"cannot build the model in {folder}: {error}") from None
+    repository = folder if isinstance(folder, Repository) else Repository(Path(folder))
+    config = read_model_config(repository)
+    own = {key: config["pretrained_cfg"].pop(key) for key in OWN_SETTINGS if key in config["pretrained_cfg"]}
+    source: dict[str, Any] = {"source": "local-dir", "file": str(repository)}
+    if not is_ours(config):  # timm's loader looks for no damage, and takes no shards
+        stored = read_stored(repository)
+        config["model_args"] = stored.options
+        source = {"state_dict": plain_state_dict(stored.content)}
+    elif not repository.is_folder:
+        source = {"source": "hf-hub", "hf_hub_id": str(repository)}
+    size = overrides.pop("img_size", None)
+    try:  # not through `local-dir:`, because timm's reader fails on a byte-order mark
+        settings, name, options = _parse_model_cfg(config, source)
+        model: Any = timm.create_model(name, True, settings, **options | overrides)
+        if size:  # a layer knows best how to resize its own tables
+            _resize(model, size)
+    except InputError:
+        raise
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot build the model in {repository}: {' '.join(str(error).split())}") from None
+    if not is_ours(config):
+        model.pretrained_cfg.pop("state_dict", None)
+        model.pretrained_cfg.update(own)
+    return model.eval()
 
 
-def read_model_config(folder: str | os.PathLike) -> dict[str, Any]:
-    path = Path(folder) / CONFIG_FILE
-    if not path.is_file():
-        raise InputError(f"{folder} is not a model folder: it holds no {CONFIG_FILE}")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    if not isinstance(config, dict) or not isinstance(config.get("pretrained_cfg"), dict):
-        raise InputError(f"{path} is not a timm model config: it has no pretrained_cfg")
-    version = config.get("format_version", FORMAT_VERSION)  # timm's `save_for_hf` writes none
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-            "upgrade lisa-models"
-        )
-    if not isinstance(config.get("model_args", {}), dict):
-        raise InputError(f"{path} is damaged: model_args is not a mapping")
-    if not timm.is_model(str(config.get("architecture"))):
-        raise InputError(
-            f"{path} names the unknown model {config.get('architecture')!r}; `lisa list` shows ours"
-        )
-    return config
+def options_of(model: Any) -> dict[str, Any]:
+    """The keywords with which `timm.create_model` rebuilds `model`."""
+    if isinstance(model, Backbone):
+        return model.resolved_options()
+    recorded = getattr(getattr(timm.models, "_input", None), "get_model_args", None)  # from timm 1.0.32
+    return (recorded(model) if recorded else {}) | {"num_classes": model.num_classes}
 
 
 def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
-    """timm's data settings, at the model's own size and number of channels."""
+    """timm's data settings, at the model's own size and number of channels, and any `pixel_range`."""
     config = resolve_data_config(pretrained_cfg=pretrained_cfg)
-    config["input_size"] = (model.in_chans, *model.img_size)
-    for statistic in ("mean", "std"):
-        if len(values := config[statistic]) != model.in_chans:
-            config[statistic] = (sum(values) / len(values),) * model.in_chans
+    config["input_size"] = _input_size(model, config["input_size"])
+    channels = config["input_size"][0]
+    for name, lowest in (("mean", -math.inf), ("std", 0)):
+        values = config[name] if isinstance(config[name], list | tuple) else [config[name]]
+        are_numbers = all(isinstance(value, int | float) and lowest < value < math.inf for value in values)
+        if not are_numbers or len(values) not in (1, 3, channels):
+            raise InputError(f"the model's {name} is {config[name]!r}, which cannot normalise its pictures")
+        config[name] = values if len(values) == channels else (sum(values) / len(values),) * channels
+    for name, choices in _CHOICES.items():
+        if config[name] not in choices:
+            raise InputError(f"the model's {name} is {config[name]!r}, not one of {', '.join(choices)}")
+    if pixel_range := pretrained_cfg.get("pixel_range"):
+        config["pixel_range"] = tuple(pixel_range)
     return config
+
+
+def probabilities(model: Any, logits: Tensor) -> Tensor:
+    """As the head was trained: one share of the whole for each class, or each class by itself."""
+    is_independent = model.pretrained_cfg.get("multi_label") or logits.shape[-1] == 1
+    return logits.sigmoid() if is_independent else logits.softmax(-1)
 
 
 def amended_options(name: str, saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -117,36 +160,61 @@ def amended_options(name: str, saved: dict[str, Any], changes: dict[str, Any]) -
             model: Any = timm.create_model(name, **others, device="meta")
         except (TypeError, ValueError):  # such as default heads that do not divide the saved widths
             return False
-        return json.loads(json.dumps(model.resolved_options().get(key))) == saved[key]
+        return json.loads(json.dumps(options_of(model).get(key))) == saved[key]
 
-    if changes.keys().isdisjoint(["attention", *_DEPENDENT_OPTIONS]):
+    dependent = (*ATTENTION_OPTIONS, *_DEPENDENT_OPTIONS)
+    if changes.keys().isdisjoint(["attention", *dependent]):
         return saved | changes
-    kept = {key: value for key, value in saved.items() if not (key in _DEPENDENT_OPTIONS and is_default(key))}
-    return kept | changes
+    return {
+        key: value for key, value in saved.items() if not (key in dependent and is_default(key))
+    } | changes
+
+
+def _input_size(model: Any, recorded: Sequence[int]) -> tuple[int, ...]:
+    return (model.in_chans, *model.img_size) if isinstance(model, Backbone) else tuple(recorded)
+
+
+def _resize(model: Any, size: Any) -> None:
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    if hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=sides)
+    if not isinstance(model, Backbone):
+        model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
 
 
 def _describe(
-    model: Any, class_names: Sequence[str] | None, preprocessing: Mapping[str, Any]
+    model: Any, class_names: Sequence[str] | None, preprocessing: Mapping[str, Any], multi_label: bool | None
 ) -> dict[str, Any]:
     settings = filter_pretrained_cfg(model.pretrained_cfg, remove_source=True)
-    settings.pop("state_dict", None)
-    loaded_names = settings.pop("label_names", None)
-    if class_names is None and loaded_names and len(loaded_names) == model.num_classes:
-        class_names = loaded_names
+    for key in ("state_dict", "label_offset"):
+        settings.pop(key, None)
+    head = {key: settings.pop(key) for key in HEAD_SETTINGS if key in settings}
+    if len(head.get("label_names") or range(settings.get("num_classes", 0))) != model.num_classes:
+        head = {}  # they were for another head
+    if class_names is not None and list(class_names) != head.get("label_names"):
+        head |= {"label_names": list(class_names), "label_descriptions": None}
+    if multi_label is not None:
+        head["multi_label"] = multi_label
+    options = options_of(model)
+    channels, *sides = settings["input_size"]
+    if size := options.get("img_size"):
+        sides = [size, size] if isinstance(size, int) else size
     settings |= {
-        "input_size": (model.in_chans, *model.img_size),
+        "input_size": (options.get("in_chans", channels), *sides),
         "num_classes": model.num_classes,
+        "custom_load": False,
         **preprocessing,
     }
-    if settings["pool_size"]:
+    if isinstance(model, Backbone) and settings["pool_size"]:
         settings["pool_size"] = model.grids()[-1]
+    beside = head | {"pixel_range": settings.pop("pixel_range", None)}
     return {
         "format_version": FORMAT_VERSION,
         "architecture": settings.pop("architecture"),
         "num_classes": model.num_classes,
         "num_features": model.num_features,
-        "global_pool": model.global_pool,
-        **({"label_names": list(class_names)} if class_names else {}),
-        "model_args": model.resolved_options(),
+        **({"global_pool": options["global_pool"]} if "global_pool" in options else {}),
+        **{key: value for key, value in beside.items() if value},
+        "model_args": options,
         "pretrained_cfg": settings,
     }

@@ -1,4 +1,4 @@
-"""Translating the published hosts' and FLatten's state dicts into our keys and shapes."""
+"""Translating the published hosts', FLatten's and transformers' state dicts into our keys and shapes."""
 
 import math
 import re
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lisa_models.errors import InputError
+from lisa_models.models.transformers_format import with_our_names
 
 Renames = list[tuple[str, str | Callable[[re.Match], str]]]
 
@@ -37,6 +38,8 @@ _RECOMPUTED = (".relative_position_index", ".attn_mask")
 def translate(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
     """`state` under our names. `wanted`, the model's keys, says whether q, k and v are fused."""
     state = {name: tensor for name, tensor in state.items() if not name.endswith(_RECOMPUTED)}
+    if any("embeddings.patch_embedding" in name for name in state):
+        return with_our_names(state)
     if "block4.0.attn.positional_encoding" in state:  # FLatten-PVT saves a final norm that it never applies
         state = {name: tensor for name, tensor in state.items() if not name.startswith("norm.")}
     for mark, renames in _LAYOUTS.items():

@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from lisa_models.errors import InputError
-from lisa_models.files import CURVES_FILE, SETTINGS_FILE, atomic_write
-from lisa_models.models.folder import CONFIG_FILE, WEIGHTS_FILE
+from lisa_models.files import CURVES_FILE, SETTINGS_FILE, atomic_write, verify_archive
+from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE
 from lisa_models.training.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -103,7 +103,11 @@ class RunFolder:
             torch.save({"format_version": FORMAT_VERSION, **state}, file)
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        return self._load(CHECKPOINT_FILE, lambda path: torch.load(path, "cpu", weights_only=True))
+        def parse(path: Path) -> Any:
+            verify_archive(path)
+            return torch.load(path, "cpu", weights_only=True)
+
+        return self._load(CHECKPOINT_FILE, parse)
 
     def _parse_settings(self, content: dict[str, Any]) -> Any:
         return RunSettings(Recipe(**content.pop("recipe")), **content)
@@ -133,6 +137,8 @@ class RunFolder:
         try:
             content = parse(path)
             version = content.pop("format_version")
+        except (InputError, MemoryError):
+            raise
         except Exception as error:  # torch.load raises many types on a damaged file
             raise self._damaged(path, error) from None
         if version != FORMAT_VERSION:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.models.build import require_ours
-from lisa_models.models.folder import load_model_folder, preprocessing_of, read_model_config
+from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
+from lisa_models.pictures.survey import survey
 from lisa_models.training.class_folders import held_out_by, read_evaluation_set
 from lisa_models.training.classifier import place_on_device
 from lisa_models.training.hardware import Hardware
@@ -30,10 +30,17 @@ class SavedClassifier:
     hardware: Hardware
 
     @classmethod
-    def load(cls, folder: Path, hardware: Hardware, img_size: int | None = None) -> "SavedClassifier":
-        require_ours(read_model_config(folder)["architecture"])
+    def load(
+        cls,
+        folder: Path,
+        hardware: Hardware,
+        img_size: int | None = None,
+        pixel_range: Sequence[float] | None = None,
+    ) -> "SavedClassifier":
         model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
         preprocessing = preprocessing_of(model, model.pretrained_cfg)
+        if pixel_range:
+            preprocessing["pixel_range"] = pixel_range
         place_on_device(model, preprocessing, hardware)
         return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
@@ -46,6 +53,11 @@ class SavedClassifier:
             reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
         else:
             images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
+        if self.model.pretrained_cfg.get("multi_label"):
+            reporter.say(
+                "Warning: this model gives several labels to an image, and is scored as if it gave one."
+            )
+        survey(images.paths, self.preprocessing.get("pixel_range"), reporter.say)
         dataset = evaluation_dataset(images, self.preprocessing)
         scores = evaluate(self.model, dataset, batch_size, self.hardware, reporter)
         require_finite(torch.tensor(scores.loss))
@@ -58,9 +70,9 @@ class SavedClassifier:
             if isinstance(result, InputError):
                 yield result
             else:
-                likeliest = result.softmax(-1).topk(min(top_k, len(names)))
-                probabilities, indices = (part.tolist() for part in likeliest)
-                yield [(names[i], probability) for i, probability in zip(indices, probabilities, strict=True)]
+                likeliest = probabilities(self.model, result).topk(min(top_k, len(names)))
+                shares, indices = (part.tolist() for part in likeliest)
+                yield [(names[i], share) for i, share in zip(indices, shares, strict=True)]
 
     def features(self, paths: Sequence[Path], batch_size: int) -> Iterator[list[float] | InputError]:
         """What a model without a classifier gives for each file."""

@@ -123,7 +123,6 @@ def test_a_teachers_own_code_is_not_run(tmp_path):
         ("resnet18", "ResNet, not a plain ViT"),
         ("vit_small_patch16_dinov3", "rotary positions"),
         ("vit_base_patch32_clip_224", "a norm before the first block"),
-        ("vit_base_patch16_siglip_224", "attention pooling"),
         ("deit_tiny_distilled_patch16_224", "distillation"),
         ("lisa_deit_tiny", "has lisa attention already"),
         ("vit_smal_patch16_224", "Did you mean vit_small_patch16_224"),

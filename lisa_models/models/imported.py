@@ -1,11 +1,14 @@
 """A plain ViT from another library, described in our options and tensor names."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from lisa_models.errors import InputError
+
+OTHER_ROUTES = "`lisa compare NAME landmark IMAGES` and lisa_models.linearize(model) take more kinds of ViT."
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,13 @@ class ImportedViT:
     preprocessing: dict[str, Any]
     class_names: list[str] | None
     licence: str | None = None
+    multi_label: bool = False
+
+
+def mlp_ratio(width: int, hidden: int) -> float:
+    """The ratio that gives `hidden`, although a block rounds its product down."""
+    ratio = hidden / width
+    return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
 
 
 def refuse_features(name: str, features: dict[str, object]) -> None:
@@ -22,5 +32,6 @@ def refuse_features(name: str, features: dict[str, object]) -> None:
     if found := [feature for feature, is_present in features.items() if is_present]:
         raise InputError(
             f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
-            "Choose a plain ViT, such as facebook/dinov2-small or google/vit-base-patch16-224."
+            "Choose a plain ViT, such as facebook/dinov2-small or google/vit-base-patch16-224. "
+            + OTHER_ROUTES
         )

@@ -1,0 +1,98 @@
+"""Weights as they are stored, with whatever their folder says of them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import is_model_in_modules
+from torch import Tensor
+
+from lisa_models.errors import InputError
+from lisa_models.models.folder_config import is_ours, read_model_config
+from lisa_models.models.repository import CONFIG_FILE, PICKLED_FILE, WEIGHTS_FILE, Repository
+from lisa_models.models.transformers_format import import_transformers
+from lisa_models.models.weight_files import read_checkpoint, read_seal
+
+HUB_PREFIX = "hf-hub:"
+
+
+@dataclass(frozen=True)
+class Stored:
+    label: str
+    content: Any
+    options: dict[str, Any] = field(default_factory=dict)  # those that it was saved with
+    class_names: list[str] | None = None  # from transformers' format; timm brings a folder's own
+    multi_label: bool = False
+    architecture: str | None = None  # of one of our models
+
+    def refuse_disagreement(self) -> None:
+        """Raise unless the weights are exactly those of the model that the config describes."""
+        if self.architecture and (fault := disagreement(self.architecture, self.options, self.content)):
+            raise InputError(
+                f"the weights in {self.label} are not those that its {CONFIG_FILE} describes: {fault}. "
+                "Restore both files from the same model. To change a saved model, pass options to load it"
+            )
+
+
+def read_stored(source: str | os.PathLike | Repository, cache_dir: str | Path | None = None) -> Stored:
+    """`source` is a checkpoint file, a folder in our, timm's or transformers' format, or `hf-hub:NAME`."""
+    label = str(source)
+    if isinstance(source, Repository):
+        repository = source
+    elif label.startswith(HUB_PREFIX):
+        repository = Repository(label.removeprefix(HUB_PREFIX), cache_dir)
+    elif Path(source).is_dir():
+        repository = Repository(Path(source))
+    elif Path(source).is_file():
+        return Stored(label, read_checkpoint(Path(source)))
+    else:
+        raise InputError(f"there are no weights at {source}; give a model folder or a checkpoint file")
+    config = repository.read_json(CONFIG_FILE)
+    if "model_type" in config and "architecture" not in config:
+        vit = import_transformers(label, config, {}, repository.read_weights)
+        return Stored(label, vit.weights, vit.options, vit.class_names, vit.multi_label)
+    config, content = read_model_config(repository), repository.read_weights()
+    _refuse_another_models_weights(repository, config)
+    options = config["model_args"]
+    is_vit = is_ours(config) or is_model_in_modules(config["architecture"], ["vision_transformer", "deit"])
+    # Its default follows the pooling, which `reset_classifier` may have changed since.
+    if is_vit and isinstance(content, Mapping) and "pos_embed" in content and "global_pool" in options:
+        options.setdefault("fc_norm", "fc_norm.weight" in content)
+    return Stored(label, content, options, architecture=config["architecture"] if is_ours(config) else None)
+
+
+def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> str | None:
+    """How `state` differs from the tensors of the model that these options build."""
+    try:
+        with torch.device("meta"):
+            wanted = timm.create_model(architecture, **options).state_dict()
+    except (TypeError, ValueError):  # whoever builds it for use gets this error, and a warm start needs none
+        return None
+    state = state if isinstance(state, Mapping) else {}
+    for name in (*wanted, *state):
+        if name not in wanted or not isinstance(state.get(name), Tensor):
+            return f"{name} is {'missing' if name in wanted else 'no part of that model'}"
+        if state[name].shape != wanted[name].shape:
+            return f"{name} has shape {list(state[name].shape)}, not {list(wanted[name].shape)}"
+    return None
+
+
+def _refuse_another_models_weights(repository: Repository, config: dict[str, Any]) -> None:
+    """Two models may have the same shapes, and differ in their classes or their preprocessing."""
+    path = repository.find(WEIGHTS_FILE)
+    own, wanted = read_seal(path).get("weights_id") if path else None, config.get("weights_id")
+    if own and wanted and own != wanted:
+        raise InputError(
+            f"{WEIGHTS_FILE} in {repository} was saved with another {CONFIG_FILE}, for other options, "
+            "classes or preprocessing. Restore both files from the same model; or, if you have paired them "
+            f"on purpose, delete weights_id from {CONFIG_FILE}"
+        )
+    if own and not wanted and repository.find(PICKLED_FILE):  # timm's `save_for_hf` leaves the other file
+        raise InputError(
+            f"{repository} holds two models: {WEIGHTS_FILE}, and the {PICKLED_FILE} that was saved with its "
+            f"{CONFIG_FILE}. Move {WEIGHTS_FILE} away"
+        )
