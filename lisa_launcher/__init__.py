@@ -4,7 +4,7 @@ import importlib
 import sys
 
 from lisa_launcher.heartbeat import start_heartbeat
-from lisa_launcher.threads import shorten_spinning
+from lisa_launcher.threads import leave_room_beside_blas, shorten_spinning
 
 
 def lisa() -> None:
@@ -18,16 +18,18 @@ def mhla() -> None:
 def prepare_if_main(package: str) -> None:
     """For a package's first lines, since `python -m PACKAGE` imports the package before its `__main__`."""
     if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in (package, f"-m{package}"):
-        prepare()
+        _prepare(package)
 
 
-def prepare() -> None:
+def _prepare(package: str) -> None:
     shorten_spinning()
+    if package == "mhla":  # its solvers run in NumPy and SciPy
+        leave_room_beside_blas()
     start_heartbeat()
 
 
 def _run(module: str) -> None:
-    prepare()
+    _prepare(module.partition(".")[0])
     try:
         main = importlib.import_module(module).main
     except KeyboardInterrupt:  # as typer answers it later on

@@ -1,97 +1,84 @@
-"""A sign of life on standard error whenever a command has been silent for a while, whatever it is doing."""
+"""A sign of life on standard error whenever a command has been silent for a while, whatever it is doing.
+
+It comes from a process of its own, `watcher.py`: SciPy's LAPACK calls, for one, stop every Python thread.
+"""
 
 import atexit
 import os
 import re
+import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
+
+from lisa_launcher import watcher
 
 TERMINAL_SECONDS, LOG_SECONDS = 3.0, 40.0
 CONTROL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Heartbeat:
-    """On a terminal, a line that counts the seconds and gives way to any output. In a log, whole lines."""
+    """Tells the watcher of whatever the command writes."""
 
     def __init__(self) -> None:
-        self._descriptor = sys.stderr.fileno()
-        self._on_terminal = os.isatty(self._descriptor)
-        self._patience = TERMINAL_SECONDS if self._on_terminal else LOG_SECONDS
-        self._started = self._last_output = time.monotonic()
-        self._stopped = threading.Event()
-        self._mid_line = False
-        self._forget_line()
+        self._patience = TERMINAL_SECONDS if sys.stderr.isatty() else LOG_SECONDS
+        self._last_output = time.monotonic()
+        self._lock = threading.RLock()
+        self._watcher: Any = subprocess.Popen(
+            [sys.executable, "-I", "-S", watcher.__file__, str(self._patience)],
+            stdin=subprocess.PIPE,
+            stdout=sys.stderr,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+        )
 
     def start(self) -> None:
         self._watch(sys.stderr)
-        if sys.stdout and os.path.sameopenfile(sys.stdout.fileno(), self._descriptor):
+        if sys.stdout and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
             self._watch(sys.stdout)
-        if hasattr(os, "register_at_fork"):  # a loader's worker could inherit the lock held
-            os.register_at_fork(after_in_child=self._forget_line)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._let_go)
         atexit.register(self.stop)
-        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     def stop(self) -> None:
-        self._stopped.set()
-        with self._lock:
-            self._erase()
+        self._let_go()
+        self._watcher.wait()
+        self._watcher.stderr.close()
 
-    def _forget_line(self) -> None:
-        self._lock, self._shown = threading.RLock(), ""
+    def _let_go(self) -> None:
+        """The watcher ends when no process holds its input open, so a killed command takes it along."""
+        self._watcher.stdin.close()
 
     def _watch(self, stream: Any) -> None:
         write = stream.write
 
         def watched(text: str) -> int:
-            with self._lock:
-                if text:  # click probes a stream with empty bytes
-                    self._make_way_for(text)
-                count = write(text)
-                stream.flush()  # what waits in a buffer is no sign of life
+            if text and not self._watcher.stdin.closed:  # click probes a stream with empty bytes
+                with self._lock, suppress(OSError, ValueError):  # the watcher has gone
+                    self._make_way_for(CONTROL_CODES.sub("", text))
+            count = write(text)
+            stream.flush()  # what waits in a buffer is no sign of life
             return count
 
         stream.write = watched
 
-    def _make_way_for(self, text: str) -> None:
-        self._erase()
-        if visible := CONTROL_CODES.sub("", text):
-            self._mid_line = not visible.endswith(("\n", "\r"))
-            if visible.strip():
-                self._last_output = time.monotonic()
-
-    def _run(self) -> None:
-        while not self._stopped.wait(self._patience / 8):
-            with self._lock:
-                if time.monotonic() - self._last_output >= self._patience and not self._stopped.is_set():
-                    self._beat()
-
-    def _beat(self) -> None:
-        line = f"Still working, after {timedelta(seconds=int(time.monotonic() - self._started))}"
-        if self._mid_line:
-            self._mid_line = False
-            self._send("\n")
-        if self._on_terminal:
-            self._shown = line
-            self._send(f"\r{line}")
-        else:
+    def _make_way_for(self, visible: str) -> None:
+        may_be_drawing = time.monotonic() - self._last_output > self._patience / 2
+        news = b""
+        if visible.strip():
+            news += watcher.OUTPUT
             self._last_output = time.monotonic()
-            self._send(f"{line}\n")
-
-    def _erase(self) -> None:
-        if self._shown:
-            self._send(f"\r{' ' * len(self._shown)}\r")
-            self._shown = ""
-
-    def _send(self, text: str) -> None:
-        with suppress(OSError):  # the reader has gone
-            os.write(self._descriptor, text.encode())
+        if visible:
+            news += watcher.LINE_ENDED if visible.endswith(("\n", "\r")) else watcher.LINE_OPEN
+        self._watcher.stdin.write(news + watcher.MAKE_WAY * may_be_drawing)
+        if may_be_drawing:
+            self._watcher.stderr.read(1)
 
 
 def start_heartbeat() -> None:
     """Under torchrun, the first process speaks for all."""
     if sys.stderr and os.environ.get("RANK", "0") == "0":
-        Heartbeat().start()
+        with suppress(OSError):  # no command should fail for the lack of it
+            Heartbeat().start()

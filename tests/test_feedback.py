@@ -12,28 +12,32 @@ from lisa_models.training import progress
 from tests.training.commands import refusal
 
 CHECKOUT = Path(__file__).parents[1]
-SETTINGS = ("GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY")
+OPENMP = ["GOMP_SPINCOUNT", "KMP_BLOCKTIME"]
+OPENBLAS = ["OPENBLAS_NUM_THREADS", "OPENBLAS_THREAD_TIMEOUT"]
+SETTINGS = [*OPENMP, *OPENBLAS, "KMP_LIBRARY", "OMP_WAIT_POLICY", "OMP_NUM_THREADS", "GOTO_NUM_THREADS"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in (*SETTINGS, "RANK")}
 # Ends the process at its first heavy import, and prints what the libraries would have found then.
 PROBE = f"""
-import os, sys, threading
+import os, sys
 
 def report(event, arguments):
+    if event == "subprocess.Popen":
+        print("heartbeat", flush=True)
     if event == "import" and arguments[0] in ("torch", "numpy"):
-        settings = [name for name in {SETTINGS} if name in os.environ]
-        print(*settings, *(thread.name for thread in threading.enumerate()[1:]), flush=True)
+        print(*(name for name in {SETTINGS} if name in os.environ), flush=True)
         os._exit(0)
 
 sys.addaudithook(report)
 """
-# Silent until its standard input closes.
+# Silent until its standard input closes, in a C call that stops every Python thread, as SciPy's do.
 SILENT_COMMAND = """
-import sys
+import ctypes
 from lisa_launcher import heartbeat
 
-heartbeat.TERMINAL_SECONDS = heartbeat.LOG_SECONDS = 0.02
+heartbeat.TERMINAL_SECONDS = heartbeat.LOG_SECONDS = 0.05
 heartbeat.start_heartbeat()
-sys.stdin.read()
+print("begun", end="", flush=True)
+ctypes.PyDLL(None).getchar()
 print("result")
 """
 
@@ -52,22 +56,27 @@ def at_first_import(arguments, folder, **variables):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "settings"),
     [
-        console_script("lisa"),
-        console_script("mhla"),
-        ["-m", "lisa_models"],
-        ["-u", "-mlisa_models", "train", "--demo"],
-        ["-m", "mhla", "--help"],
+        (console_script("lisa"), OPENMP),
+        (console_script("mhla"), OPENMP + OPENBLAS),
+        (["-m", "lisa_models"], OPENMP),
+        (["-u", "-mlisa_models", "train", "--demo"], OPENMP),
+        (["-m", "mhla", "--help"], OPENMP + OPENBLAS),
     ],
 )
-def test_a_command_is_prepared_before_its_libraries_load(arguments, tmp_path):
-    assert at_first_import(arguments, tmp_path) == ["GOMP_SPINCOUNT", "KMP_BLOCKTIME", "heartbeat"]
+def test_a_command_is_prepared_before_its_libraries_load(arguments, settings, tmp_path):
+    assert at_first_import(arguments, tmp_path) == ["heartbeat", *settings]
 
 
 @pytest.mark.parametrize(("name", "value"), [("OMP_WAIT_POLICY", "ACTIVE"), ("GOMP_SPINCOUNT", "7")])
 def test_a_users_own_setting_wins(name, value, tmp_path):
-    assert at_first_import(["-m", "lisa_models"], tmp_path, **{name: value}) == [name, "heartbeat"]
+    assert at_first_import(["-m", "lisa_models"], tmp_path, **{name: value}) == ["heartbeat", name]
+
+
+def test_a_users_number_of_threads_wins(tmp_path):
+    found = at_first_import(["-m", "mhla"], tmp_path, OMP_NUM_THREADS="2")
+    assert found == ["heartbeat", *OPENMP, "OMP_NUM_THREADS"]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +93,7 @@ def run_silently(reader, writer, stdout):
     command, written = [sys.executable, "-c", SILENT_COMMAND], b""
     streams = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": writer}
     with subprocess.Popen(command, cwd=CHECKOUT, env=ENVIRONMENT, **streams) as process:
-        while written.count(b"Still working") < 2:
+        while written.partition(b"begun")[2 if stdout == writer else 0].count(b"Still working") < 2:
             written += os.read(reader, 1000)
         printed, _ = process.communicate()
     os.write(writer, b"$")
@@ -98,7 +107,7 @@ def run_silently(reader, writer, stdout):
 def test_a_log_gets_whole_lines_and_the_result_stays_apart():
     written, printed = run_silently(*os.pipe(), subprocess.PIPE)
     assert re.fullmatch(r"(Still working, after 0:\d\d:\d\d\n){2,}\$", written)
-    assert printed == b"result\n"
+    assert printed == b"begunresult\n"
 
 
 def test_a_terminal_is_left_with_the_output_alone():
@@ -109,7 +118,16 @@ def test_a_terminal_is_left_with_the_output_alone():
         for part in line.split("\r"):
             shown = part + shown[len(part) :]
         screen.append(shown.rstrip())
-    assert screen == ["result", "$"]
+    assert screen == ["begun", "result", "$"]
+
+
+def test_a_killed_command_takes_its_heartbeat_along():
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-c", SILENT_COMMAND]
+    with subprocess.Popen(command, cwd=CHECKOUT, env=ENVIRONMENT, **streams) as process:
+        assert process.stderr.readline().startswith(b"Still working")
+        process.kill()
+        assert b"result" not in process.communicate(timeout=60)[0]  # once no process holds the log open
 
 
 def test_a_log_hears_how_far_a_long_task_has_come(capsys, monkeypatch):
