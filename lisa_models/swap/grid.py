@@ -9,16 +9,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lisa_models.errors import InputError
+from lisa_models.ops.backends import requested_backend
 
 
 class Layout(NamedTuple):
     grid: tuple[int, int]
+    backend: str  # checkpointing must recompute on the same one, though `use_backend` may have ended
     places: Tensor | None = None  # (batch, H·W): where each patch now is, in a model that shuffles them
 
 
 class _PerThread(threading.local):
-    latest: Layout | None = None
-    recomputed: tuple[tuple[int, int], Layout | None] | None = None
+    def __init__(self) -> None:
+        self.latest: Layout | None = None
+        self.recomputed: tuple[tuple[int, int], Layout | None] | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
         return _PerThread, ()  # a copy of the model has seen no picture
@@ -35,22 +38,27 @@ class GridTracker:
         self._thread = _PerThread()
         self._hooks: list[RemovableHandle] = []
 
-    def attach(self, patches: nn.Module, entrances: Iterable[nn.Module], shuffler: nn.Module | None) -> None:
-        """`patches` gives a map `(batch, C, H, W)`, and a block's input goes first to one of `entrances`."""
+    def attach(
+        self, embedding: nn.Module, patches: nn.Module, entrances: list[nn.Module], shuffles: bool
+    ) -> None:
+        """`embedding` calls `patches`, which gives `(batch, C, H, W)`. A block calls one of `entrances` first."""
         self.detach()
-        self._hooks = [
-            module.register_forward_pre_hook(self._note_or_recall, prepend=True) for module in entrances
-        ]
-        self._hooks.append(patches.register_forward_hook(self._read_grid))
-        if shuffler is not None:
-            self._hooks.append(shuffler.register_forward_hook(self._read_shuffle))
+        # A patch layer that has lost its hook must not leave the last picture's grid standing.
+        self._hooks.append(embedding.register_forward_pre_hook(self._forget))
+        for module in patches.modules():  # an adapter's base layer outlives it, when the two are merged
+            if module is patches or isinstance(module, nn.Conv2d):
+                self._hooks.append(module.register_forward_hook(self._read_grid))
+        if shuffles:
+            self._hooks.append(embedding.register_forward_hook(self._read_shuffle))
+        for module in entrances:
+            self._hooks.append(module.register_forward_pre_hook(self._note_or_recall, prepend=True))
 
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
     def layout(self) -> Layout:
-        step = _backward_step()
+        step = backward_step()
         if step is None:
             layout = self._thread.latest
         elif self._thread.recomputed is not None and self._thread.recomputed[0] == step:
@@ -68,17 +76,21 @@ class GridTracker:
         return layout
 
     def _remember(self, layout: Layout | None) -> None:
-        step = _backward_step()
+        step = backward_step()
         if step is None:
             self._thread.latest = layout
         else:
             self._thread.recomputed = (step, layout)
 
+    def _forget(self, module: nn.Module, inputs: Any) -> None:
+        self._remember(None)
+
     def _read_grid(self, module: nn.Module, inputs: Any, patches: Tensor) -> None:
-        self._remember(Layout((patches.shape[2], patches.shape[3])))
+        self._remember(Layout((patches.shape[2], patches.shape[3]), requested_backend()))
 
     def _read_shuffle(self, module: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-        self._remember(Layout(self.layout().grid, outputs[2]))
+        grid, backend, _ = self.layout()
+        self._remember(Layout(grid, backend, outputs[2]))
 
     def _note_or_recall(self, module: nn.Module, inputs: tuple) -> None:
         # A compiled graph recomputes without Python, and torch.func's tensors have no memory of their own.
@@ -87,13 +99,13 @@ class GridTracker:
         if not inputs or not isinstance(inputs[0], Tensor):
             return
         memory = inputs[0].untyped_storage()
-        if _backward_step() is None:
+        if backward_step() is None:
             memory._lisa_layout = self._thread.latest
         elif hasattr(memory, "_lisa_layout"):
             self._remember(memory._lisa_layout)
 
 
-def _backward_step() -> tuple[int, int] | None:
+def backward_step() -> tuple[int, int] | None:
     """Which node of which backward pass this thread is running, if any."""
     if torch.compiler.is_compiling():
         return None

@@ -27,8 +27,7 @@ _MASK_PLACES: dict[Callable, int] = {
 
 
 def attends(module: nn.Module) -> bool:
-    patched = "forward" in vars(module) and not hasattr(module, "_old_forward")  # accelerate's is harmless
-    return not patched and (is_installed(module) or type(module).forward in _MASK_PLACES)
+    return is_installed(module) or type(module).forward in _MASK_PLACES
 
 
 def install(module: Any, product: LandmarkProduct) -> None:

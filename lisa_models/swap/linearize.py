@@ -37,6 +37,7 @@ def linearize(
         )
     attention = "landmark" if attention is None else attention
     AttentionFactory(attention, options)  # refuses an unknown name or option
+    options = {name: value for name, value in options.items() if value is not None}
     indices = _checked_indices(blocks)
     changes: list[Change] = []
     for module in model.modules():
@@ -54,12 +55,13 @@ def linearize(
 def _plan(tower: Tower, attention: str, chosen: list[int], options: dict[str, Any]) -> list[Change]:
     if attention not in ("landmark", "softmax") and not tower.in_timm:
         raise InputError(
-            f"attention={attention!r} needs a ViT from timm, or one of ours, and {type(tower.root).__name__} is "
-            "from transformers; use attention='landmark', timm's copy of the model, or `lisa linearize`"
+            f"attention={attention!r} needs a ViT from timm, or one of ours, and "
+            f"{type(tower.root).__name__} is from transformers; use attention='landmark', "
+            "timm's copy of the model, or `lisa linearize`"
         )
-    if attention == "landmark" and tower.shuffler is not None and tower.shuffler.config.mask_ratio:
+    if attention == "landmark" and tower.shuffles and tower.embedding.config.mask_ratio:
         raise InputError(
-            f"MAE drops {tower.shuffler.config.mask_ratio:.0%} of its patches, and the rest fill no grid; "
+            f"MAE drops {tower.embedding.config.mask_ratio:.0%} of its patches, and the rest fill no grid; "
             "load it with mask_ratio=0"
         )
     changes: list[Change] = []
@@ -74,6 +76,11 @@ def _plan(tower: Tower, attention: str, chosen: list[int], options: dict[str, An
         for path in paths:
             current = tower.blocks[index].get_submodule(path)
             new: Any = None
+            # accelerate's `forward` only wraps the module's own.
+            if attention != "softmax" and "forward" in vars(current) and not hasattr(current, "_old_forward"):
+                raise InputError(
+                    f"another tool has replaced the forward of block {index}'s attention; undo that first"
+                )
             if attention == "landmark":
                 new = LandmarkOptions(**options)
             elif attention != "softmax":

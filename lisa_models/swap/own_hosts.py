@@ -30,8 +30,8 @@ def plan(model: Any, attention: str, chosen: list[int], options: dict[str, Any])
         kept = held if wanted == present else set()
         if held - set(chosen) - kept:
             raise InputError(
-                f"one of our ViTs holds one attention beside softmax, and blocks {sorted(held)} have {present}; "
-                "include them in blocks=, or undo them with attention='softmax'"
+                f"one of our ViTs holds one attention beside softmax, and blocks {sorted(held)} have "
+                f"{present}; include them in blocks=, or undo them with attention='softmax'"
             )
 
     def change() -> None:

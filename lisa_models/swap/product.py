@@ -1,14 +1,16 @@
 """Landmark attention in place of another library's `softmax(q kᵀ) v`, for the calls that it can serve."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lisa_models.ops import landmark_attention
+from lisa_models.ops.backends import use_backend
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.swap.grid import GridTracker
+from lisa_models.swap.grid import GridTracker, backward_step
 
 
 @dataclass
@@ -25,7 +27,7 @@ class LandmarkProduct:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, *, masked: bool, dropout: float
     ) -> Tensor | None:
         """All tensors are `(batch, h, n, d)`. `None`, after a warning, leaves the call to exact softmax."""
-        grid, places = self.tracker.layout()
+        grid, backend, places = self.tracker.layout()
         prefix = self.num_prefix_tokens
         if masked:
             stay_exact("it was given a mask or a bias")
@@ -34,14 +36,19 @@ class LandmarkProduct:
         elif not q.shape[2] == k.shape[2] == prefix + grid[0] * grid[1]:
             stay_exact("tokens were dropped or added after the patch embedding, so they fill no grid")
         elif places is None:
-            return self._on_grid(q, k, v, grid, scale)
+            return self._on_grid(q, k, v, grid, backend, scale)
         else:
             q, k, v = (_reordered(tensor, places, prefix) for tensor in (q, k, v))
-            return _reordered(self._on_grid(q, k, v, grid, scale), places.argsort(dim=1), prefix)
+            return _reordered(self._on_grid(q, k, v, grid, backend, scale), places.argsort(dim=1), prefix)
         return None
 
-    def _on_grid(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], scale: float | None) -> Tensor:
-        return landmark_attention(q, k, v, grid, self.num_prefix_tokens, scale=scale, **vars(self.options))
+    def _on_grid(
+        self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], backend: str, scale: float | None
+    ) -> Tensor:
+        with nullcontext() if backward_step() is None else use_backend(backend):
+            return landmark_attention(
+                q, k, v, grid, self.num_prefix_tokens, scale=scale, **vars(self.options)
+            )
 
 
 def stay_exact(reason: str) -> None:

@@ -7,6 +7,7 @@ order would give wrong windows and no error, so no model is taken on the strengt
 from dataclasses import dataclass
 from typing import Any
 
+from timm.layers import HybridEmbed, PatchEmbed
 from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
@@ -42,10 +43,11 @@ class Tower:
 
     root: Any
     in_timm: bool
-    patches: nn.Module  # gives the map (batch, C, H, W)
+    embedding: Any
+    patches: nn.Module  # inside `embedding`; gives the map (batch, C, H, W)
     blocks: Any
     num_prefix_tokens: int
-    shuffler: Any = None  # MAE's embeddings
+    shuffles: bool = False  # as MAE does, even when it masks nothing
 
     @property
     def tracker(self) -> GridTracker:
@@ -63,17 +65,18 @@ class Tower:
             for name, module in block.named_modules()
             if name.rpartition(".")[2] in _ENTRANCES
         ]
-        self.tracker.attach(self.patches, entrances, self.shuffler)
+        self.tracker.attach(self.embedding, self.patches, entrances, self.shuffles)
 
 
 def as_tower(module: Any) -> Tower | None:
     if isinstance(module, VisionTransformer | Eva):
-        patches = getattr(module.patch_embed, "proj", None)
-        if patches is None:
+        embedding = module.patch_embed
+        if not isinstance(embedding, PatchEmbed | HybridEmbed):
             raise InputError(
-                f"cannot read the grid from {type(module.patch_embed).__name__}: it has no `proj`"
+                f"the order of {type(embedding).__name__}'s tokens is unknown; linearize reads the grid from "
+                "timm's PatchEmbed or HybridEmbed"
             )
-        return Tower(module, True, patches, module.blocks, module.num_prefix_tokens)
+        return Tower(module, True, embedding, embedding.proj, module.blocks, module.num_prefix_tokens)
     embeddings = module._modules.get("embeddings")
     family = _family(embeddings)
     if family is None:
@@ -85,8 +88,8 @@ def as_tower(module: Any) -> Tower | None:
         )
     tokens = [getattr(embeddings, name, None) for name in _PREFIXES]
     prefix = sum(token.numel() // token.shape[-1] for token in tokens if token is not None)
-    shuffler = embeddings if family == "ViTMAE" else None
-    return Tower(module, False, embeddings.get_submodule(_PATCHES[family]), blocks, prefix, shuffler)
+    patches = embeddings.get_submodule(_PATCHES[family])
+    return Tower(module, False, embeddings, patches, blocks, prefix, shuffles=family == "ViTMAE")
 
 
 def nothing_to_replace(model: nn.Module) -> InputError:

@@ -119,6 +119,23 @@ def test_mae_is_served_through_its_shuffle():
         close(result.last_hidden_state[picture, F.pad(places + 1, (1, 0))], wanted[picture])
 
 
+def test_cross_attention_stays_exact():
+    encoder = tiny.from_transformers("ViTModel")
+    config = transformers.BertConfig(**tiny.TEXT, vocab_size=9, is_decoder=True, add_cross_attention=True)
+    decoder = tiny.sharpened(transformers.BertLMHeadModel(config))
+    model = transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder).eval()
+    x, words = pictures(), torch.randint(9, (2, 1 + GRID[0] * GRID[1]))
+    wanted = decoder(words, encoder_hidden_states=expected(encoder, x, **RESIZE)).logits
+    close(linearize(model, **OPTIONS)(x, decoder_input_ids=words, **RESIZE).logits, wanted)
+
+
+def test_the_grid_includes_padded_patches():
+    model, x = tiny.from_timm(dynamic_img_pad=True), pictures()[:, :, :-1, :-1]
+    with by_hand():
+        wanted = model(x)
+    close(linearize(model, **OPTIONS)(x), wanted)
+
+
 def test_a_vit_inside_another_model():
     maps = tiny.from_timm(features_only=True, out_indices=[1])
     model, x = torch.nn.ModuleDict({"maps": maps, "words": torch.nn.MultiheadAttention(8, 2)}), pictures()

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from lisa_models import linearize
+from lisa_models import linearize, use_backend
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.swap import tiny
@@ -192,6 +192,26 @@ def test_blocks_without_a_picture_are_refused():
         model.blocks(torch.randn(1, 197, 32))
 
 
+def test_a_new_patch_layer_does_not_inherit_the_last_grid():
+    model, x = linearize(tiny.from_timm(), **OPTIONS), pictures()
+    wanted = model(x)
+    model(pictures(TURNED))
+    new = torch.nn.Conv2d(3, 32, tiny.PATCH, tiny.PATCH)
+    new.load_state_dict(model.patch_embed.proj.state_dict())
+    model.patch_embed.proj = new
+    with pytest.raises(InputError, match="call linearize again"):
+        model(x)
+    assert torch.equal(linearize(model, **OPTIONS)(x), wanted)
+
+
+def test_checkpointing_recomputes_on_the_backend_that_has_ended(model, monkeypatch):
+    x = pictures()
+    with use_backend("reference"):
+        wanted = gradients(model, features(linearize(model, **OPTIONS), x).sin().mean())
+        loss = features(checkpointed(model, False, monkeypatch), x).sin().mean()
+    close(gradients(model, loss), wanted)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_with_several_grids_before_one_backward_pass(model, reentrant, monkeypatch):
     inputs = {grid: pictures(grid) for grid in (GRID, TURNED, (9, 9))}
@@ -245,7 +265,8 @@ def test_lora(model, lora_first):
     wanted = expected(plain, x)
     model = linearize(adapted(model), **OPTIONS) if lora_first else adapted(linearize(model, **OPTIONS))
     close(gradients(model, features(model, x).sin().mean()), gradients(plain, wanted.sin().mean()))
-    close(features(model.merge_and_unload(), x), wanted)
+    turned = pictures(TURNED)
+    close(features(model.merge_and_unload(), turned), expected(plain.merge_and_unload(), turned))
 
 
 @pytest.mark.parametrize("offloaded_first", [True, False])
@@ -266,7 +287,7 @@ def test_accelerates_hooks(model, offloaded_first):
 def test_a_replaced_forward_is_refused():
     model = tiny.from_timm()
     model.blocks[1].attn.forward = lambda x, **_: x
-    with pytest.raises(InputError, match="block 1 has Attention, whose forward is not"):
+    with pytest.raises(InputError, match="replaced the forward of block 1"):
         linearize(model)
 
 
