@@ -14,6 +14,10 @@ from lisa_models.layers.landmark import LandmarkAttention, LiSALandmarkAttention
 from lisa_models.layers.linear import LinearAttention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.layers.options import refuse_given
+from lisa_models.layers.peers.inline import InLineAttention
+from lisa_models.layers.peers.mlla import MLLAttention
+from lisa_models.layers.peers.pola import PolaAttention
+from lisa_models.layers.peers.rala import RALAttention
 from lisa_models.layers.registry import (
     ATTENTION_OPTIONS,
     ATTENTIONS,
@@ -36,6 +40,10 @@ register_attention("angular", AngularAttention)
 register_attention("lisa_angular", LiSAAngularAttention)
 register_attention("landmark", LandmarkAttention)
 register_attention("lisa_landmark", LiSALandmarkAttention)
+register_attention("pola", PolaAttention)
+register_attention("inline", InLineAttention)
+register_attention("mlla", MLLAttention)
+register_attention("rala", RALAttention)
 
 
 class AttentionFactory:

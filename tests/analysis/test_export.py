@@ -95,6 +95,7 @@ def test_pyramids_match_eager(layout, options, tmp_path):
     "options",
     [
         *({"attention": name} for name in ("flatten", "agent", "lisa_agent", "angular", "lisa_angular")),
+        *({"attention": name} for name in ("pola", "inline", "mlla", "rala")),
         {"truncation": "inf", "hop_weighting": "geometric", "beta": 0.9},
         {"truncation": 5, "hop_weighting": "geometric", "feature_map": "elu", "global_pool": ""},
     ],

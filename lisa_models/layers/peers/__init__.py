@@ -1,0 +1,1 @@
+"""Recent linear attentions for vision, one in each file, to compare with."""

@@ -1,0 +1,67 @@
+"""Linear attention with rotary positions, as MLLA and RALA have it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from lisa_models.layers.peers.parts import dots, mean_outer_product, read
+from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.operands import EPSILON
+from lisa_models.ops.precision import widened
+
+
+def rotary_attention(
+    q: Tensor, k: Tensor, v: Tensor, turns: Tensor, local: Tensor, epsilon: float = EPSILON
+) -> Tensor:
+    """`local` plus linear attention. Only its numerator sees the positions, so the divisor stays positive."""
+    normaliser = (dots(q, k.mean(1)) + epsilon).mT.unsqueeze(-1)
+    y = read(_rotated(q, turns), mean_outer_product(_rotated(k, turns), v))
+    return torch.addcdiv(local, y, normaliser.to(y.dtype)).flatten(2)
+
+
+def axial_turns(x: Tensor, grid: tuple[int, int], prefix: int, count: int, steps: int) -> Tensor:
+    """`(n, 2 · count, 2)`: a cosine and a sine for each pair of channels, at `10,000^(−i / steps)` a cell.
+
+    The first `count` pairs turn with the row, and the rest with the column. Prefix tokens do not turn.
+    """
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if _is_plain_call(x):
+            return _kept_turns(tuple(grid), prefix, count, steps, x.device, dtype)
+    return _turns(grid, prefix, count, steps, x.device, dtype)
+
+
+def _turns(
+    grid: tuple[int, int], prefix: int, count: int, steps: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    frequencies = torch.pow(10_000.0, torch.arange(count, device=device, dtype=dtype) / -steps)
+    halves: list[Tensor] = []
+    for axis in range(2):
+        angles = torch.arange(grid[axis], device=device)[:, None] * frequencies
+        along_axis = torch.stack([angles.cos(), angles.sin()], -1)
+        halves.append(along_axis.unsqueeze(1 - axis).expand(grid[0], grid[1], -1, -1))
+    turns = torch.cat(halves, 2).flatten(0, 1)
+    return turns if prefix == 0 else torch.cat([turns[:1].expand(prefix, -1, -1), turns])
+
+
+# Enough for a pyramid's stages. A table made in inference mode could not serve in training later.
+_kept_turns = functools.lru_cache(maxsize=4)(torch.inference_mode(False)(_turns))
+
+
+def _is_plain_call(x: Tensor) -> bool:
+    """A recorded graph must make its own table."""
+    if is_traced_or_exported() or torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _rotated(x: Tensor, turns: Tensor) -> Tensor:
+    """`turns` covers one head, and then serves them all, or it covers all the channels."""
+    pairs = widened(x).flatten(2).unflatten(2, (-1, turns.shape[1], 2))
+    turns = turns.unsqueeze(1)
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if is_traced_or_exported() or torch.compiler.is_compiling():  # which have no complex numbers
+            (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+            return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
+    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).reshape(x.shape)
