@@ -1,5 +1,6 @@
 """A run's output folder: one owner at a time, and files that survive a kill at any moment."""
 
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -86,13 +87,15 @@ class RunFolder:
 
     def save_settings(self, settings: Any) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(settings)}
+        # Named after its first settings, so that equal runs write equal files.
+        content["run_id"] = self._run_id() or hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
         with atomic_write(self.path / self.settings_file) as file:
             file.write(json.dumps(content, indent=2).encode() + b"\n")
 
     def load_settings(self) -> RunSettings | None:
-        content = self._load(self.settings_file, lambda path: json.loads(path.read_bytes()))
-        if content is None:
+        if (content := self._read_settings()) is None:
             return None
+        content.pop("run_id", None)
         try:
             return self._parse_settings(content)
         except (KeyError, TypeError) as error:
@@ -100,14 +103,27 @@ class RunFolder:
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with atomic_write(self.path / CHECKPOINT_FILE) as file:
-            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+            torch.save({"format_version": FORMAT_VERSION, "run_id": self._run_id(), **state}, file)
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         def parse(path: Path) -> Any:
             verify_archive(path)
             return torch.load(path, "cpu", weights_only=True)
 
-        return self._load(CHECKPOINT_FILE, parse)
+        state = self._load(CHECKPOINT_FILE, parse)
+        if state and (own := state.pop("run_id", None)) and own != self._run_id():
+            raise InputError(
+                f"{self.path / CHECKPOINT_FILE} is from another run than the {self.settings_file} beside it. "
+                "Restore both from the same run."
+            )
+        return state
+
+    def _read_settings(self) -> dict[str, Any] | None:
+        return self._load(self.settings_file, lambda path: json.loads(path.read_bytes()))
+
+    def _run_id(self) -> str | None:
+        """The first release wrote none."""
+        return (self._read_settings() or {}).get("run_id")
 
     def _parse_settings(self, content: dict[str, Any]) -> Any:
         return RunSettings(Recipe(**content.pop("recipe")), **content)

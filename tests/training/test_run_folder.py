@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from lisa_models.files import atomic_write
 from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import RunFolder, RunSettings
-from tests.training.commands import refusal
+from tests.training.commands import TINY, lisa, refusal
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -70,3 +71,45 @@ def test_edited_settings_get_a_message(trained, tmp_path, change):
     path = shutil.copytree(trained, tmp_path / "run") / "run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert "run.json is damaged" in refusal("train", "--resume", "--output", path.parent)
+
+
+def files_of(run):
+    return {path.name: path.read_bytes() for path in run.iterdir() if path.name != ".lock"}
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.99])
+def test_a_damaged_checkpoint_replaces_nothing(trained, tmp_path, share):
+    run = shutil.copytree(trained, tmp_path / "run")
+    content = bytearray((run / "checkpoint.pt").read_bytes())
+    start = int(share * (len(content) - 4096))
+    content[start : start + 4096] = bytes(4096)
+    (run / "checkpoint.pt").write_bytes(content)
+    before = files_of(run)
+    assert "checkpoint.pt is damaged" in refusal("train", "--resume", "--output", run)
+    assert files_of(run) == before
+
+
+def test_another_runs_checkpoint_replaces_nothing(trained, colours, tmp_path):
+    lisa("train", colours, *TINY, "--lr=0.001", "--output", tmp_path)
+    shutil.copy(trained / "checkpoint.pt", tmp_path)
+    before = files_of(tmp_path)
+    assert "is from another run" in refusal("train", "--resume", "--output", tmp_path)
+    assert files_of(tmp_path) == before
+
+
+@contextmanager
+def files_of_at_most(size):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_checkpoint_that_cannot_be_written_gets_one_line(colours, tmp_path):
+    with files_of_at_most(50_000):
+        message = refusal("train", colours, *TINY, "--output", tmp_path)
+    assert "File too large" in message and "checkpoint.pt" in message and "\n" not in message
+    assert set(files_of(tmp_path)) == {"run.json"}
