@@ -79,8 +79,10 @@ def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
     repository = Repository(location)
     if timm_source:
         return _through_timm(name, location if timm_source == location else repository)
-    processor = read_processor(repository)
-    vit = import_transformers(name, repository.read_json(CONFIG_FILE), processor, repository.read_weights)
+    config, processor = repository.read_json(CONFIG_FILE), read_processor(repository)
+    vit = import_transformers(name, config, processor, repository.read_weights)
+    if vit.class_names and config.get("problem_type") == "regression":
+        say(f"Warning: {name} is a regression model. Read its logits: `lisa predict` takes them for classes.")
     if not processor:
         mean, std = ([round(value, 3) for value in vit.preprocessing[key]] for key in ("mean", "std"))
         say(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.models import build_model_with_cfg, resolve_pretrained_cfg
 from torch import Tensor, nn
 
@@ -26,6 +27,11 @@ def require_ours(name: str) -> None:
         close = difflib.get_close_matches(str(name), known, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows them all.")
+
+
+def is_outline(device: torch.device | str | None) -> bool:
+    """A model on the meta device is only looked at, so warnings about its values would be false."""
+    return torch.device(torch.get_default_device() if device is None else device).type == "meta"
 
 
 def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str, Any]:
@@ -55,7 +61,7 @@ def build(
             "softmax host with pretrained_cfg_overlay={'file': PATH}. "
             "timm.list_models('lisa_*', pretrained=True) lists the models that have weights"
         )
-    if source.file and not pretrained:
+    if source.file and not pretrained and not is_outline(given.get("device")):
         _logger.warning("The weights in %s are not loaded: pretrained=True was not given", source.file)
     subject, saved, settings = name, {}, {}
     if source.source in ("local-dir", "hf-hub"):

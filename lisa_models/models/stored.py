@@ -70,7 +70,7 @@ def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> s
     try:
         with torch.device("meta"):
             wanted = timm.create_model(architecture, **options).state_dict()
-    except (TypeError, ValueError):  # whoever builds it for use gets this error, and a warm start needs none
+    except (TypeError, ValueError, RuntimeError):  # for whoever builds it for use; a warm start needs none
         return None
     state = state if isinstance(state, Mapping) else {}
     for name in (*wanted, *state):

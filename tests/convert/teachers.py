@@ -30,11 +30,13 @@ def randomise(model):
     return model.eval()
 
 
-def save_transformers(folder, architecture="ViTForImageClassification", **changes):
-    kind = getattr(transformers, architecture)
-    config = kind.config_class(**SHAPE | {"intermediate_size": 64, "id2label": LABELS} | changes)
-    model = randomise(kind(config))
-    model.save_pretrained(folder)
+def save_transformers(folder, architecture="ViTForImageClassification", saving=(), **changes):
+    kind, shape = getattr(transformers, architecture), SHAPE | {"intermediate_size": 64}
+    if "vision_config" in kind.config_class.sub_configs:
+        text = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        shape = {"vision_config": shape, "text_config": text | {"vocab_size": 8}}
+    model = randomise(kind(kind.config_class(**shape | {"id2label": LABELS} | changes)))
+    model.save_pretrained(folder, **dict(saving))
     return model
 
 

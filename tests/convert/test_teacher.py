@@ -32,6 +32,12 @@ def assert_equals_transformers(ours, original, sizes):
         ("Dinov2ForImageClassification", {}),
         ("Dinov2WithRegistersModel", {"num_register_tokens": 3}),
         ("Dinov2WithRegistersForImageClassification", {}),
+        ("ViTForImageClassification", {"hidden_size": 44, "intermediate_size": 120}),
+        ("ViTForImageClassification", {"hidden_act": "gelu_new"}),
+        ("ViTForImageClassification", {"saving": {"max_shard_size": "20KB"}}),
+        ("ViTForImageClassification", {"saving": {"save_original_format": False}}),
+        ("DeiTForImageClassification", {"saving": {"save_original_format": False}}),
+        ("Dinov2WithRegistersModel", {"saving": {"save_original_format": False}}),
     ],
 )
 def test_a_transformers_teacher_equals_the_original(architecture, changes, tmp_path):
@@ -47,6 +53,9 @@ def test_a_transformers_teacher_equals_the_original(architecture, changes, tmp_p
         {},
         {"init_values": 0.1, "reg_tokens": 2, "no_embed_class": True},
         {"class_token": False, "global_pool": "avg", "qkv_bias": False},
+        {"proj_bias": False},
+        {"embed_dim": 44, "mlp_ratio": 120.5 / 44},
+        {"class_token": False, "global_pool": "map", "act_layer": "gelu_tanh"},
     ],
 )
 def test_a_timm_teacher_equals_the_original(changes, tmp_path):
