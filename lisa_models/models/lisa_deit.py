@@ -1,7 +1,7 @@
 """DeiT (Touvron et al., 2021), and the same network for ViTs that are converted to LiSA."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -183,6 +183,8 @@ class VisionTransformer(Backbone):
                 raise InputError(
                     f"{type(layer).__name__} has no qkv and proj, so their weights would be lost"
                 )
+        if _qkv_biases(layers) != _qkv_biases(block.attn for block in self.blocks):
+            raise InputError("every block keeps its qkv, so qkv_bias must stay as the model was built")
         for block, layer in zip(self.blocks, layers, strict=True):
             layer.train(block.attn.training)
             layer.qkv, layer.proj = block.attn.qkv, block.attn.proj
@@ -275,6 +277,10 @@ class VisionTransformer(Backbone):
         if self.attn_pool is not None:
             self.global_pool = "avg"
         super()._remove_head()
+
+
+def _qkv_biases(layers: Iterable[Any]) -> list[bool]:
+    return [getattr(layer.qkv, "bias", None) is not None for layer in layers]
 
 
 def _checked_grid(grid: ImageSize) -> tuple[int, int]:

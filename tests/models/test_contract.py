@@ -185,5 +185,5 @@ def test_exports_with_a_dynamic_batch_and_size(layout, attention):
 
 
 def test_registered_names():
-    assert len(timm.list_models("lisa_*")) == 18 and not timm.list_pretrained("lisa_*")
+    assert len(timm.list_models("lisa_*")) == 26 and len(timm.list_pretrained("lisa_*")) == 8
     assert not [name for name in timm.list_models(module="deit") if name.startswith("lisa")]

@@ -22,7 +22,7 @@ def command(
     ] = None,
     recipes: Annotated[bool, Option("--recipes", help="List the ImageNet recipes' files instead.")] = False,
 ) -> None:
-    """List the models, with their sizes beside the paper's figures."""
+    """List the models, with their sizes beside the paper's figures, and where any weights come from."""
     known = sorted(path.name for path in RECIPES.glob("*.yaml")) if recipes else timm.list_models("lisa_*")
     names = fnmatch.filter(known, f"*{pattern}*")
     if not names:
@@ -44,4 +44,11 @@ def command(
             f"{counts.macs / 1e9:.3f}",
         )
         table.add_row(name, *ours, *("-" if figure is None else str(figure) for figure in paper))
-    Console(highlight=False).print(table)
+    console = Console(highlight=False, width=120)  # a narrower one would cut figures short
+    console.print(table)
+    if published := [name for name in names if timm.is_model_pretrained(name)]:
+        sources = Table("With pretrained=True", "Weights on Hugging Face", "Licence", box=None)
+        for name in published:
+            settings: Any = timm.get_pretrained_cfg(name)
+            sources.add_row(name, settings.hf_hub_id, settings.license)
+        console.print("", sources)
