@@ -12,9 +12,11 @@ from lisa_models.cli.options import (
     BatchSize,
     Device,
     ImageSize,
+    PixelRange,
     PrecisionChoice,
     SavedModel,
     Workers,
+    parse_pixel_range,
 )
 from lisa_models.training.hardware import Precision, choose_hardware
 
@@ -24,6 +26,7 @@ def command(
     data: Annotated[Path, typer.Argument(help="Holds a folder per class, or a val/ that does.")],
     img_size: ImageSize = None,
     batch_size: BatchSize = 64,
+    pixel_range: PixelRange = None,
     as_json: AsJson = False,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
@@ -35,7 +38,8 @@ def command(
 
     hardware = choose_hardware(device, precision, workers)
     with Reporter() as reporter:
-        scores = SavedClassifier.load(model, hardware, img_size).score(data, batch_size, reporter)
+        classifier = SavedClassifier.load(model, hardware, img_size, parse_pixel_range(pixel_range))
+        scores = classifier.score(data, batch_size, reporter)
     if as_json:
         print(json.dumps(asdict(scores), indent=2))
         return

@@ -11,9 +11,11 @@ from lisa_models.cli.options import (
     BatchSize,
     Device,
     ImageSize,
+    PixelRange,
     PrecisionChoice,
     SavedModel,
     Workers,
+    parse_pixel_range,
 )
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, choose_hardware
@@ -25,6 +27,7 @@ def command(
     top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,
     img_size: ImageSize = None,
     batch_size: BatchSize = 64,
+    pixel_range: PixelRange = None,
     as_json: AsJson = False,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
@@ -32,18 +35,21 @@ def command(
 ) -> None:
     """Name the likeliest classes of each image, or give its features if the model has no classifier."""
     from lisa_models.pictures.finding import gather_images
+    from lisa_models.pictures.survey import survey
     from lisa_models.training.progress import Reporter
     from lisa_models.training.saved_classifier import SavedClassifier
 
-    classifier = SavedClassifier.load(model, choose_hardware(device, precision, workers), img_size)
-    paths = gather_images(images)
+    hardware, reporter = choose_hardware(device, precision, workers), Reporter()
+    classifier = SavedClassifier.load(model, hardware, img_size, parse_pixel_range(pixel_range))
+    paths = gather_images(images, reporter.say)
+    survey(paths, classifier.preprocessing.get("pixel_range"), reporter.say)
     has_classes = classifier.model.num_classes > 0
     answers = (
         classifier.predict(paths, top_k, batch_size)
         if has_classes
         else classifier.features(paths, batch_size)
     )
-    with Reporter() as reporter:
+    with reporter:
         results: list[Any] = list(reporter.track(answers, "Predicting", len(paths)))
     if not has_classes:
         reporter.say(f"{model} has no classifier, so these are features. `lisa train --init` adds one.")

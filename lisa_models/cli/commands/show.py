@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE, Device, SavedModel
+from lisa_models.cli.options import MAX_IMAGE_SIDE, Device, PixelRange, SavedModel, parse_pixel_range
 from lisa_models.errors import InputError
 
 
@@ -47,6 +47,7 @@ def command(
         typer.Option(help="The file to write.", show_default="IMAGE-attention.png or .html, here"),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
+    pixel_range: PixelRange = None,
     device: Device = "auto",
 ) -> None:
     """Draw what one patch attends to: each hop, the local branch and their mix."""
@@ -54,13 +55,17 @@ def command(
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
     from lisa_models.analysis.attention_maps.view import Request, look
     from lisa_models.files import atomic_write
-    from lisa_models.models.folder import load_model_folder
+    from lisa_models.models.folder import load_model_folder, read_model_config
     from lisa_models.pictures.reading import read_image
+    from lisa_models.pictures.survey import survey
     from lisa_models.training.hardware import choose_hardware
+    from lisa_models.training.progress import Reporter
 
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")
-    photo = read_image(image)
+    levels = parse_pixel_range(pixel_range) or read_model_config(model)["pretrained_cfg"].get("pixel_range")
+    photo = read_image(image, pixel_range=levels)
+    survey([image], levels, Reporter().say)
     output = _checked_output(output, image, ".html" if html else ".png", overwrite)
     request = Request(layer or [], _parse_point(point, photo.size), head, hops, img_size)
     network = load_model_folder(model).to(choose_hardware(device).device)
