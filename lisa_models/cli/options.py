@@ -33,7 +33,8 @@ PixelRange = Annotated[
 BatchSize = Annotated[int, typer.Option(min=1, help="Images at a time.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[
-    str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if any.", rich_help_panel=HARDWARE)
+    str,
+    typer.Option(help="cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if any.", rich_help_panel=HARDWARE),
 ]
 PrecisionChoice = Annotated[
     Precision,

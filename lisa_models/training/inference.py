@@ -49,14 +49,15 @@ def evaluate(
     draws = ordered_draws(len(dataset), batch_size, hardware)
     if dataset.is_cached:  # little is left to do, and workers would start afresh after every epoch
         hardware = replace(hardware, workers=0)
-    totals = torch.zeros(len(names), 4, dtype=torch.float64, device=hardware.device)
+    totals = torch.zeros(len(names), 4, dtype=torch.float64)  # on the CPU, as MPS has no float64
     for images, labels in reporter.track(load_batches(dataset, draws, hardware), "Scoring", len(draws)):
         logits = _logits(model, images, hardware)
         hits = logits.topk(min(5, len(names))).indices == labels[:, None]
         losses = F.cross_entropy(logits, labels, reduction="none")
         per_image = torch.stack([torch.ones_like(losses), losses, hits[:, 0], hits.any(1)], dim=1)
-        totals.index_add_(0, labels, per_image.double())
-    totals = hardware.sum(totals)
+        totals.index_add_(0, labels.cpu(), per_image.cpu().double())
+    if hardware.world_size > 1:
+        totals = hardware.sum(totals.to(hardware.device))
     count, loss, top1, top5 = totals.sum(0).tolist()
     classes = [
         ClassScore(name, int(seen), 100 * right / seen)
