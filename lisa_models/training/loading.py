@@ -1,5 +1,6 @@
 """From image files to batches. A batch depends only on the seed and its step, so runs resume anywhere."""
 
+import multiprocessing
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +165,9 @@ def load_batches(
 def load_partial_batches(
     dataset: ImageDataset, draws: Iterable[Any], hardware: Hardware
 ) -> Iterator[PartialBatch]:
+    if hardware.workers and multiprocessing.get_start_method() == "forkserver":
+        # Otherwise each worker imports torch and timm anew, one after the other.
+        multiprocessing.set_forkserver_preload(["__main__", __name__])
     loader = DataLoader(
         dataset,
         batch_sampler=draws,
