@@ -1,6 +1,7 @@
 """The `lisa` command."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -27,6 +28,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the encoding lacks costs no result
     try:
         build_app()(prog_name="lisa")
     except (InputError, OSError) as error:

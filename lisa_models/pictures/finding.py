@@ -24,7 +24,12 @@ OTHER_EXTENSIONS = {
     *(".html", ".log", ".py", ".ipynb", ".sh", ".pt", ".pth", ".safetensors", ".onnx"),
 }
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-CONVERSION_FILE, CONVERSION_PICTURE = "conversion.json", "features.png"
+# The pictures that our commands draw, by a file that they write beside them.
+DRAWN_BESIDE = {
+    "conversion.json": ["features.png"],
+    "model.safetensors": ["features.png", CURVES_FILE, "predictions.png"],
+    "bench.json": ["bench.png"],
+}
 ATTENTION_ENDING = "-attention.png"  # of what `lisa show` writes
 
 Say = Callable[[str], None]
@@ -72,7 +77,7 @@ class Search:
             self.leave_out([folder], "written by lisa")
             return [], []
         ours = {os.path.splitext(name)[0] + ATTENTION_ENDING for name in names}
-        ours |= {CONVERSION_PICTURE} if CONVERSION_FILE in names else set()
+        ours.update(picture for name in names & DRAWN_BESIDE.keys() for picture in DRAWN_BESIDE[name])
         subfolders: list[Path] = []
         images: list[Path] = []
         for entry in entries:

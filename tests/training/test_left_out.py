@@ -1,12 +1,15 @@
 """Every picture under a dataset gets its one right label, or is counted and named."""
 
+import io
 import json
 import os
 import shutil
+import sys
 
 import pytest
 from PIL import Image
 
+from lisa_models.cli.app import main
 from lisa_models.errors import InputError
 from lisa_models.training.class_folders import read_evaluation_set, read_splits
 from tests.training.commands import TINY, lisa, refusal
@@ -95,18 +98,29 @@ def test_links_from_elsewhere_are_followed_and_doubles_are_named(pets, tmp_path)
     assert "1 image in two classes" in labelled(pets)[1]
 
 
-def test_a_conversions_output_is_no_class(pets):
+@pytest.mark.parametrize(
+    ("record", "picture"),
+    [("conversion.json", "features.png"), ("model.safetensors", "curves.png"), ("bench.json", "bench.png")],
+)
+def test_a_commands_output_is_no_class(pets, record, picture):
     (pets / "converted").mkdir()
-    (pets / "converted/conversion.json").write_text("{}")
-    shutil.copy(pets / "cat/0.png", pets / "converted/features.png")
+    (pets / "converted" / record).write_text("{}")
+    shutil.copy(pets / "cat/0.png", pets / "converted" / picture)
     found, said = labelled(pets)
-    assert found == PETS and "(written by lisa): 'converted/features.png'" in said
+    assert found == PETS and f"(written by lisa): 'converted/{picture}'" in said
 
 
-def test_classes_may_be_named_with_any_digits(tmp_path):
+def test_classes_may_be_named_with_any_digits(tmp_path, monkeypatch):
     write_classes(tmp_path / "data", 4, ["10⁴", "10³", "②", "9"])
     lisa("train", tmp_path / "data", *TINY, "--epochs=1", "--output", tmp_path / "run")
     assert json.loads((tmp_path / "run/config.json").read_bytes())["label_names"] == ["9", "10³", "10⁴", "②"]
+
+    # As when Windows sends the output to a file.
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    monkeypatch.setattr(sys, "argv", ["lisa", "eval", str(tmp_path / "run"), str(tmp_path / "data")])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert rb"10\u2074" in sys.stdout.buffer.getvalue()
 
 
 def test_a_run_that_never_saw_the_newer_extensions_keeps_its_images(trained, colours, tmp_path):
