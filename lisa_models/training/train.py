@@ -2,13 +2,18 @@
 
 import csv
 import io
+import json
+import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
-from lisa_models.models.folder import read_model_config, save_model_folder
+from lisa_models.models.folder import options_of, read_model_config, save_model_folder
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.training.class_folders import fingerprints, read_splits, splits_of_run
@@ -24,7 +29,7 @@ from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
+from lisa_models.training.run_folder import CHECKPOINT_FILE, CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
 
 MAX_FAILURES_LISTED = 20
 
@@ -59,6 +64,8 @@ def train(
     train_images, val_images = splits
     paths = train_images.paths + val_images.paths
     _refuse_output_among(paths, root, run.path)
+    images = fingerprints(root, *splits)
+    identity = _identity(recipe, images)
 
     class_names = train_images.class_names
     if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
@@ -90,12 +97,12 @@ def train(
             plot_curves(history, model.pretrained_cfg["architecture"], run.path / CURVES_FILE)
 
     def save() -> None:
-        run.save_checkpoint(trainer.state_dict())
+        run.save_checkpoint(trainer.state_dict() | {"run": identity})
         if trainer.between_epochs:
             publish()
 
     if checkpoint:
-        trainer.load_state_dict(checkpoint)
+        _restore(trainer, checkpoint, identity, run)
         del checkpoint
         if trainer.between_epochs:
             hardware.on_primary(publish)  # the kill may have come just after the checkpoint
@@ -105,14 +112,14 @@ def train(
     if not trainer.finished:
         survey(paths, preprocessing.get("pixel_range"), reporter.say)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
-        layout = {"name": model.pretrained_cfg["architecture"], "options": model.resolved_options()}
-        settings = RunSettings(recipe, fingerprints(root, *splits), layout, preprocessing, origin)
+        layout = {"name": model.pretrained_cfg["architecture"], "options": options_of(model)}
+        settings = RunSettings(recipe, images, layout, preprocessing, origin)
         hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
             trainer.fit(save)
         except KeyboardInterrupt:
-            reporter.say(f"Stopped. To go on, add --resume --output {run.path}")
+            reporter.say(f"Stopped. To go on, add --resume --output {shlex.quote(str(run.path))}")
             raise
     last = trainer.position.history[-1]
     reporter.say(f"Finished in {format_duration(last['seconds'])}.")
@@ -124,6 +131,28 @@ def _origin(init: str | None) -> dict[str, Any]:
     config = read_model_config(init) if init and Path(init).is_dir() else {}
     teacher = config.get("extra", {}).get("teacher")
     return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}
+
+
+def _identity(recipe: Recipe, images: dict[str, str]) -> dict[str, str]:
+    """What tells one run's checkpoint from another's. Folders may move, so they play no part."""
+    settings = asdict(recipe) | {"data": images, "init": bool(recipe.init)}
+    return {name: json.dumps(value, sort_keys=True) for name, value in settings.items()}
+
+
+def _restore(trainer: Trainer, checkpoint: dict[str, Any], identity: dict[str, str], run: RunFolder) -> None:
+    """Another run's checkpoint would replace this run's model. The first release's carry no identity."""
+    try:
+        trainer.load_state_dict(checkpoint)
+        belongs = checkpoint.get("run", {}).items() <= identity.items()
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        belongs = False
+    if not belongs or trainer.position.step > trainer.batches.total_steps:
+        raise InputError(
+            f"{run.path / CHECKPOINT_FILE} is not from the run that {run.settings_file} describes. Restore "
+            f"them, or carry the model into a new run with --init {run.path} and another --output."
+        )
 
 
 def _refuse_output_among(images: Sequence[Path], root: Path, output: Path) -> None:

@@ -85,3 +85,12 @@ def test_fine_tuning_resumes_without_its_starting_point(colours, trained, tmp_pa
     shutil.rmtree(start)
     lisa("train", *arguments, tmp_path / "stopped", "--resume")
     assert_same_run(tmp_path / "stopped", tmp_path / "left-alone")
+
+
+@pytest.mark.parametrize("difference", ["--seed=1", "--model-kwargs=embed_dims=[8,32]"])
+def test_another_runs_checkpoint_does_not_replace_the_model(trained, colours, tmp_path, difference):
+    lisa("train", colours, *TINY, "--epochs=1", difference, "--output", tmp_path / "other")
+    run = shutil.copytree(trained, tmp_path / "run")
+    shutil.copy(tmp_path / "other/checkpoint.pt", run)
+    assert "is not from the run" in refusal("train", "--resume", "--output", run, "--device=cpu")
+    assert_same_run(run, trained)

@@ -40,7 +40,9 @@ def command(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --output, if any.")] = False,
     demo: Annotated[bool, typer.Option("--demo", help="Train a small model on packaged images.")] = False,
-    model: Annotated[str | None, recipe_option("A name from lisa list.", DEFAULT_MODEL)] = None,
+    model: Annotated[
+        str | None, recipe_option("A name from lisa list, or any timm model as a baseline.", DEFAULT_MODEL)
+    ] = None,
     model_kwargs: Annotated[
         list[str] | None,
         recipe_option("A model option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"),
