@@ -65,6 +65,8 @@ class Hardware:
     def describe(self, training: bool = True) -> str:
         if self.device.type == "cuda":
             place = torch.cuda.get_device_name(self.device)
+        elif self.device.type == "mps":
+            place = "Apple GPU"
         else:
             threads = torch.get_num_threads()
             place = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
@@ -75,12 +77,12 @@ class Hardware:
 def choose_hardware(
     device: str = "auto", precision: Precision = Precision.auto, workers: int | None = None
 ) -> Hardware:
-    """One process. `auto` means a GPU and mixed precision where there is one."""
+    """One process. `auto` means a CUDA GPU and mixed precision where there is one."""
     chosen = _parse_device(device)
     on_gpu = chosen.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(chosen)
-    training, scoring = _best_precisions(on_gpu) if precision == Precision.auto else (precision, precision)
+    training, scoring = _best_precisions(chosen) if precision == Precision.auto else (precision, precision)
     if workers is None:  # on a CPU they would only take cores from the model
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
@@ -93,7 +95,10 @@ def join_processes(device: str, precision: Precision, workers: int | None) -> It
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield choose_hardware(device, precision, workers)
         return
-    on_gpu = _parse_device(device).type == "cuda"
+    kind = _parse_device(device).type
+    if kind == "mps":
+        raise InputError("processes cannot share an Apple GPU. Run without torchrun, or give --device cpu.")
+    on_gpu = kind == "cuda"
     own = choose_hardware(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else device, precision, workers)
     dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
@@ -102,9 +107,11 @@ def join_processes(device: str, precision: Precision, workers: int | None) -> It
         dist.destroy_process_group()
 
 
-def _best_precisions(on_gpu: bool) -> tuple[Precision, Precision]:
+def _best_precisions(device: torch.device) -> tuple[Precision, Precision]:
     """For training and for scoring. Emulated bf16 is slower than fp32, so the hardware must have it."""
-    if on_gpu:
+    if device.type == "mps":
+        return Precision.fp32, Precision.fp32
+    if device.type == "cuda":
         half = Precision.bf16 if torch.cuda.is_bf16_supported(including_emulation=False) else Precision.fp16
         return half, half
     # Scoring stays in fp32, so that a saved model's figures are the same on every CPU.
@@ -114,6 +121,8 @@ def _best_precisions(on_gpu: bool) -> tuple[Precision, Precision]:
 
 def _parse_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        gpus.append("mps")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     full_name = "cuda:0" if name == "cuda" else name
