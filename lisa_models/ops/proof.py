@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +25,7 @@ SMALLEST_NORM = 0.05  # for gradients that are exactly zero
 _verdicts: dict[tuple, str | None] = {}
 _warned: set[str] = set()
 _one_at_a_time = threading.Lock()
+_reports: list[dict[str, str | None]] = []  # one for each `afresh` block that is open
 
 
 class DisagreementError(ArithmeticError):
@@ -48,6 +49,10 @@ def failure(
     key = (name, device, case, torch.backends.cuda.matmul.fp32_precision)
     if key in _verdicts:
         return _verdicts[key]
+    if _reports:
+        _verdicts[key] = verdict = _prove(name, sources, probe, device, case)
+        _reports[-1][name] = _reports[-1].get(name) or verdict
+        return verdict
     if _is_capturing(device):  # a probe waits for the card, and so does the tuning of a first call
         cause = "their first call is inside a CUDA graph's capture; run one step before capturing"
         _warn_once(name, device, cause)
@@ -57,17 +62,33 @@ def failure(
             try:
                 _verdicts[key] = json.loads(_record(name, sources, device, case).read_bytes())["failure"]
             except (OSError, RuntimeError, ValueError, LookupError, TypeError):  # no home, record or sense
-                _verdicts[key] = prove(name, sources, probe, device, *case)
+                _verdicts[key] = _prove(name, sources, probe, device, case)
     if (verdict := _verdicts[key]) is not None:
         _warn_once(name, device, verdict)
     return verdict
 
 
-def prove(
-    name: str, sources: str, probe: Callable[..., None], device: torch.device, *case: object
-) -> str | None:
-    """As `failure`, but runs the probe whatever is on record, and does not warn."""
+@contextlib.contextmanager
+def afresh() -> Iterator[dict[str, str | None]]:
+    """A block in which kernels are proved whatever is on record. Their verdicts are gathered, not warned of.
 
+    Failures on record are dropped, so that other shapes get another chance too.
+    """
+    with contextlib.suppress(OSError, RuntimeError):
+        for record in _folder().glob("*.json"):
+            if b'"failure": null' not in record.read_bytes():
+                record.unlink()
+    _verdicts.clear()
+    _reports.append({})
+    try:
+        yield _reports[-1]
+    finally:
+        _reports.pop()
+
+
+def _prove(
+    name: str, sources: str, probe: Callable[..., None], device: torch.device, case: tuple
+) -> str | None:
     def run() -> None:
         with torch.autograd.set_multithreading_enabled(False):  # the card's own thread may be the caller
             probe(device, *case)
@@ -76,7 +97,6 @@ def prove(
     with ThreadPoolExecutor(1) as pool:
         error = pool.submit(run).exception()
     verdict = None if error is None else _cause(error)
-    _verdicts[name, device, case, torch.backends.cuda.matmul.fp32_precision] = verdict
     # Any other error may be the machine's, such as a full card or a missing compiler, and may pass.
     if error is None or isinstance(error, DisagreementError):
         with contextlib.suppress(OSError, RuntimeError):  # without a record, each process proves afresh
@@ -145,7 +165,7 @@ def _warn_once(name: str, device: torch.device, cause: str) -> None:
         _warned.add(name)
         warnings.warn(
             f"{name} could not be proved on {device}: {cause}. The slower portable backend runs instead, "
-            "with the same results. `lisa doctor` runs the proof again.",
+            "with the same results. After `lisa doctor`, the proof is tried again.",
             RuntimeWarning,
             stacklevel=3,
         )
@@ -155,8 +175,11 @@ def _record(name: str, sources: str, device: torch.device, case: tuple) -> Path:
     """A file for each verdict, so that ranks that start together cannot undo each other's work."""
     precision = torch.backends.cuda.matmul.fp32_precision
     facts = (name, case, precision, _card(device), _versions(), _fingerprint(sources))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lisa-models", "proofs")
-    return folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+    return _folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lisa-models", "proofs")
 
 
 def _card(device: torch.device) -> object:

@@ -7,18 +7,21 @@ from collections.abc import Mapping
 import torch
 import typer
 
+from lisa_models.analysis.checkup import check_up
 from lisa_models.mm_setup.diagnose import INSTALL, Problem, inspect_stack, installed_versions
 from lisa_models.ops.backends import describe_backends, explain_choice
 
 
 def command() -> None:
-    """Show versions, devices and backends, and check the OpenMMLab stack. Exits with 1 if that is broken."""
+    """Prove and time the kernels on each device, and check OpenMMLab. Exits with 1 if that is broken."""
     packages = installed_versions("lisa-models", "torch", "torchvision", "timm", "triton", "numpy")
     _section("Versions", {"python": platform.python_version(), **packages, "torch": torch.__version__})
     devices = _devices()
     _section("Devices", devices)
     _section("Backends", describe_backends())
     _section("LiSA runs on", {device: "{} ({})".format(*explain_choice(device)) for device in devices})
+    for device in {kind: device for device, kind in reversed(devices.items())}.values():  # one card of a kind
+        _section(f"Tried on {device}", check_up(torch.device(device)))
 
     stack = inspect_stack()
     if stack.absent:

@@ -46,10 +46,6 @@ class TritonBackend(FusedBackend):
     def doubt(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
         return proof.failure(_KERNELS, _SOURCES, _probe, qkv.device, *_case(qkv, weights, settings))
 
-    def prove(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
-        """As `doubt`, whatever verdict is on record."""
-        return proof.prove(_KERNELS, _SOURCES, _probe, qkv.device, *_case(qkv, weights, settings))
-
     def describe(self) -> str:
         if not (INTERPRETED or torch.cuda.is_available()):
             return "unavailable: no NVIDIA GPU"
