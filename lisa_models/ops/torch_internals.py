@@ -1,7 +1,10 @@
 """Every private name of PyTorch that the package uses. Each has a test, which shows an upgrade's damage."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
@@ -43,3 +46,26 @@ def has_hooks(module: nn.Module) -> bool:
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
     )
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def backward_step() -> tuple[int, int] | None:
+    """Which node of which backward pass this thread is running, if any."""
+    if torch.compiler.is_compiling():
+        return None
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def never_compiled_alone(function: Callable) -> Callable:
+    """`torch.compile` still traces it as part of a caller, but otherwise leaves it to Python."""
+    skip_code(function.__code__)
+    return function

@@ -1,7 +1,6 @@
 """Carries the grid from a ViT's patch embedding to its blocks, which are handed only a row of tokens."""
 
 import threading
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lisa_models.errors import InputError
 from lisa_models.ops.backends import requested_backend
+from lisa_models.ops.torch_internals import backward_step, is_exported, is_transformed, never_compiled_alone
 
 
 class Layout(NamedTuple):
@@ -20,29 +20,28 @@ class Layout(NamedTuple):
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.latest: Layout | None = None
-        self.recomputed: tuple[tuple[int, int], Layout | None] | None = None
+        self.layout: Layout | None = None
+        self.step: tuple[int, int] | None = None  # of the backward pass, if that is where it was set
+        self.mask_is_blank = False
 
     def __reduce__(self) -> tuple[type, tuple]:
         return _PerThread, ()  # a copy of the model has seen no picture
 
 
 class GridTracker:
-    """Knows the layout of the picture that this thread embedded last.
+    """Knows the layout of the tokens that this thread is working on.
 
-    Gradient checkpointing runs a block again during the backward pass, perhaps in another thread and after
-    other pictures. So the layout is also noted on the memory of each block's input, which is kept for that.
+    That is usually the picture embedded last. But a program may embed several before it runs their blocks, and
+    gradient checkpointing runs a block again in the backward pass, perhaps in another thread. So the layout
+    is also noted on the memory of the tokens that leave and enter each block.
     """
 
     def __init__(self) -> None:
         self._thread = _PerThread()
         self._hooks: list[RemovableHandle] = []
 
-    def attach(
-        self, embedding: nn.Module, patches: nn.Module, entrances: list[nn.Module], shuffles: bool
-    ) -> None:
-        """`embedding` calls `patches`, which gives `(batch, C, H, W)`. A block calls one of `entrances` first."""
-        self.detach()
+    def watch_embedding(self, embedding: nn.Module, patches: nn.Module, shuffles: bool) -> None:
+        """`embedding` calls `patches`, which gives `(batch, C, H, W)`."""
         # A patch layer that has lost its hook must not leave the last picture's grid standing.
         self._hooks.append(embedding.register_forward_pre_hook(self._forget))
         for module in patches.modules():  # an adapter's base layer outlives it, when the two are merged
@@ -50,8 +49,20 @@ class GridTracker:
                 self._hooks.append(module.register_forward_hook(self._read_grid))
         if shuffles:
             self._hooks.append(embedding.register_forward_hook(self._read_shuffle))
-        for module in entrances:
-            self._hooks.append(module.register_forward_pre_hook(self._note_or_recall, prepend=True))
+        self._hooks.append(embedding.register_forward_hook(self._leave))
+
+    def watch_tokens(self, entered: list[nn.Module], left: list[nn.Module]) -> None:
+        self._hooks += [module.register_forward_pre_hook(self._enter, prepend=True) for module in entered]
+        self._hooks += [module.register_forward_hook(self._leave) for module in left]
+
+    def watch_mask(self, root: nn.Module) -> None:
+        """Under export, transformers makes a mask that hides nothing where it was given none."""
+        self._hooks.append(root.register_forward_pre_hook(self._note_mask, with_kwargs=True))
+        self._hooks.append(root.register_forward_hook(self._forget_mask, always_call=True))
+
+    @property
+    def mask_is_blank(self) -> bool:
+        return is_exported() and self._thread.mask_is_blank
 
     def detach(self) -> None:
         while self._hooks:
@@ -59,28 +70,20 @@ class GridTracker:
 
     def layout(self) -> Layout:
         step = backward_step()
-        if step is None:
-            layout = self._thread.latest
-        elif self._thread.recomputed is not None and self._thread.recomputed[0] == step:
-            layout = self._thread.recomputed[1]
-        else:
+        if step is not None and step != self._thread.step:
             raise InputError(
                 "the grid of a block that is being recomputed is lost, because its input was offloaded or "
                 "copied; use gradient checkpointing without offloading"
             )
-        if layout is None:
+        if self._thread.layout is None:
             raise InputError(
                 "the grid is unknown, because no picture has passed this model's patch embedding in this "
                 "thread. Run the whole model; if its patch embedding was replaced, call linearize again"
             )
-        return layout
+        return self._thread.layout
 
     def _remember(self, layout: Layout | None) -> None:
-        step = backward_step()
-        if step is None:
-            self._thread.latest = layout
-        else:
-            self._thread.recomputed = (step, layout)
+        self._thread.layout, self._thread.step = layout, backward_step()
 
     def _forget(self, module: nn.Module, inputs: Any) -> None:
         self._remember(None)
@@ -92,22 +95,44 @@ class GridTracker:
         grid, backend, _ = self.layout()
         self._remember(Layout(grid, backend, outputs[2]))
 
-    def _note_or_recall(self, module: nn.Module, inputs: tuple) -> None:
-        # A compiled graph recomputes without Python, and torch.func's tensors have no memory of their own.
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    def _note_mask(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if is_exported():
+            self._thread.mask_is_blank = len(args) <= 1 and kwargs.get("attention_mask") is None
+
+    def _forget_mask(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        if is_exported():
+            self._thread.mask_is_blank = False
+
+    # A block that is compiled on its own needs these two at each call. One graph of the whole model does not.
+    @never_compiled_alone
+    def _enter(self, module: nn.Module, inputs: tuple) -> None:
+        if not torch.compiler.is_compiling():
+            self._note_or_recall(inputs)
+
+    @never_compiled_alone
+    def _leave(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._note_origin(outputs)
+
+    @torch.compiler.disable
+    def _note_or_recall(self, inputs: tuple) -> None:
+        if (memory := _memory(inputs)) is None:
             return
-        if not inputs or not isinstance(inputs[0], Tensor):
-            return
-        memory = inputs[0].untyped_storage()
         if backward_step() is None:
-            memory._lisa_layout = self._thread.latest
+            if origin := getattr(memory, "_lisa_origin", None):
+                self._remember(origin._replace(backend=requested_backend()))
+            memory._lisa_layout = self._thread.layout
         elif hasattr(memory, "_lisa_layout"):
             self._remember(memory._lisa_layout)
 
+    @torch.compiler.disable
+    def _note_origin(self, outputs: Any) -> None:
+        if (memory := _memory(outputs)) is not None:
+            memory._lisa_origin = self._thread.layout
 
-def backward_step() -> tuple[int, int] | None:
-    """Which node of which backward pass this thread is running, if any."""
-    if torch.compiler.is_compiling():
-        return None
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+def _memory(tokens: Any) -> Any:
+    """Of a tensor, or of the first of several. Those of torch.func have none of their own."""
+    if isinstance(tokens, tuple) and tokens:
+        tokens = tokens[0]
+    return tokens.untyped_storage() if isinstance(tokens, Tensor) and not is_transformed() else None

@@ -15,7 +15,8 @@ from timm.models.eva import EvaAttention
 from timm.models.vision_transformer import ParallelScalingBlock
 from torch import Tensor, nn
 
-from lisa_models.swap.product import LandmarkProduct
+from lisa_models.ops.torch_internals import has_own_hooks
+from lisa_models.swap.product import LandmarkProduct, stay_exact
 
 # Each `forward` that we know, and the place of `attn_mask` among its arguments after `x`.
 _MASK_PLACES: dict[Callable, int] = {
@@ -63,9 +64,14 @@ def _with_landmarks(plain: Any) -> type:
         def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if not self.landmark_product.saves_time(x.shape[1]):
                 return plain.forward(self, x, *args, **kwargs)
+            if not self.fused_attn and has_own_hooks(self.attn_drop):
+                stay_exact("a hook on attn_drop asks for the whole matrix")
+                return plain.forward(self, x, *args, **kwargs)
             named = {**dict(zip(("attn_mask", "is_causal"), args[place:], strict=False)), **kwargs}
-            named["attn_mask"] = _Catcher(self.landmark_product, named.get("attn_mask"))
-            return plain.forward(self if self.fused_attn else _fused_twin(self), x, *args[:place], **named)
+            # timm reads `scale` only when it is not fused.
+            module, scale = (self, None) if self.fused_attn else (_fused_twin(self), self.scale)
+            named["attn_mask"] = _Catcher(self.landmark_product, named.get("attn_mask"), scale)
+            return plain.forward(module, x, *args[:place], **named)
 
         def __reduce_ex__(self, protocol: Any) -> tuple:
             return _blank, (plain,), self.__getstate__()
@@ -87,16 +93,13 @@ def _fused_twin(module: nn.Module) -> nn.Module:
 
 
 class _Catcher:
-    def __init__(self, product: LandmarkProduct, mask: Tensor | None) -> None:
-        self.product, self.mask = product, mask
+    def __init__(self, product: LandmarkProduct, mask: Tensor | None, scale: float | None) -> None:
+        self.product, self.mask, self.scale = product, mask, scale
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         catcher, (q, k, v) = kwargs["attn_mask"], args
+        kwargs = {"scale": catcher.scale, **kwargs, "attn_mask": catcher.mask}
         masked = catcher.mask is not None or kwargs.get("is_causal", False)
-        y = catcher.product.attend(q, k, v, kwargs.get("scale"), masked=masked, dropout=kwargs["dropout_p"])
-        return (
-            F.scaled_dot_product_attention(q, k, v, **{**kwargs, "attn_mask": catcher.mask})
-            if y is None
-            else y
-        )
+        y = catcher.product.attend(q, k, v, kwargs["scale"], masked=masked, dropout=kwargs["dropout_p"])
+        return F.scaled_dot_product_attention(q, k, v, **kwargs) if y is None else y

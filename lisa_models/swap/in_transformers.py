@@ -67,7 +67,8 @@ def _attend(
         if kwargs.get("output_attentions", view.original.output_attentions):
             stay_exact("output_attentions asks for the whole matrix")
         else:
-            masked = attention_mask is not None or bool(kwargs.get("is_causal"))
+            masked = attention_mask is not None and not view.product.tracker.mask_is_blank
+            masked = masked or bool(kwargs.get("is_causal"))
             y = view.product.attend(
                 q, k, v, kwargs.get("scaling"), masked=masked, dropout=kwargs.get("dropout", 0)
             )

@@ -84,7 +84,7 @@ def _plan(tower: Tower, attention: str, chosen: list[int], options: dict[str, An
             if attention == "landmark":
                 new = LandmarkOptions(**options)
             elif attention != "softmax":
-                new = timm_layers.build(tower, current, attention, options)
+                new = timm_layers.build(tower, tower.blocks[index], current, attention, options)
             if new is not current:
                 changes.append(functools.partial(_replace, tower, tower.blocks[index], path, new))
     return [*changes, functools.partial(_track_grid, tower)]
@@ -105,9 +105,7 @@ def _replace(tower: Tower, block: nn.Module, path: str, new: LandmarkOptions | n
 
 def _track_grid(tower: Tower) -> None:
     tests = (in_timm.is_installed, in_transformers.is_installed, timm_layers.is_installed)
-    tower.track_grid(
-        [block for block in tower.blocks if any(test(module) for module in block.modules() for test in tests)]
-    )
+    tower.track_grid(any(test(module) for module in tower.blocks.modules() for test in tests))
 
 
 def _attention_paths(tower: Tower, block: nn.Module) -> list[str]:

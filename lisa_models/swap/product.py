@@ -10,7 +10,8 @@ from torch import Tensor
 from lisa_models.ops import landmark_attention
 from lisa_models.ops.backends import use_backend
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.swap.grid import GridTracker, backward_step
+from lisa_models.ops.torch_internals import backward_step
+from lisa_models.swap.grid import GridTracker
 
 
 @dataclass

@@ -12,7 +12,7 @@ from lisa_models.swap.grid import GridTracker
 from lisa_models.swap.towers import Tower
 
 
-def build(tower: Tower, current: Any, attention: str, options: dict[str, Any]) -> nn.Module:
+def build(tower: Tower, block: nn.Module, current: Any, attention: str, options: dict[str, Any]) -> nn.Module:
     """The layer that is to stand for `current`. The model is not changed yet."""
     plain = current.timm_call.plain if is_installed(current) else current
     if lost := _what_is_lost(tower.root, plain):
@@ -21,8 +21,12 @@ def build(tower: Tower, current: Any, attention: str, options: dict[str, Any]) -
     has_qk_norm = not isinstance(getattr(plain, "q_norm", None), nn.Identity)
     if has_qk_norm:
         factory.set_default("qk_norm", True)
-    dim, like = tower.root.embed_dim, next(tower.blocks.parameters())
+    dim, like = tower.root.embed_dim, next(block.parameters())
     grid = to_2tuple(tower.root.patch_embed.grid_size)
+    if like.is_meta and hasattr(current.qkv, "_hf_hook"):
+        raise InputError(
+            f"attention={attention!r} adds weights to an offloaded block; linearize, then offload"
+        )
     layer = factory.build(
         dim, plain.num_heads, grid, tower.num_prefix_tokens, device=like.device, dtype=like.dtype
     )

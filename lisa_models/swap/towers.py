@@ -4,6 +4,7 @@ Only families whose order of tokens is known are taken: prefix tokens, then the 
 order would give wrong windows and no error, so no model is taken on the strength of its looks.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +28,9 @@ _PATCHES = {
 }
 _PREFIXES = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _BLOCKS = ("layers", "encoder.layers", "encoder.layer", "model.layer", "layer")
-_ENTRANCES = (
-    "norm",
-    "norm1",
-    "in_norm",
-    "layer_norm1",
-    "layernorm_before",
-    "attn",
-)  # what a block calls first
+_BEFORE_BLOCKS = ("pos_drop", "norm_pre", "pre_layrnorm", "pre_layernorm")
+# Where else recomputing may start: transformers checkpoints a block's `forward`, without the block's hooks.
+_ENTRANCES = ("norm1", "layer_norm1", "layernorm_before", "attn")
 
 
 @dataclass
@@ -53,19 +49,18 @@ class Tower:
     def tracker(self) -> GridTracker:
         return vars(self.root).setdefault("_grid_tracker", GridTracker())
 
-    def track_grid(self, blocks: list[nn.Module]) -> None:
-        """Hand the grid to these blocks. With none, no trace of the tracking is left."""
-        if not blocks:
-            self.tracker.detach()
+    def track_grid(self, needed: bool) -> None:
+        """Hand the grid to the blocks, or leave no trace of having done so."""
+        self.tracker.detach()
+        if not needed:
             del self.root._grid_tracker
             return
-        entrances = [
-            module
-            for block in blocks
-            for name, module in block.named_modules()
-            if name.rpartition(".")[2] in _ENTRANCES
-        ]
-        self.tracker.attach(self.embedding, self.patches, entrances, self.shuffles)
+        steps = [*_children(self.root, _BEFORE_BLOCKS), *self.blocks]
+        entrances = [module for block in self.blocks for module in _children(block, _ENTRANCES)]
+        self.tracker.watch_embedding(self.embedding, self.patches, self.shuffles)
+        self.tracker.watch_tokens(entered=steps + entrances, left=steps)
+        if type(self.root).__module__.startswith("transformers."):  # a subclass may make masks of its own
+            self.tracker.watch_mask(self.root)
 
 
 def as_tower(module: Any) -> Tower | None:
@@ -81,7 +76,7 @@ def as_tower(module: Any) -> Tower | None:
     family = _family(embeddings)
     if family is None:
         return None
-    blocks = next(filter(None, (_child(module, path) for path in _BLOCKS)), None)
+    blocks = next(iter(_children(module, _BLOCKS)), None)
     if not blocks or not all(any(map(in_transformers.attends, block.modules())) for block in blocks):
         raise InputError(
             f"this release of transformers gives {type(module).__name__} no AttentionInterface; upgrade it"
@@ -108,11 +103,13 @@ def _family(embeddings: nn.Module | None) -> str | None:
     return None
 
 
-def _child(module: nn.Module, path: str) -> Any:
-    try:
-        return module.get_submodule(path)
-    except AttributeError:
-        return None
+def _children(module: nn.Module, paths: tuple[str, ...]) -> list[Any]:
+    """Those that exist."""
+    found = []
+    for path in paths:
+        with suppress(AttributeError):
+            found.append(module.get_submodule(path))
+    return found
 
 
 def _likely_cause(model: nn.Module) -> str:

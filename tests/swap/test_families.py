@@ -12,6 +12,7 @@ from timm.models.vision_transformer import ParallelScalingBlock, ParallelThingsB
 from lisa_models import linearize
 from lisa_models.errors import InputError
 from lisa_models.pictures.reading import read_image
+from tests.manual import run_snippets
 from tests.swap import tiny
 from tests.swap.tiny import GRID, OPTIONS, by_hand, close, expected, features, pictures
 
@@ -197,3 +198,16 @@ def test_published_models(name, changes, inputs, real_data):
     likeness = F.cosine_similarity(run((448, 336)), large, dim=-1).mean().item()
     print(name, likeness)
     assert 0.9 < likeness < 0.99999
+
+
+@pytest.mark.slow
+def test_the_manual(real_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    read_image(min((real_data / "coco-mini").rglob("*.jpg"))).save("photo.jpg")
+    names = run_snippets("docs/swap.md")
+    assert names["tokens"].shape == (1, 1 + 48 * 64, 384)
+    close(names["same_tokens"], names["tokens"])
+    assert [type(block.attn).__name__ for block in names["hybrid"].blocks[7:9]] == [
+        "LiSAAttention",
+        "Attention",
+    ]

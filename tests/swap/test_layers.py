@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -121,6 +122,11 @@ def test_qk_norm_is_kept():
 def test_what_would_be_lost_is_refused(build, attention, lost):
     with pytest.raises(InputError, match=lost):
         linearize(build(), attention)
+
+
+def test_an_offloaded_model_is_refused():
+    with pytest.raises(InputError, match="linearize, then offload"):
+        linearize(accelerate.cpu_offload(tiny.from_timm(), torch.device("cpu")), "lisa")
 
 
 def test_a_mask_is_refused():

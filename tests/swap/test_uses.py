@@ -80,6 +80,26 @@ def test_unfused_attention_is_replaced_too(model, unfused_first):
     close(features(model, x), wanted)
 
 
+def test_an_unfused_attention_keeps_its_scale():
+    model, x = tiny.from_timm(), pictures()
+    rescaled = copy.deepcopy(model)
+    unfuse(model)
+    for block, other in zip(model.blocks, rescaled.blocks, strict=True):
+        block.attn.scale *= 0.5
+        other.attn.q_norm.register_forward_hook(lambda module, inputs, q: 0.5 * q)
+    close(features(linearize(model, **OPTIONS), x), expected(rescaled, x))
+
+
+def test_a_hook_that_reads_timms_attention_matrix_still_gets_it():
+    model, x, seen = tiny.from_timm(depth=1), pictures(), []
+    unfuse(model)
+    model.blocks[0].attn.attn_drop.register_forward_hook(lambda module, inputs, matrix: seen.append(matrix))
+    model(x)
+    with pytest.warns(UserWarning, match="stays exact.*attn_drop"):
+        linearize(model, **OPTIONS)(x)
+    assert len(seen) == 2 and torch.equal(*seen)
+
+
 def test_another_implementation_serves_small_pictures_under_its_own_name():
     names = []
 
@@ -192,6 +212,19 @@ def test_blocks_without_a_picture_are_refused():
         model.blocks(torch.randn(1, 197, 32))
 
 
+def test_pictures_that_are_embedded_first_and_then_take_turns(model):
+    inputs = [pictures(), pictures(TURNED)]
+    wanted = [expected(model, x) for x in inputs]
+    linearize(model, **OPTIONS)
+    if hasattr(model, "blocks"):
+        tokens, norm = [model._pos_embed(model.patch_embed(x)) for x in inputs], model.norm
+    else:
+        tokens, norm = [model.embeddings(x) for x in inputs], model.layernorm
+    for block in blocks_of(model):
+        tokens = [block(x) for x in tokens]
+    close([norm(x) for x in tokens], wanted)
+
+
 def test_a_new_patch_layer_does_not_inherit_the_last_grid():
     model, x = linearize(tiny.from_timm(), **OPTIONS), pictures()
     wanted = model(x)
@@ -242,6 +275,40 @@ def test_compile_as_one_graph_with_checkpointing_inside(build, monkeypatch):
     for x in (pictures(), pictures(TURNED)):
         result = compiled(x)
         close(result, features(model, x))
+
+
+@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_checkpointing_around_a_compiled_block(wrapped, monkeypatch):
+    torch.compiler.reset()
+    model, inputs = linearize(tiny.from_timm(depth=1), **OPTIONS), [pictures(), pictures(TURNED)]
+    wanted = gradients(model, sum(features(model, x).sin().mean() for x in inputs))
+    settings = {"fullgraph": True, "backend": "eager", "dynamic": False}
+    if wrapped:
+        model.blocks[0] = torch.compile(model.blocks[0], **settings)
+    else:
+        model.blocks[0].compile(**settings)
+    checkpointed(model, False, monkeypatch)
+    loss = sum(features(model, x).sin().mean() for x in inputs)
+    with ThreadPoolExecutor(1) as pool:
+        close(list(pool.submit(gradients, model, loss).result().values()), list(wanted.values()))
+
+
+@pytest.mark.slow
+def test_export(build):
+    model, x = build(**{"depth" if build is tiny.from_timm else "num_hidden_layers": 1}), pictures()
+    model.forward = getattr(model, "forward_features", model.forward)
+    wanted = expected(model, x)
+    result = torch.export.export(linearize(model, **OPTIONS), (x,)).module()(x)
+    close(getattr(result, "last_hidden_state", result), wanted)
+
+
+@pytest.mark.slow
+def test_export_keeps_a_real_mask():
+    model, x, inputs = tiny.from_transformers(num_hidden_layers=1), pictures(), {"attention_mask": MASK}
+    exact = features(model, x, **inputs)
+    with pytest.warns(UserWarning, match="stays exact.*mask"):
+        exported = torch.export.export(linearize(model, **OPTIONS), (x,), inputs).module()
+    close(features(exported, x, **inputs), exact)
 
 
 def test_autocast(build):
