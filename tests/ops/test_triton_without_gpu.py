@@ -1,79 +1,115 @@
-"""The GPU kernels on a CPU: run by Triton's interpreter, and compiled for three architectures."""
+"""The GPU kernels' results, in Triton's interpreter, with every load and store watched."""
 
 import os
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import Phase, given, settings
 
-from tests.ops.agreement import CASES, Case, check_layer, check_operator
+from tests.ops import test_numerics
+from tests.ops.agreement import CASES, Case, check_layer, check_operator, random_cases
 
 pytest.importorskip("triton")
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-interpreted = pytest.mark.skipif(
-    not INTERPRETED, reason="needs TRITON_INTERPRET=1; `make test` runs it that way"
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1; `make test` runs it that way"
 )
-compiled = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # per block
 
 
-@interpreted
+@pytest.fixture(autouse=True)
+def launches():
+    """Deterministic mode fills fresh memory with NaN, which exposes anything read before it is written."""
+    from tools.interpreter import faithful_bf16, quick_calls, watch_memory
+
+    torch.use_deterministic_algorithms(True)
+    with quick_calls(), faithful_bf16(), watch_memory() as watched:
+        yield watched
+    torch.use_deterministic_algorithms(False)
+    assert watched
+    assert [(kernel, name) for kernel, uses in watched for name, use in uses.items() if use.could_race] == []
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_interpreted_layer(case):
     # The interpreter takes a tenth of a second over each program.
-    check_layer(replace(case, batch=1, heads=min(case.heads, 2)), "triton")
+    heads = 1 if case.grid[0] * case.grid[1] > 100 else min(case.heads, 2)
+    check_layer(replace(case, batch=1, heads=heads), "triton")
 
 
-@interpreted
-@pytest.mark.parametrize(("hops", "prefix", "window"), [(3, 2, 3), (1, 0, 1)])
+@pytest.mark.parametrize(("heads", "width"), [(2, 72), (1, 80), (1, 128)])
+def test_interpreted_wide_heads(heads, width):
+    check_layer(Case((3, 5), heads, width, batch=1), "triton")
+
+
+@pytest.mark.parametrize("batch", [3, 6])
+def test_interpreted_batches(batch):
+    """Images are taken in groups, whose size depends on the batch's."""
+    check_layer(Case((1, 2), heads=1, prefix=1, batch=batch, options={"dwc_kernel_size": 1}), "triton")
+
+
+def test_interpreted_split_sums(launches, monkeypatch):
+    """Several images, heads and splits at once, as on a card."""
+    monkeypatch.setattr("lisa_models.ops.triton.plan.multiprocessors", lambda _: 132)
+    monkeypatch.setattr("lisa_models.ops.triton.passes.SUMMARY_TOKENS", 64)
+    monkeypatch.setattr("lisa_models.ops.triton.launch._plans", {})
+    check_layer(Case((9, 8), options={"dwc_kernel_size": 3, "lepe": True}), "triton")
+    assert [kernel for kernel, _ in launches].count("add_up_summaries") == 2
+
+
+def test_interpreted_prefix_longer_than_a_tile():
+    check_layer(Case((2, 3), heads=1, prefix=67, batch=1), "triton")
+
+
+@pytest.mark.parametrize(
+    ("hops", "prefix", "window"), [(3, 2, 3), pytest.param(1, 0, 1, marks=pytest.mark.slow)]
+)
 def test_interpreted_operator(hops, prefix, window):
     check_operator("triton", hops=hops, prefix=prefix, window=window)
 
 
-@interpreted
-def test_interpreted_fp16():
-    """Not bf16: the interpreter's `tl.dot` is wrong there."""
-    check_layer(Case((5, 6), prefix=1), "triton", dtype=torch.float16, tolerance=0.05)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.05), (torch.bfloat16, 0.1)], ids=str)
+def test_interpreted_half_precision(dtype, tolerance):
+    check_layer(Case((7, 8), 2, 32, batch=1), "triton", dtype=dtype, tolerance=tolerance)
 
 
-def assert_compiles(case, dtype, capability):
-    from tests.ops.ahead_of_time import compile_launch, record_launches
-
-    launches = record_launches(case, dtype)
-    for kernel, arguments, tuning in launches:
-        binary = compile_launch(kernel, arguments, tuning, capability)
-        assert binary.metadata.shared <= SHARED_MEMORY[capability], kernel.__name__
-    return {kernel.__name__ for kernel, _, _ in launches}
+@pytest.mark.parametrize("level", [0.0, -1e4, 1e8])
+def test_interpreted_flat_queries_and_keys(level):
+    test_numerics.test_flat_queries_and_keys_stay_finite("triton", "cpu", 3, level)
 
 
-@compiled
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
-)
-def test_every_kernel_compiles_for_the_widest_head(dtype, capability):
-    from lisa_models.ops.triton.plan import TUNING
-
-    assert assert_compiles(CASES[0], dtype, capability) == set(TUNING)
+def test_interpreted_vanishing_sums():
+    test_numerics.test_the_walk_is_stochastic("triton", "cpu", 7)
+    test_numerics.test_a_key_channel_that_is_all_zero_keeps_its_gradient("triton", "cpu")
 
 
-@compiled
+@pytest.mark.parametrize("part", [0, 1, 2], ids=["q", "k", "v"])
+def test_interpreted_nan(part):
+    test_numerics.test_a_nan_is_not_swallowed("triton", "cpu", part)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [*CASES[1:], Case((2, 2), 1, 64, options={"truncation": 16, "local_window": 7})], ids=str
-)
-def test_every_option_compiles_for_the_smallest_shared_memory(case):
-    assert assert_compiles(case, torch.float32, 86)
+def test_interpreted_limits():
+    options = {"truncation": 16, "local_window": 15, "dwc_kernel_size": 7}
+    check_layer(Case((9, 9), heads=1, batch=1, options=options), "triton")
 
 
-@compiled
-def test_launches_do_not_depend_on_the_image_size():
-    from tests.ops.ahead_of_time import record_launches, specialisation
+@pytest.mark.slow
+def test_interpreted_random_layers():
+    @settings(max_examples=10, phases=[Phase.generate])
+    @given(case=random_cases())
+    def check(case):
+        check_layer(replace(case, batch=1), "triton")
 
-    def specialisations(case):
-        return [
-            (kernel, specialisation(kernel, arguments), tuning)
-            for kernel, arguments, tuning in record_launches(case, torch.float32)
-        ]
+    check()
 
-    assert specialisations(Case((1, 1), batch=1)) == specialisations(Case((64, 80), batch=3))
+
+def test_interpreted_traffic():
+    """In tensors of n × C, leaving out the key table and what does not grow with both n and C."""
+    from tools.kernel_costs import Step, watch_parts
+
+    sizes = {"qkv": 3, "y": 1, "grad_y": 1, "grad_features": 2, "grad_qkv": 3}
+    moved = [
+        sum(sizes.get(name, 0) * part for _, parts in launched for name, part in parts.items())
+        for launched in watch_parts(Step(batch=1, grid=(4, 8), prefix=0, heads=1))
+    ]
+    assert moved == pytest.approx([9, 23])

@@ -1,23 +1,54 @@
-"""The key table and the feature map φ. Their norms span every head, so a tile holds whole tokens.
+"""The key table and the feature map φ, which is never stored.
 
-With t = u / max(u):  φ = tᵖ ‖u‖ / ‖tᵖ‖.
+With t = u / max(u), φ = tᵖ ‖u‖ / ‖tᵖ‖. Those norms span every head, so one kernel that sees whole tokens
+folds them into a number c for each query and key. From it any head gets its own φ = (c u)ᵖ.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from lisa_models.ops.triton.tiles import EPSILON, kernel, load_rows, load_vector, split_range, store_rows
+from lisa_models.ops import operands
+from lisa_models.ops.triton.tiles import finished, load_at, load_rows, load_vector
+
+EPSILON = tl.constexpr(operands.EPSILON)
+
+
+class Tokens(NamedTuple):
+    """Pointers to one image's first token, at one head's first channel."""
+
+    qkv: tl.tensor
+    key_pos: tl.tensor
+    key_pos_prefix: tl.tensor
+    inverse_scale: tl.tensor
+    norms: tl.tensor  # c, for the query and then the key of each token
+    prefix: tl.tensor
 
 
 @triton.jit
-def _inverse_softplus(scale, C: tl.constexpr, PADDED_C: tl.constexpr):
-    """1 / softplus(scale), and 0 in the padding."""
-    s = load_vector(scale, C, PADDED_C)
-    small = tl.exp(-tl.abs(s))
-    softplus = tl.maximum(s, 0.0) + tl.where(
-        small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+def open_tokens(qkv, key_pos, key_pos_prefix, vectors, norms, image, head, tokens, prefix, L: tl.constexpr):
+    first, channel = image * tokens, head * L.D
+    qkv += first * (3 * L.C) + channel
+    return Tokens(
+        qkv, key_pos + channel, key_pos_prefix + channel, vectors + channel, norms + first * 2, prefix
     )
-    return tl.where(tl.arange(0, PADDED_C)[None, :] < C, 1 / softplus, 0.0)
+
+
+@triton.jit
+def table_rows(key_pos, key_pos_prefix, index, prefix, L: tl.constexpr):
+    cell = (index - prefix).to(tl.int64)
+    return tl.where(index < prefix, key_pos_prefix + index.to(tl.int64) * L.C, key_pos + cell * L.C)
+
+
+@triton.jit
+def raw(source, index, valid, KEY: tl.constexpr, WIDTH: tl.constexpr, PAD: tl.constexpr, L: tl.constexpr):
+    """q, or k with the table added, in fp32."""
+    x = load_rows(source.qkv + KEY * L.C, index, valid, 3 * L.C, WIDTH, PAD).to(tl.float32)
+    if KEY == 1 and L.TABLE:
+        rows = table_rows(source.key_pos, source.key_pos_prefix, index, source.prefix, L)
+        x += load_at(rows, valid, WIDTH, PAD).to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -30,115 +61,66 @@ def _power(t, POWER: tl.constexpr):
 
 @triton.jit
 def _floored(x):
-    return tl.where(x < 0, 0.0, x) + EPSILON  # unlike tl.maximum, this lets a NaN through
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) + EPSILON
 
 
 @triton.jit
-def _focus(x, inverse_scale, POWER: tl.constexpr):
-    """t, 1 / max(u), ‖t‖² and ‖u‖ / ‖tᵖ‖."""
+def mapped(x, inverse_scale, norm, L: tl.constexpr):
+    return _power(_floored(x) * inverse_scale * norm[:, None], L.POWER)
+
+
+@triton.jit
+def _features(source, index, valid, KEY: tl.constexpr, L: tl.constexpr):
+    x = raw(source, index, valid, KEY, L.D, L.PAD, L)
+    if L.POWER > 0:
+        norm = tl.load(source.norms + index.to(tl.int64) * 2 + KEY, valid, other=0.0)
+        x = mapped(x, load_vector(source.inverse_scale, L.D, L.PAD), norm, L)
+    return finished(x, L)
+
+
+@triton.jit
+def queries(source, index, valid, L: tl.constexpr):
+    """φ(q) of one head. Like keys and values, it is zero in the padding and where not `valid`."""
+    return _features(source, index, valid, 0, L)
+
+
+@triton.jit
+def keys(source, index, valid, L: tl.constexpr):
+    return _features(source, index, valid, 1, L)
+
+
+@triton.jit
+def values(source, index, valid, L: tl.constexpr):
+    return load_rows(source.qkv + 2 * L.C, index, valid, 3 * L.C, L.D, L.PAD)
+
+
+@triton.jit
+def _focus(x, inverse_scale, L: tl.constexpr):
+    """t, 1 / max(u), ‖t‖² and ‖u‖ / ‖tᵖ‖, for whole tokens."""
     u = _floored(x) * inverse_scale
-    largest = tl.max(u, 1, keep_dims=True)
+    largest = tl.max(u, 1)
     inverse_max = 1 / largest
-    t = u * inverse_max
-    powered = _power(t, POWER)
-    squares = tl.sum(t * t, 1, keep_dims=True)
-    return t, inverse_max, squares, largest * tl.sqrt(squares / tl.sum(powered * powered, 1, keep_dims=True))
+    t = u * inverse_max[:, None]
+    powered = _power(t, L.POWER)
+    squares = tl.sum(t * t, 1)
+    return t, inverse_max, squares, largest * tl.sqrt(squares / tl.sum(powered * powered, 1))
 
 
 @triton.jit
-def _mapped(x, inverse_scale, POWER: tl.constexpr):
-    t, _, _, length = _focus(x, inverse_scale, POWER)
-    return _power(t, POWER) * length
+def norm_of(x, inverse_scale, L: tl.constexpr):
+    """c, for whole tokens."""
+    _, inverse_max, _, length = _focus(x, inverse_scale, L)
+    return tl.exp2(tl.log2(length) / L.POWER) * inverse_max
 
 
 @triton.jit
-def _raw_keys(
-    row, key_pos, key_pos_prefix, first, rows, valid, prefix, C: tl.constexpr, PADDED_C: tl.constexpr
-):
-    k = load_rows(row + C, rows, valid, 3 * C, C, PADDED_C).to(tl.float32)
-    if key_pos is not None:
-        on_grid = first + rows >= prefix
-        k += load_rows(key_pos + (first - prefix).to(tl.int64) * C, rows, valid & on_grid, C, C, PADDED_C)
-        if key_pos_prefix is not None:
-            k += load_rows(key_pos_prefix + first * C, rows, valid & ~on_grid, C, C, PADDED_C)
-    return k
-
-
-@kernel
-def map_features(
-    qkv, key_pos, key_pos_prefix, scale, features, partial_z, tokens, prefix, splits,
-    C: tl.constexpr, PADDED_C: tl.constexpr, POWER: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Write `features`, and this split's share of z = Σ φ(k)."""
-    program = tl.program_id(0).to(tl.int64)
-    begin, end = split_range(tokens, tl.program_id(0) % splits, splits, BLOCK)
-    rows = tl.arange(0, BLOCK)
-    if scale is not None:
-        inverse_scale = _inverse_softplus(scale, C, PADDED_C)
-    total = tl.zeros((BLOCK, PADDED_C), tl.float32)
-    for offset in range(0, end - begin, BLOCK):
-        first = begin + offset
-        valid, token = first + rows < end, program // splits * tokens + first
-        q = load_rows(qkv + token * 3 * C, rows, valid, 3 * C, C, PADDED_C).to(tl.float32)
-        k = _raw_keys(qkv + token * 3 * C, key_pos, key_pos_prefix, first, rows, valid, prefix, C, PADDED_C)
-        if scale is not None:
-            q, k = _mapped(q, inverse_scale, POWER), _mapped(k, inverse_scale, POWER)
-        rounded_k = k.to(features.dtype.element_ty)  # z sums what later kernels read, so rows of S sum to 1
-        store_rows(features + token * 2 * C, rows, valid, q, 2 * C, C)
-        store_rows(features + token * 2 * C + C, rows, valid, rounded_k, 2 * C, C)
-        if partial_z is not None:
-            total += tl.where(valid[:, None], rounded_k.to(tl.float32), 0.0)
-    if partial_z is not None:
-        columns = tl.arange(0, PADDED_C)
-        tl.store(partial_z + program * C + columns, tl.sum(total, 0), columns < C)
-
-
-@triton.jit
-def _unmapped(x, grad, inverse_scale, POWER: tl.constexpr):
-    """The gradients of x and of 1 / softplus(scale).
+def unmapped(x, grad, inverse_scale, L: tl.constexpr):
+    """The gradients of x and of 1 / softplus(scale), for whole tokens.
 
     With a = 1 / max(u), b = ‖u‖ / ‖tᵖ‖ and s = a (dφ · φ) / ‖t‖²:  du = s t + p a b tᵖ⁻¹ (dφ − s a φ).
     """
-    t, a, squares, b = _focus(x, inverse_scale, POWER)
-    lower = _power(t, POWER - 1) * (a * b)
-    s = tl.sum(grad * lower * t, 1, keep_dims=True) / squares
-    grad_u = s * t + POWER * lower * (grad - s * lower * t)
+    t, a, squares, b = _focus(x, inverse_scale, L)
+    lower = _power(t, L.POWER - 1) * (a * b)[:, None]
+    s = (tl.sum(grad * lower * t, 1) / squares)[:, None]
+    grad_u = s * t + L.POWER * lower * (grad - s * lower * t)
     return tl.where(x <= 0, 0.0, grad_u * inverse_scale), grad_u * _floored(x)
-
-
-@kernel
-def map_features_backward(
-    qkv, key_pos, key_pos_prefix, scale, grad_features, grad_z, grad_qkv, partial_grad_scale,
-    tokens, prefix, splits,
-    C: tl.constexpr, PADDED_C: tl.constexpr, POWER: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Write the gradients of q and k, and this split's share of the scale's."""
-    program = tl.program_id(0).to(tl.int64)
-    begin, end = split_range(tokens, tl.program_id(0) % splits, splits, BLOCK)
-    rows = tl.arange(0, BLOCK)
-    if scale is not None:
-        inverse_scale = _inverse_softplus(scale, C, PADDED_C)
-    total = tl.zeros((BLOCK, PADDED_C), tl.float32)
-    for offset in range(0, end - begin, BLOCK):
-        first = begin + offset
-        valid, token = first + rows < end, program // splits * tokens + first
-        grad_q = load_rows(grad_features + token * 2 * C, rows, valid, 2 * C, C, PADDED_C).to(tl.float32)
-        grad_k = load_rows(grad_features + token * 2 * C + C, rows, valid, 2 * C, C, PADDED_C).to(tl.float32)
-        if grad_z is not None:
-            grad_k += tl.where(valid[:, None], load_vector(grad_z + program // splits * C, C, PADDED_C), 0.0)
-        if scale is not None:
-            q = load_rows(qkv + token * 3 * C, rows, valid, 3 * C, C, PADDED_C).to(tl.float32)
-            k = _raw_keys(
-                qkv + token * 3 * C, key_pos, key_pos_prefix, first, rows, valid, prefix, C, PADDED_C
-            )
-            grad_q, from_q = _unmapped(q, grad_q, inverse_scale, POWER)
-            grad_k, from_k = _unmapped(k, grad_k, inverse_scale, POWER)
-            total += from_q + from_k
-        store_rows(grad_qkv + token * 3 * C, rows, valid, grad_q, 3 * C, C)
-        store_rows(grad_qkv + token * 3 * C + C, rows, valid, grad_k, 3 * C, C)
-    if scale is not None:
-        slope = -inverse_scale * inverse_scale * tl.sigmoid(load_vector(scale, C, PADDED_C))
-        columns = tl.arange(0, PADDED_C)[None, :]
-        tl.store(
-            partial_grad_scale + program * C + columns, tl.sum(total, 0, keep_dims=True) * slope, columns < C
-        )

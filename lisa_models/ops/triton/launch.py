@@ -1,170 +1,144 @@
-"""The order of the GPU kernels, and the buffers between them."""
+"""The way into the GPU kernels: their operands, and the plan that is tuned for them."""
+
+import threading
+from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
 
 from lisa_models.ops.operands import Weights
-from lisa_models.ops.sizes import Sizes
-from lisa_models.ops.triton import features as feature_kernels
-from lisa_models.ops.triton import neighbourhood, readout, summaries
+from lisa_models.ops.sizes import Sizes, weight_shapes
+from lisa_models.ops.triton import passes
+from lisa_models.ops.triton.layer import describe, kept_lengths
+from lisa_models.ops.triton.limits import empty_kept
 from lisa_models.ops.triton.plan import Plan
+
+SAMPLE_SIDE, SAMPLE_ELEMENTS = 32, 1 << 22  # in a tensor of the batch on which the kernels are timed
+
+_INTERPRETED = knobs.runtime.interpret
+_plans: dict[tuple[Any, ...], Plan] = {}
+_one_at_a_time = threading.RLock()
 
 
 def forward(qkv: Tensor, weights: Weights, sizes: Sizes, y: Tensor, norms: Tensor, state: Tensor) -> None:
-    """Fill `y` and `state`."""
-    qkv, weights, plan = qkv.contiguous(), _contiguous(weights), Plan(sizes, qkv)
-    image_heads = sizes.batch * sizes.heads
+    """Fill `y`, `norms` and `state`."""
     with torch.cuda.device_of(qkv):
-        features, partial_z = _map_features(plan, qkv, weights, sum_keys=sizes.readouts > 0)
-        if partial_z is None:
-            state.zero_()
-        else:
-            splits = plan.splits(summaries.summarise, image_heads)
-            sums = plan.floats(image_heads * splits, 2, plan.padded, plan.padded)
-            counts = {"splits": splits, "key_splits": partial_z.shape[1]}
-            plan.launch(
-                summaries.summarise, image_heads * splits, qkv, features, partial_z, state, sums, **counts
-            )
-            plan.launch(summaries.walk, image_heads, sums, state, splits=splits)
-        if sizes.hops:
-            programs = image_heads * plan.tiles(readout.read_out)
-            plan.launch(readout.read_out, programs, qkv, features, state, *_hop_operands(weights), y)
-        else:
-            y.zero_()
-        if sizes.window or sizes.conv_size:
-            operands = (qkv, features, weights.alpha, _filters(weights), weights.conv_bias, y)
-            _launch_on_rectangles(plan, neighbourhood.attend_locally, *operands)
+        plan = _plan(qkv, weights, sizes, backward=False)
+        passes.forward(plan, sizes, _operands(plan, qkv, weights, sizes, norms, state, y=y))
 
 
 def backward(
     grad_y: Tensor, qkv: Tensor, weights: Weights, sizes: Sizes, norms: Tensor, state: Tensor
 ) -> tuple[Tensor, Weights]:
-    """The gradients of `qkv` and of the weights, but for the key tables."""
-    grad_y, qkv, state = grad_y.contiguous(), qkv.contiguous(), state.contiguous()
-    weights, plan, image_heads = _contiguous(weights), Plan(sizes, qkv), sizes.batch * sizes.heads
-    grads: dict[str, Tensor] = {}
+    """The gradients of `qkv` and of every weight."""
     with torch.cuda.device_of(qkv):
-        features, _ = _map_features(plan, qkv, weights, sum_keys=False)
-        grad_features = torch.empty_like(features) if sizes.hops else torch.zeros_like(features)
-        grad_qkv = torch.empty_like(qkv) if sizes.readouts else torch.zeros_like(qkv)
-        grad_alpha = None if weights.alpha is None else plan.floats(image_heads, sizes.tokens)
-        hop_planes = local_planes = grad_z = None
-        if sizes.hops:
-            hop_planes = plan.floats(image_heads, sizes.hops + 1, sizes.tokens)
-            grad_sums = _readouts_backward(
-                plan, qkv, features, state, weights, grad_y, grad_features, hop_planes, grad_alpha, grads
-            )
-            if grad_sums is not None:
-                tiles = plan.tiles(summaries.summarise_backward)
-                grad_z = plan.floats(sizes.batch, tiles, sizes.channels)
-                operands = (qkv, features, state, grad_sums, hop_planes, grad_features, grad_qkv, grad_z)
-                plan.launch(summaries.summarise_backward, image_heads * tiles, *operands)
-                grad_z = grad_z.sum(1)
-        if sizes.window:
-            local_planes = plan.floats(image_heads, 2 * sizes.window**2, sizes.tokens)
-            local = (qkv, features, weights.alpha, grad_y, grad_features, local_planes, grad_alpha)
-            _launch_on_rectangles(plan, neighbourhood.attend_locally_backward, *local)
-        gathered = (features, _filters(weights), grad_y, hop_planes, local_planes, grad_features, grad_qkv)
-        _launch_on_rectangles(plan, neighbourhood.gather_gradients, *gathered)
-        if sizes.conv_size:
-            grads["conv_weight"], grads["conv_bias"] = _filter_gradients(plan, qkv, grad_y)
-        if grad_alpha is not None:
-            grads["alpha"] = grad_alpha.view(-1).sum(0, keepdim=True)
-
-        kernel = feature_kernels.map_features_backward
-        splits = plan.splits(kernel, sizes.batch)
-        grad_scale = None if weights.scale is None else plan.floats(sizes.batch * splits, sizes.channels)
-        mapped = (qkv, *weights[:3], grad_features, grad_z, grad_qkv, grad_scale)
-        plan.launch(kernel, sizes.batch * splits, *mapped, splits=splits)
-        if grad_scale is not None:
-            grads["scale"] = grad_scale.sum(0)
-    return grad_qkv, Weights(**grads)
+        plan = _plan(qkv, weights, sizes, backward=True)
+        grad_y = _aligned(grad_y if grad_y.dtype == qkv.dtype else grad_y.to(qkv.dtype))
+        operands = _operands(plan, qkv, weights, sizes, _aligned(norms), _aligned(state), grad_y=grad_y)
+        return _gradients(plan, weights, sizes, operands)
 
 
-def _map_features(plan: Plan, qkv: Tensor, weights: Weights, sum_keys: bool) -> tuple[Tensor, Tensor | None]:
-    sizes, kernel = plan.sizes, feature_kernels.map_features
-    splits = plan.splits(kernel, sizes.batch)
-    features = plan.per_token(2 * sizes.channels)
-    partial_z = plan.floats(sizes.batch, splits, sizes.channels) if sum_keys else None
-    plan.launch(kernel, sizes.batch * splits, qkv, *weights[:3], features, partial_z, splits=splits)
-    return features, partial_z
-
-
-def _readouts_backward(
-    plan: Plan,
-    qkv: Tensor,
-    features: Tensor,
-    state: Tensor,
-    weights: Weights,
-    grad_y: Tensor,
-    grad_features: Tensor,
-    hop_planes: Tensor,
-    grad_alpha: Tensor | None,
-    grads: dict[str, Tensor],
-) -> Tensor | None:
-    """Put the gate's gradients in `grads`, and return those of KᵀV and KᵀQ̃ if there is a walk."""
-    sizes, gated = plan.sizes, weights.hop_weights is None
-    d, hops, image_heads = sizes.head_width, sizes.hops, sizes.batch * sizes.heads
-    programs = image_heads * plan.tiles(readout.read_out_backward)
-    grad_hidden = plan.per_token(sizes.channels) if gated else None
-    grad_gate = plan.floats(programs, d + hops * d + hops) if gated else None
-    if not gated:
-        grads["hop_weights"] = plan.floats(sizes.batch, sizes.heads, sizes.tokens, hops)
-    outputs = (grad_features, grad_hidden, grad_gate, grads.get("hop_weights"), hop_planes, grad_alpha)
-    plan.launch(
-        readout.read_out_backward, programs, qkv, features, state, *_hop_operands(weights), grad_y, *outputs
-    )
-    if not (gated or sizes.readouts):
-        return None
-
-    splits = plan.splits(summaries.sum_gradients, image_heads)
-    grad_summaries = plan.floats(image_heads * splits, sizes.readouts, plan.padded, plan.padded)
-    grad_fc1 = plan.floats(image_heads * splits, d, 2 * d) if gated else None
-    programs = image_heads * splits * (sizes.readouts + 2 * gated)
-    operands = (features, grad_y, grad_hidden, hop_planes, grad_summaries, grad_fc1)
-    plan.launch(summaries.sum_gradients, programs, *operands, splits=splits)
-    if grad_gate is not None and grad_fc1 is not None:
-        grads["fc1_bias"], fc2_weight, grads["fc2_bias"] = grad_gate.sum(0).split_with_sizes(
-            (d, hops * d, hops)
-        )
-        grads["fc1_weight"], grads["fc2_weight"] = grad_fc1.sum(0), fc2_weight.view(hops, d)
-    if not sizes.readouts:
-        return None
-    grad_sums = plan.floats(image_heads, 2, plan.padded, plan.padded)
-    plan.launch(summaries.walk_backward, image_heads, grad_summaries, state, grad_sums, splits=splits)
-    return grad_sums
-
-
-def _filter_gradients(plan: Plan, qkv: Tensor, grad_y: Tensor) -> tuple[Tensor, Tensor]:
-    sizes, kernel = plan.sizes, neighbourhood.sum_filter_gradients
-    filters, size, image_heads = sizes.conv_filters, sizes.conv_size, sizes.batch * sizes.heads
-    splits = plan.splits(kernel, image_heads)
-    partial = plan.floats(sizes.batch * splits * sizes.channels // filters, filters * (size * size + 1))
-    plan.launch(kernel, image_heads * splits * size, qkv, grad_y, partial, splits=splits)
-    weight, bias = partial.sum(0).split_with_sizes((filters * size * size, filters))
-    return weight.view(filters, 1, size, size), bias
-
-
-def _launch_on_rectangles(plan: Plan, kernel: object, *tensors: Tensor | None) -> None:
-    rectangles = plan.rectangles(kernel, neighbourhood.TILE_COLUMNS.value)
-    plan.launch(kernel, plan.sizes.batch * plan.sizes.heads * rectangles, *tensors)
-
-
-def _contiguous(weights: Weights) -> Weights:
-    return Weights(*(None if weight is None else weight.contiguous() for weight in weights))
-
-
-def _hop_operands(weights: Weights) -> tuple[Tensor | None, ...]:
+def _aligned(x: Tensor) -> Tensor:
+    """Dense, and at a multiple of 16 bytes, as the kernels are compiled to expect."""
     return (
-        weights.fc1_weight,
-        weights.fc1_bias,
-        weights.fc2_weight,
-        weights.fc2_bias,
-        weights.hop_weights,
-        weights.alpha,
+        x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
     )
 
 
-def _filters(weights: Weights) -> Tensor | None:
-    """`(taps, filters)`, so that one tap's weights are one coalesced load."""
-    return None if weights.conv_weight is None else weights.conv_weight.permute(2, 3, 1, 0).contiguous()
+def _operands(
+    plan: Plan, qkv: Tensor, weights: Weights, sizes: Sizes, norms: Tensor, state: Tensor, **more: Tensor
+) -> dict[str, Any]:
+    """By the kernels' names for them. `vectors` stands in for whatever is absent, which no kernel touches."""
+    tokens = sizes.tokens
+    floats, matrices = kept_lengths(plan.layer, sizes.batch, tokens)
+    (vectors, z, norms), (gate, summaries) = norms.split_with_sizes(floats), state.split_with_sizes(matrices)
+    operands: dict[str, Any] = {
+        name: vectors if x is None else x.contiguous()
+        for name, x in zip(Weights._fields, weights, strict=True)
+    }
+    if weights.alpha_logit is not None:
+        operands["alpha"] = operands["alpha_logit"]
+    if weights.hop_weights is not None:
+        operands["hop_weights"] = _aligned(operands["hop_weights"])
+    if weights.key_pos is not None:  # one load serves both tables, so they need one dtype
+        grid, prefix = (
+            operands["key_pos"],
+            operands["key_pos_prefix"] if sizes.prefix else operands["key_pos"],
+        )
+        if grid.dtype != prefix.dtype:
+            grid, prefix = grid.float(), prefix.float()
+        operands["key_pos"] = _aligned(grid)
+        operands["key_pos_prefix"] = _aligned(prefix) if sizes.prefix else operands["key_pos"]
+    operands.update(
+        more, qkv=_aligned(qkv), vectors=vectors, z=z, norms=norms, gate=gate, summaries=summaries
+    )
+    operands.update(
+        batch=sizes.batch, tokens=tokens, height=sizes.height, width=sizes.width, prefix=sizes.prefix
+    )
+    return operands
+
+
+_GRADIENT_NAMES = tuple(f"grad_{name}" for name in Weights._fields)
+
+
+def _gradients(
+    plan: Plan, weights: Weights, sizes: Sizes, operands: dict[str, Any]
+) -> tuple[Tensor, Weights]:
+    grads = Weights(
+        *[
+            None if x is None else torch.empty_like(operands[name])
+            for name, x in zip(Weights._fields, weights, strict=True)
+        ]
+    )
+    absent = operands["vectors"]
+    operands.update(zip(_GRADIENT_NAMES, [absent if x is None else x for x in grads], strict=True))
+    if grads.alpha_logit is not None:
+        operands["grad_alpha"] = grads.alpha_logit
+    if grads.key_pos_prefix is None:
+        operands["grad_key_pos_prefix"] = operands["grad_key_pos"]
+    operands["grad_qkv"] = torch.empty_like(operands["qkv"])
+    passes.backward(plan, sizes, operands)
+    return operands["grad_qkv"], grads
+
+
+def _plan(qkv: Tensor, weights: Weights, sizes: Sizes, backward: bool) -> Plan:
+    layer, device = describe(qkv, weights, sizes), qkv.device
+    key = (layer, device, backward, qkv.dtype, *[None if x is None else x.dtype for x in weights])
+    fixed = _INTERPRETED or torch.are_deterministic_algorithms_enabled()
+    plan = _plans.get((key, fixed))
+    if plan is not None:
+        return plan
+    # Timing waits for the card, which a CUDA graph's capture forbids.
+    fixed = fixed or (qkv.is_cuda and torch.cuda.is_current_stream_capturing())
+    with _one_at_a_time:
+        if (key, fixed) not in _plans:
+            plan = Plan(layer, device)
+            if not fixed:
+                _tune(plan, qkv, weights, sizes, backward)
+            _plans[key, fixed] = plan
+        return _plans[key, fixed]
+
+
+def _tune(plan: Plan, qkv: Tensor, weights: Weights, sizes: Sizes, backward: bool) -> None:
+    """On a sample that fills the card, so that the choice does not hang on whichever size came first."""
+    batch = max(SAMPLE_ELEMENTS // (SAMPLE_SIDE**2 * sizes.channels), 1)
+    sizes = sizes._replace(batch=batch, height=SAMPLE_SIDE, width=SAMPLE_SIDE)
+    generator, shapes = torch.Generator(qkv.device).manual_seed(0), weight_shapes(sizes)
+
+    def like(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x.new_empty(shape).uniform_(generator=generator)
+
+    qkv, y = (like(qkv, (batch, sizes.tokens, count * sizes.channels)) for count in (3, 1))
+    weights = Weights(
+        **{name: like(x, shapes[name]) for name, x in weights._asdict().items() if x is not None}
+    )
+    norms, state = empty_kept(qkv, weights, sizes)
+    operands = _operands(plan, qkv, weights, sizes, norms, state, y=y, grad_y=y)
+    plan.is_tuning = True
+    if backward:
+        forward(qkv, weights, sizes, y, norms, state)
+        _gradients(plan, weights, sizes, operands)
+    else:
+        passes.forward(plan, sizes, operands)
+    plan.is_tuning = False

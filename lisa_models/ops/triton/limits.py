@@ -5,18 +5,19 @@ from torch import Tensor
 
 from lisa_models.ops.operands import Weights
 from lisa_models.ops.sizes import Sizes
+from lisa_models.ops.triton.layer import HOP_PAD, describe, kept_lengths
 
-READS_ALPHA_LOGIT = False
+READS_ALPHA_LOGIT = True
 
 
 def exceeded(sizes: Sizes) -> str | None:
     """Why the kernels cannot take these sizes."""
-    # Past these, a head's matrices outgrow shared memory, or the unrolled loops take minutes to compile.
+    # Past these, a tile outgrows shared memory, or the unrolled loops take minutes to compile.
     for name, value, limit in (
-        ("head width", sizes.head_width, 64),
+        ("head width", sizes.head_width, 128),
         ("dim", sizes.channels, 4096),
-        ("truncation", sizes.hops, 16),
-        ("local_window", sizes.window, 7),
+        ("truncation", sizes.hops, HOP_PAD),
+        ("local_window", sizes.window, 15),
         ("dwc_kernel_size", sizes.conv_size, 7),
     ):
         if value > limit:
@@ -25,8 +26,8 @@ def exceeded(sizes: Sizes) -> str | None:
 
 
 def empty_kept(qkv: Tensor, weights: Weights, sizes: Sizes) -> tuple[Tensor, Tensor]:
-    """`norms` and `state`. A head's state is z, a summary per read-out, and the core."""
-    padded = max(16, 1 << (int(sizes.head_width) - 1).bit_length())
-    rows = 1 + (sizes.readouts + (1 if sizes.has_core else 0)) * padded
-    state = qkv.new_empty((sizes.batch, sizes.heads, rows, padded), dtype=torch.float32)
-    return qkv.new_empty((sizes.batch, sizes.tokens, 0), dtype=torch.float32), state
+    """`norms` and `state`, which hold what `kept_lengths` lists."""
+    layer = describe(qkv, weights, sizes)
+    floats, matrices = kept_lengths(layer, sizes.batch, sizes.tokens)
+    norms = qkv.new_empty(sum(floats), dtype=torch.float32)
+    return norms, (qkv if layer.BF16 else norms).new_empty(sum(matrices))
