@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from lisa_models.models.any_model import input_size_of
+from lisa_models.models.backbone import Backbone
 from lisa_models.ops.backends import use_backend
 
 MACS_PER_NORMALISED_VALUE = 5  # fvcore's convention, which most of the paper's Table 1 follows
@@ -34,8 +36,10 @@ def count(module: nn.Module, shape: tuple[int, ...], *arguments: Any) -> Counts:
         elif extra_products := getattr(layer, "extra_products", None):  # those that the counter misses
             elementwise_products.append(extra_products(*inputs))
 
-    tensors = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
-    x = torch.empty(shape, device="meta", dtype=next(module.parameters()).dtype)
+    tensors = {
+        name: tensor.to("meta") for name, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+    x = torch.empty(shape, device="meta", dtype=next(module.parameters(), torch.empty(0)).dtype)
     hooks = [layer.register_forward_pre_hook(observe) for layer in module.modules()]
     try:
         with torch.no_grad(), use_backend("portable"), FlopCounterMode(display=False) as counter:
@@ -50,16 +54,18 @@ def count(module: nn.Module, shape: tuple[int, ...], *arguments: Any) -> Counts:
 def count_model(model: Any) -> Counts:
     """The cost of one image of the size that `model` was built for.
 
-    The blocks of a level cost the same unless their windows differ, so only one of each kind is run.
+    The blocks of a level cost the same unless their windows or attentions differ, so one of each kind is run.
     """
     hollow = copy.deepcopy(model).to("meta").eval()
+    if not isinstance(model, Backbone):
+        return count(hollow, (1, *input_size_of(model)))
     parts: list[tuple[int, Counts]] = []
     owners = [hollow] if hasattr(hollow, "blocks") else hollow.levels()
     for owner, grid, level in zip(owners, hollow.grids(), hollow.feature_info, strict=False):
         prefix = hollow.num_prefix_tokens if owner is owners[-1] else 0
         shape = (1, prefix + grid[0] * grid[1], level["num_chs"])
-        shifts = [getattr(block, "shift", 0) for block in owner.blocks]
-        parts += [(shifts.count(s), count(owner.blocks[shifts.index(s)], shape, grid)) for s in set(shifts)]
+        kinds = [(getattr(block, "shift", 0), repr(block.attn)) for block in owner.blocks]
+        parts += [(kinds.count(k), count(owner.blocks[kinds.index(k)], shape, grid)) for k in set(kinds)]
         owner.blocks = nn.ModuleList()
     parts.append((1, count(hollow, (1, model.in_chans, *model.img_size))))
     return Counts(

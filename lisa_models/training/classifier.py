@@ -1,5 +1,6 @@
 """Building the model that a recipe asks for."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +8,20 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import resample_abs_pos_embed
 
 from lisa_models.errors import InputError
-from lisa_models.models.build import require_ours
+from lisa_models.models.any_model import (
+    LOADING_OPTIONS,
+    create_model,
+    input_size_of,
+    is_our_name,
+    name_and_saved_options,
+)
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import amended_options, preprocessing_of, read_model_config
+from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
+from lisa_models.models.state_dicts import plain_state_dict
+from lisa_models.models.stored import HUB_PREFIX, read_stored
 from lisa_models.training.class_folders import Say
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
@@ -22,10 +32,7 @@ DECIDED_ELSEWHERE = {
     "img_size": "use --img-size",
     "device": "use --device",
     "dtype": "use --precision",
-    "pretrained": "use --init",
-    "pretrained_cfg": "use --init",
-    "pretrained_cfg_overlay": "use --init",
-    "checkpoint_path": "use --init",
+    **dict.fromkeys(LOADING_OPTIONS, "use --init"),
     "features_only": "training needs a classifier",
 }
 _SILENT = logging.Logger("silent", logging.CRITICAL)
@@ -39,17 +46,19 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     name = recipe.model or saved.get("architecture")
     if name is None:
         raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
-    inherited = saved.get("model_args", {}) if name == saved.get("architecture") else {}
+    inherited = name_and_saved_options(str(recipe.init))[1] if name == saved.get("architecture") else {}
     options = amended_options(name, inherited, recipe.model_kwargs)
     options |= {"num_classes": len(class_names)} | ({"img_size": recipe.img_size} if recipe.img_size else {})
     torch.manual_seed(recipe.seed)
     model = create_model(name, options)
     if recipe.init:
-        say(str(load_weights(model, recipe.init, logger=_SILENT)))
+        load = functools.partial(load_weights, logger=_SILENT) if is_our_name(name) else _load_baseline
+        say(str(load(model, recipe.init)))
         if saved.get("label_names") != list(class_names):  # a head of the right size may be for other classes
             model.reset_classifier(len(class_names))
             say(f"The head starts afresh, for the {len(class_names)} classes here.")
     preprocessing = preprocessing_of(model, saved.get("pretrained_cfg") or model.pretrained_cfg)
+    preprocessing["input_size"] = input_size_of(model)
     if recipe.augment == Augment.none:
         preprocessing["crop_pct"] = 1.0  # the margin only makes up for the zoom of random crops
     elif preprocessing["crop_pct"] == 1.0:  # `init` was trained without them
@@ -57,7 +66,20 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     return model, preprocessing
 
 
+def published_weights(name: str | None) -> str | None:
+    """Where one of our models finds its publisher's weights, if it has any."""
+    settings = timm.get_pretrained_cfg(name) if name and timm.is_model(name) and is_our_name(name) else None
+    return HUB_PREFIX + settings.hf_hub_id if settings and settings.hf_hub_id else None
+
+
+def layout_of(model: Any, recipe: Recipe) -> dict[str, Any]:
+    """`create_model`'s arguments, for a run that resumes. timm's own record lacks drop rates and sizes."""
+    options = recipe.model_kwargs | {"img_size": input_size_of(model)[1:]} | options_of(model)
+    return {"name": model.pretrained_cfg["architecture"], "options": options}
+
+
 def describe_classifier(model: Any, hardware: Hardware) -> str:
+    _, height, width = input_size_of(model)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers = (module for module in model.modules() if hasattr(module, "explain_backend"))
     backend, reason = next(
@@ -65,7 +87,7 @@ def describe_classifier(model: Any, hardware: Hardware) -> str:
         ("plain PyTorch", "this attention has no kernels of ours"),
     )
     return (
-        f"Model: {model.pretrained_cfg['architecture']} at {model.img_size[0]}x{model.img_size[1]}, "
+        f"Model: {model.pretrained_cfg['architecture']} at {height}x{width}, "
         f"{parameters:,} parameters\nDevice: {hardware.describe()}\nBackend: {backend} ({reason})"
     )
 
@@ -77,7 +99,7 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
     try:
         with hardware.autocast():
             logits = model(torch.zeros(1, *preprocessing["input_size"], device=hardware.device))
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         raise InputError(f"the model cannot run on {hardware.device}: {error}") from None
     if logits.shape != (1, model.num_classes or model.head_hidden_size):
         raise InputError(
@@ -85,9 +107,20 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
         )
 
 
-def create_model(name: str, options: dict[str, Any]) -> Any:
-    require_ours(name)
-    try:
-        return timm.create_model(name, **options)
-    except (TypeError, ValueError) as error:
-        raise InputError(str(error)) from None
+def _load_baseline(model: Any, source: str) -> str:
+    """Into one of timm's own models. All but the head must be there, and fit."""
+    state, own = plain_state_dict(read_stored(source).content), model.state_dict()
+    heads = model.pretrained_cfg["classifier"]
+    heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+    table = state.get("pos_embed")
+    if table is not None and table.ndim == 3 and hasattr(model, "dynamic_img_size"):  # a ViT, at any size
+        prefix = 0 if model.no_embed_class else model.num_prefix_tokens
+        state["pos_embed"] = resample_abs_pos_embed(table, model.patch_embed.grid_size, None, prefix)
+    fitting = {name: t for name, t in state.items() if name in own and t.shape == own[name].shape}
+    if faults := [name for name in own | state if name not in fitting and not name.startswith(heads)]:
+        raise InputError(
+            f"{source} does not fit {model.pretrained_cfg['architecture']}, first at {faults[0]}. "
+            "Give the model, options and size that it was saved with."
+        )
+    model.load_state_dict(own | fitting)
+    return f"Loaded {len(fitting)} of {len(own)} tensors from {source}"

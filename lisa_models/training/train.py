@@ -9,19 +9,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
-from lisa_models.models.folder import options_of, read_model_config, save_model_folder
+from lisa_models.models.any_model import create_model
+from lisa_models.models.folder import read_model_config, save_model_folder
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.training.class_folders import fingerprints, read_splits, splits_of_run
 from lisa_models.training.classifier import (
     build_classifier,
-    create_model,
     describe_classifier,
+    layout_of,
     place_on_device,
+    published_weights,
 )
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import ImageDataset, evaluation_dataset, training_dataset
@@ -46,9 +49,11 @@ def train(
         raise InputError(f"there is no run to resume in {run.path}. To start one, name a folder of images.")
     if saved:
         recipe = saved.recipe.resumed_with(options)
-        origin = saved.origin if checkpoint else _origin(recipe.init)
+        origin = saved.origin if checkpoint else _origin(recipe.init, recipe.model)
     else:
-        origin = _origin(options.get("init"))
+        if "init" not in options and (source := published_weights(options.get("model"))):
+            options = options | {"init": source}
+        origin = _origin(options.get("init"), options.get("model"))
         recipe = Recipe.from_options(options, init_is_converted=bool(origin))
     root = Path(recipe.data)
     splits = (
@@ -112,8 +117,7 @@ def train(
     if not trainer.finished:
         survey(paths, preprocessing.get("pixel_range"), reporter.say)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
-        layout = {"name": model.pretrained_cfg["architecture"], "options": options_of(model)}
-        settings = RunSettings(recipe, images, layout, preprocessing, origin)
+        settings = RunSettings(recipe, images, layout_of(model, recipe), preprocessing, origin)
         hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
@@ -126,8 +130,11 @@ def train(
     return last
 
 
-def _origin(init: str | None) -> dict[str, Any]:
+def _origin(init: str | None, model: str | None) -> dict[str, Any]:
     """A teacher's licence goes with whatever is trained from its student."""
+    if init and init == published_weights(model):
+        licence = timm.get_pretrained_cfg_value(str(model), "license")
+        return {"teacher": {"name": init, "license": licence}, "license": licence}
     config = read_model_config(init) if init and Path(init).is_dir() else {}
     teacher = config.get("extra", {}).get("teacher")
     return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}

@@ -48,6 +48,11 @@ def test_counting_each_kind_of_block_once_equals_running_them_all(layout, attent
     assert count_model(model) == count(model, (1, 3, 40, 72))
 
 
+def test_a_hybrid_counts_both_kinds_of_block():
+    model = create("deit", blocks=[1])
+    assert count_model(model) == count(model, (1, 3, 64, 64))
+
+
 @pytest.mark.parametrize("key", [key for key, row in PAPER_ROWS.items() if row.gmacs], ids="-".join)
 def test_table_1(key):
     counts = count_model(timm.create_model(key[0], attention=key[1], device="meta"))
@@ -76,10 +81,32 @@ def test_info(tmp_path):
     assert answer["parameters"] == sum(p.numel() for p in model.parameters()) and answer["paper"] is None
 
 
+def test_info_counts_timms_own_models():
+    def macs(*arguments):
+        return json.loads(lisa("info", *arguments, "--json").out)["macs_without_norms"]
+
+    assert macs("resnet18") == 1_814_073_344  # torchvision publishes 1.814 G
+    assert macs("resnet18", "--img-size=448") - 512_000 == 4 * (1_814_073_344 - 512_000)
+    small = ["--img-size=64x96", "--model-kwargs=depth=2"]
+    assert macs("deit_tiny_patch16_224", *small) == macs(
+        "lisa_deit_tiny", *small, "--model-kwargs=attention=softmax"
+    )
+
+
+@pytest.mark.parametrize("attention", ["landmark", "lisa_landmark"])
+def test_info_shows_that_landmark_attention_is_linear(attention):
+    options = ["--json", "--model-kwargs=depth=1", f"--model-kwargs=attention={attention}"]
+    small, large = (
+        json.loads(lisa("info", "lisa_deit_tiny", f"--img-size={side}", *options).out)
+        for side in (1024, 2048)
+    )
+    assert large["macs"] / small["macs"] == pytest.approx(4, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["info", "resnet18"], "lisa list"),
+        (["info", "resnet19"], "Did you mean resnet"),
         (["info", "lisa_pvt_tiny", "--img-size", "big"], "800x1344"),
         (["info", "lisa_pvt_tiny", "--img-size", "99999999"], "1 to 65536"),
         (["info", "lisa_pvt_tiny", "--img-size", "8"], "at least 32"),

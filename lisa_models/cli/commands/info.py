@@ -1,21 +1,27 @@
 """`lisa info`"""
 
 import json
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import timm
+import torch
 from typer import Argument, Option
 
 from lisa_models.analysis.counts import count_model
 from lisa_models.analysis.paper import paper_row
 from lisa_models.cli.options import AsJson, parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
-from lisa_models.models.folder import amended_options, read_model_config
+from lisa_models.models.any_model import (
+    LOADING_OPTIONS,
+    create_model,
+    input_size_of,
+    is_our_name,
+    name_and_saved_options,
+)
+from lisa_models.models.folder import amended_options, options_of
 
 
 def command(
-    model: Annotated[str, Argument(help="A name from lisa list, or a saved model's folder.")],
+    model: Annotated[str, Argument(help="A name from lisa list, any timm model, or a saved model's folder.")],
     img_size: Annotated[
         str | None, Option(help="Input pixels, as 384 or 800x1344.", show_default="the model's")
     ] = None,
@@ -26,19 +32,22 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's options, parameters and multiply-accumulates, beside the paper's figures."""
-    name, saved = _name_and_saved_options(model)
+    name, saved = name_and_saved_options(model)
     options = amended_options(name, saved, parse_model_kwargs(model_kwargs or []))
     if "features_only" in options:
         raise InputError("lisa info counts whole models; for features_only, give num_classes=0 instead")
-    if loading := sorted(options.keys() & {"pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}):
+    if loading := sorted(options.keys() & LOADING_OPTIONS):
         raise InputError(f"lisa info loads no weights; leave out {loading[0]}, or name a model's folder")
     if img_size is not None:
         options["img_size"] = parse_size(img_size)
+    with torch.device("meta"):
+        built = create_model(name, options)
+    _, height, width = input_size_of(built)
     try:
-        built: Any = timm.create_model(name, **options, device="meta")
-    except TypeError as error:
-        raise InputError(f"{name}: {error}") from None
-    counts, paper = count_model(built), paper_row(built)
+        counts = count_model(built)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"{name} cannot be counted at {height}x{width}: {error}") from None
+    paper = paper_row(built) if is_our_name(name) else None
 
     if as_json:
         figures = {
@@ -47,9 +56,9 @@ def command(
             "macs_without_norms": counts.products,
         }
         papers = None if paper is None else paper._asdict()
-        print(json.dumps({"model": name, **figures, "paper": papers, "options": built.resolved_options()}))
+        print(json.dumps({"model": name, **figures, "paper": papers, "options": options_of(built)}))
         return
-    print(f"{name} at {built.img_size[0]}x{built.img_size[1]}")
+    print(f"{name} at {height}x{width}")
     print(f"Parameters: {counts.parameters:,}")
     print(
         f"Multiply-accumulates: {counts.macs / 1e9:.3f} G ({counts.products / 1e9:.3f} G without LayerNorm)"
@@ -60,17 +69,4 @@ def command(
         cost = "" if paper.gmacs is None else f", {paper.gmacs} G"
         size = f"{paper.millions_of_parameters} M parameters"
         print(f"The paper's figures: {size}{cost}, {paper.top1}% ImageNet top-1")
-    print("Options:", *(f"{key}={value!r}" for key, value in built.resolved_options().items()), sep="\n  ")
-
-
-def _name_and_saved_options(model: str) -> tuple[str, dict[str, Any]]:
-    name = model
-    options: dict[str, Any] = {}
-    if not timm.is_model(model) and Path(model).is_dir():
-        config = read_model_config(model)
-        name, options = config["architecture"], config.get("model_args") or {}
-    if name not in timm.list_models("lisa_*"):
-        raise InputError(
-            f"{model!r} is neither one of our models nor a folder that holds one; see `lisa list`"
-        )
-    return name, options
+    print("Options:", *(f"{key}={value!r}" for key, value in options_of(built).items()), sep="\n  ")
