@@ -10,6 +10,7 @@ from lisa_models.analysis.attention_maps.factors import sample_factors
 from lisa_models.analysis.attention_maps.maps import LayerMaps, check_point
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.errors import InputError
+from lisa_models.models.folder import probabilities
 
 COLOURS = "inferno"
 OPACITY = 0.75  # of a map over the photograph
@@ -63,7 +64,7 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
     if (attention_name := model.resolved_options()["attention"]) != "lisa":
         title += f" with {attention_name} attention"
     if output.shape == (model.num_classes,):
-        probability, index = output.float().softmax(0).max(0)
+        probability, index = probabilities(model, output.float()).max(0)
         names = model.pretrained_cfg.get("label_names")
         title += f": {names[int(index)] if names else f'class {index}'} ({probability:.0%})"
     photo = image.copy()
