@@ -3,16 +3,21 @@
 import json
 
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
+from lisa_models import LiSAAttention
 from lisa_models.analysis.bench import meters, report
 from lisa_models.analysis.bench.runner import Measurement, Result, Runner
 from lisa_models.analysis.bench.workloads import RIVALS, Case, Workload
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
+from lisa_models.layers.registry import attention_names
+from lisa_models.models.folder import save_model_folder
+from tests.models.small import create
 
 CPU = torch.device("cpu")
 
@@ -20,6 +25,16 @@ CPU = torch.device("cpu")
 def bench(*arguments):
     quick = ["bench", "--device", "cpu", "--seconds", "0"]
     return CliRunner().invoke(build_app(), [*quick, *map(str, arguments)], catch_exceptions=False)
+
+
+def measured(output, *arguments):
+    """Each rival's figures, at one small size."""
+    bench("--size=32", "--mode=train", "--batch=2", "--output", output, *arguments)
+    return json.loads((output / "bench.json").read_text())["results"][0]["rivals"]
+
+
+def parameters(model):
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def test_a_run_writes_a_table_numbers_and_a_plot_and_is_never_overwritten(tmp_path):
@@ -50,6 +65,70 @@ def test_a_bad_value_is_named(option, tmp_path):
     with pytest.raises(InputError, match=f"{option} '99999'"):
         bench(option, "99999", "--output", tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_every_attention_is_a_rival_in_one_markdown_table(tmp_path):
+    printed = bench(
+        "--subject=deit-layer", "--size=64", "--rival=all", "--markdown", "--output", tmp_path
+    ).output
+    heading, _, *rows = (
+        [cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "|" in line
+    )
+    table = {row[2].strip("`"): dict(zip(heading, row, strict=True)) for row in rows}
+    assert list(table) == attention_names()
+    assert (
+        table["softmax"]["Parameters"] == f"{4 * 192 * 193:,}" and table["softmax"]["MACs, millions"] == "3"
+    )
+    assert all(row["MACs, millions"] and float(row["Step, ms"]) > 0 for row in table.values())
+
+
+def test_an_option_goes_to_the_rivals_that_take_it(tmp_path):
+    options = [f"--model-kwargs={pair}" for pair in ("embed_dim=8", "num_heads=2", "truncation=5")]
+    found = measured(tmp_path, "--subject=pvt-layer", "--rival=lisa", "--rival=softmax", *options)
+    assert found["lisa"]["parameters"] == parameters(LiSAAttention(8, 2, (8, 8), truncation=5))
+    assert found["softmax"]["parameters"] == 4 * 8 * 9
+
+
+def test_a_folder_is_timed_as_it_is_or_with_another_attention(tmp_path):
+    model = create("deit", img_size=32, truncation=5, blocks=[0])
+    save_model_folder(model, tmp_path)
+    assert measured(tmp_path / "a", "--subject", tmp_path)["as-is"]["parameters"] == parameters(model)
+    found = measured(tmp_path / "b", "--subject", tmp_path, "--rival=softmax", "--rival=rala")
+    assert found["softmax"]["parameters"] == parameters(create("deit", img_size=32, attention="softmax"))
+    assert found["rala"]["parameters"] == parameters(
+        create("deit", img_size=32, attention="rala", blocks=[0])
+    )
+
+
+def test_timms_own_models_are_subjects(tmp_path):
+    found = measured(tmp_path / "a", "--subject=test_resnet")
+    assert found["as-is"]["parameters"] == parameters(timm.create_model("test_resnet"))
+    found = measured(
+        tmp_path / "b", "--subject=test_vit", "--model-kwargs=depth=1", "--rival=as-is", "--rival=mlla"
+    )
+    assert found["mlla"]["parameters"] - found["as-is"]["parameters"] == 64 * 10  # its convolution
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--subject=test_resnet", "--rival=lisa"], "--rival as-is"),
+        (["--rival=softmax", "--model-kwargs=truncation=5"], "none of these rivals"),
+        (["--model-kwargs=hops=5"], "unknown model option 'hops'"),
+        (["--model-kwargs=truncation=0"], "truncation"),
+        (["--subject=test_vit", "--model-kwargs=img_size=64"], "use --size"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_timed(arguments, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        bench(*arguments, "--output", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_it_runs_without_sysconf_as_on_windows(monkeypatch):
+    monkeypatch.delattr("os.sysconf", raising=False)
+    runner = Runner(["softmax"], CPU, torch.float32, seconds=0, limit=60)
+    assert runner.measure(Case("pvt-layer", "forward", 1, (32, 32))).rivals.keys() == {"softmax"}
 
 
 def test_a_rival_past_the_limit_is_skipped():

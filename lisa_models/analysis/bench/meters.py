@@ -36,6 +36,15 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     )
 
 
+def usable_bytes(device: torch.device) -> float:
+    """What one rival may take."""
+    if device.type == "cuda":
+        return 0.8 * torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):  # as on Windows, where we assume 8 GB
+        return 0.4 * 8e9
+    return 0.4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
     """The activations that `forward` saves for the backward pass."""
     saved: dict[int, torch.UntypedStorage] = {}

@@ -1,4 +1,4 @@
-"""Results as a table, a JSON file and a plot."""
+"""Results as tables, a JSON file and a plot."""
 
 import dataclasses
 import itertools
@@ -11,10 +11,12 @@ import torch
 from rich.table import Table
 
 from lisa_models.analysis.bench.runner import Result
+from lisa_models.analysis.bench.workloads import family
 from lisa_models.ops.backends import explain_choice
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
-LINE_STYLES = {"": "-", "compiled": "--", "portable": ":", "matrix": ":"}
+OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]
+LINE_STYLES = {"": "-", "-compiled": "--", "-portable": ":", "-matrix": ":"}
 
 
 def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
@@ -61,7 +63,7 @@ def table(title: str, run: list[Result], rivals: list[str]) -> Table:
             found = result.rivals.get(name)
             cells = ["skipped"]
             if found is not None:
-                ratio = f"{_ratio(result, name):.2f}" if "lisa" in result.rivals and name != "lisa" else ""
+                ratio = _ratio_text(result, name)
                 kept = "" if found.kept_ratio is None else f"{found.kept_ratio:.1f}"
                 cells = [f"{found.milliseconds:,.2f}", ratio, f"{found.peak_megabytes:,.0f}", kept]
             grid.add_row(*size, name, *cells, style="bold" if name == "lisa" else None)
@@ -69,6 +71,28 @@ def table(title: str, run: list[Result], rivals: list[str]) -> Table:
         if result.floor_milliseconds is not None:
             grid.add_row(*size, "product floor", f"{result.floor_milliseconds:,.2f}", style="dim")
     return grid
+
+
+def markdown(results: list[Result], rivals: list[str]) -> str:
+    """One subject and batch: a row for each size and rival, with its modes side by side."""
+    modes = list(dict.fromkeys(result.case.mode for result in results))
+    rows = [["Tokens", "Attention", "Parameters", "MACs, millions"]]
+    for mode in modes:
+        rows[0] += [f"{'Step' if mode == 'train' else 'Forward'}, ms", "LiSA / this", "Peak MB"]
+    rows.append(["--:", "---", *["--:"] * (len(rows[0]) - 2)])
+    for size in dict.fromkeys(result.case.size for result in results):
+        runs = [result for result in results if result.case.size == size]
+        for index, name in enumerate(rivals):
+            cells = ["" if index else f"{runs[0].case.tokens:,}", f"`{name}`", "", ""]
+            for result in runs:
+                if (found := result.rivals.get(name)) is None:
+                    cells += ["skipped", "", ""]
+                    continue
+                cells[2:4] = f"{found.parameters:,}", f"{found.macs / 1e6:,.0f}" if found.macs else ""
+                time = f"{found.milliseconds:,.{1 if found.milliseconds < 100 else 0}f}"
+                cells += [time, _ratio_text(result, name), f"{found.peak_megabytes:,.0f}"]
+            rows.append(cells)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
@@ -86,12 +110,19 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
     columns = min(len(panels), columns if columns > 1 else 2)
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.8), layout="constrained")
+    families = dict.fromkeys(family(name) for result in results for name in result.rivals)
+    looks = zip(
+        (name for name in families if name not in COLOURS),
+        itertools.cycle(itertools.product("s^x", OTHER_COLOURS)),
+        strict=False,
+    )
+    styles = {name: ("o", colour) for name, colour in COLOURS.items()} | dict(looks)
     legend = {}
     for index, (title, run) in enumerate(panels, start=1):
         axes = figure.add_subplot(
             rows, columns, index, xscale="log", yscale="log", xlabel="tokens", ylabel="ms"
         )
-        axes.set_title(title, fontsize=10)
+        axes.set_title(title, fontsize=10, parse_math=False)
         axes.grid(alpha=0.3)
         for name in dict.fromkeys(name for result in run for name in result.rivals):
             points = [
@@ -99,10 +130,8 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
                 for result in run
                 if name in result.rivals
             ]
-            family, _, variant = name.partition("-")
-            (legend[name],) = axes.plot(
-                *zip(*points, strict=True), "o" + LINE_STYLES[variant], color=COLOURS[family], markersize=3
-            )
+            (marker, colour), line = styles[family(name)], LINE_STYLES[name.removeprefix(family(name))]
+            (legend[name],) = axes.plot(*zip(*points, strict=True), marker + line, color=colour, markersize=3)
         floor = [
             (result.case.tokens, result.floor_milliseconds) for result in run if result.floor_milliseconds
         ]
@@ -123,3 +152,7 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
 
 def _ratio(result: Result, rival: str) -> float:
     return result.rivals["lisa"].milliseconds / result.rivals[rival].milliseconds
+
+
+def _ratio_text(result: Result, rival: str) -> str:
+    return f"{_ratio(result, rival):.2f}" if "lisa" in result.rivals and rival != "lisa" else ""

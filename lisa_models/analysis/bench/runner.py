@@ -2,14 +2,14 @@
 
 import functools
 import math
-import os
 import statistics
 from dataclasses import dataclass, field
 
 import torch
 
 from lisa_models.analysis.bench import meters
-from lisa_models.analysis.bench.workloads import LAYERS, RIVALS, Case, Workload
+from lisa_models.analysis.bench.workloads import Case, Workload, find_rival
+from lisa_models.errors import InputError
 
 MIN_ROUNDS = 3
 TURN_SECONDS = 0.02
@@ -20,6 +20,8 @@ class Measurement:
     milliseconds: float  # the median turn
     peak_megabytes: float  # weights and input included
     kept_ratio: float | None  # activations kept for the backward pass, over the input's size
+    parameters: int = 0
+    macs: int | None = None  # of one image's forward pass
 
 
 @dataclass
@@ -44,30 +46,36 @@ class Runner:
         if device.type == "cpu" and dtype != torch.float32:  # the kernel widens, and a CPU may emulate halves
             self.product_rate = max(self.product_rate, meters.product_rate(device, torch.float32, seconds))
         self.results: list[Result] = []
-        if device.type == "cuda":
-            self.megabytes = 0.8 * torch.cuda.get_device_properties(device).total_memory / 1e6
-        else:
-            self.megabytes = 0.4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e6
+        self.megabytes = meters.usable_bytes(device) / 1e6
 
-    def measure(self, case: Case) -> Result:
+    def measure(self, case: Case, names: list[str] | None = None) -> Result:
+        """`names` take the place of the runner's own rivals."""
         torch.manual_seed(0)
-        if any(RIVALS[name].compiled for name in self.rivals):
+        rivals = {name: find_rival(name) for name in names or self.rivals}
+        if any(rival.compiled for rival in rivals.values()):
             torch.compiler.reset()  # past its recompile limit, a compiled rival would silently run eagerly
-        entrants, x = {}, None
-        for name in filter(functools.partial(self._fits, case), self.rivals):
+        entrants, macs, x = {}, {}, None
+        for name, rival in rivals.items():
+            macs[name] = counts.macs if (counts := case.counts(rival)) else None
+            if not self._fits(case, name, macs[name]):
+                continue
             try:
-                workload = Workload(case, RIVALS[name], self.device, self.dtype)
+                workload = Workload(case, rival, self.device, self.dtype)
                 x = workload.new_input() if x is None else x
                 workload.run(x)  # compiles, and warms up
                 entrants[name] = workload
             except torch.OutOfMemoryError:
                 continue
-        macs = case.product_macs()
-        result = Result(case, None if macs is None else 1e3 * macs / self.product_rate)
+            except (RuntimeError, ValueError, AssertionError) as error:  # such as batch norm on one value
+                where = f"{case.mode}, batch {case.batch}, {case.size[0]}x{case.size[1]}"
+                raise InputError(f"{case.subject} with {name} fails ({where}): {error}") from None
+        floor = case.product_macs()
+        result = Result(case, None if floor is None else 1e3 * floor / self.product_rate)
         if x is not None:
             for name, turns in self._take_turns(entrants, x).items():
+                parameters = sum(parameter.numel() for parameter in entrants[name].module.parameters())
                 result.rivals[name] = Measurement(
-                    1e3 * statistics.median(turns), *self._memory(entrants[name], x)
+                    1e3 * statistics.median(turns), *self._memory(entrants[name], x), parameters, macs[name]
                 )
         self.results.append(result)
         return result
@@ -89,13 +97,13 @@ class Runner:
         parameters = list(workload.module.parameters())
         resident = x.nbytes + sum(parameter.nbytes for parameter in parameters)
         megabytes = (resident + meters.peak_bytes(lambda: workload.run(x), self.device)) / 1e6
-        if workload.case.mode != "train" or workload.case.subject not in LAYERS:
+        if workload.case.mode != "train" or not workload.case.host.is_layer:
             return megabytes, None
         with workload.rival.context():
             kept = meters.kept_bytes(lambda: workload.forward(x), parameters)
         return megabytes, kept / (x.numel() * self.dtype.itemsize)
 
-    def _fits(self, case: Case, name: str) -> bool:
+    def _fits(self, case: Case, name: str, macs: int | None) -> bool:
         """Whether some earlier case, scaled up, stays inside the limits. With none, the rival gets a try."""
         if name == "softmax-matrix" and 3 * case.matrix_megabytes() > self.megabytes:  # it holds up to three
             return False
@@ -107,7 +115,7 @@ class Runner:
             if earlier.batch <= case.batch and earlier.tokens <= case.tokens:
                 longer = case.tokens / earlier.tokens
                 growth = longer * case.batch / earlier.batch
-                time_growth = growth * (longer if RIVALS[name].attention == "softmax" else 1)
+                time_growth = growth * (max(macs / known.macs / longer, 1) if macs and known.macs else 1)
                 memory_growth = growth * (longer if name == "softmax-matrix" else 1)
                 estimates.append(
                     (known.milliseconds / 1e3 * time_growth, known.peak_megabytes * memory_growth)

@@ -1,35 +1,30 @@
 """What is timed: a subject (a layer or a whole model) under each rival attention."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lisa_models.layers.flatten import FLattenAttention
-from lisa_models.layers.lisa import LiSAAttention
-from lisa_models.layers.softmax import SoftmaxAttention
+from lisa_models.analysis.bench.subjects import Layer, Subject, open_subject
+from lisa_models.analysis.counts import Counts, count, count_model
+from lisa_models.errors import InputError
+from lisa_models.layers.registry import attention_names
 from lisa_models.ops.backends import use_backend
 
 
-class LayerShape(NamedTuple):
-    dim: int
-    heads: int
-    prefix: int
-    stride: int  # pixels per token
-
-
 class Rival(NamedTuple):
-    attention: str
+    attention: str | None  # None leaves the subject as it is
     context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
     compiled: bool = False
 
 
-LAYERS = {"deit-layer": LayerShape(192, 3, 1, 16), "pvt-layer": LayerShape(64, 2, 0, 4)}
+AS_IS = "as-is"
+# The usual ones. `find_rival` knows the rest.
 RIVALS = {
     "lisa": Rival("lisa"),
     "lisa-compiled": Rival("lisa", compiled=True),
@@ -43,41 +38,76 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MODES = ("forward", "train")
 
 
+def find_rival(name: str) -> Rival:
+    if name in RIVALS:
+        return RIVALS[name]
+    if (base := family(name)) not in (AS_IS, *attention_names()):
+        raise InputError(
+            f"--rival {name!r} is not available; choose from {', '.join(attention_names())}, {AS_IS}, any of "
+            "them with -compiled or -portable, softmax-matrix or all. For your own, add --import MODULE"
+        )
+    context = RIVALS["lisa-portable"].context if name.endswith("-portable") else contextlib.nullcontext
+    return Rival(None if base == AS_IS else base, context, compiled=name.endswith("-compiled"))
+
+
+def family(rival: str) -> str:
+    """Its name without the way in which it is run."""
+    base, _, way = rival.rpartition("-")
+    return base if way in ("compiled", "portable") or rival == "softmax-matrix" else rival
+
+
 @dataclass(frozen=True)
 class Case:
-    """`subject` is a key of LAYERS or a model's name, and `size` is in pixels."""
+    """`subject` is a key of LAYERS, a model's name or a folder, and `size` is in pixels."""
 
     subject: str
     mode: str
     batch: int
     size: tuple[int, int]
+    options: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        """For a model, the grid of its first attention."""
-        stride = self._first_layer.stride
-        return self.size[0] // stride, self.size[1] // stride
+    @functools.cached_property
+    def host(self) -> Subject:
+        return open_subject(self.subject, self.options)
 
     @property
     def tokens(self) -> int:
-        return self._first_layer.prefix + self.grid[0] * self.grid[1]
+        """For a model, those of its first attention."""
+        return self.host.tokens(self.size)
 
     @property
-    def _first_layer(self) -> LayerShape:
-        plain = self.subject.startswith(("deit-layer", "lisa_deit", "lisa_vit"))
-        return LAYERS["deit-layer" if plain else "pvt-layer"]
+    def arguments(self) -> tuple[Any, ...]:
+        """What follows the input in a call."""
+        return (self.host.grid(self.size),) if self.host.is_layer else ()
+
+    def build(self, rival: Rival) -> nn.Module:
+        try:
+            return self.host.build(rival.attention, self.size)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self.subject} with {rival.attention or AS_IS}: {error}") from None
+
+    def counts(self, rival: Rival) -> Counts | None:
+        """For one image. A layer that needs real data, as a kernel of its own may, cannot be counted."""
+        try:
+            with torch.device("meta"):
+                module = self.build(rival).eval()
+            if not self.host.is_layer:
+                return count_model(module)
+            return count(module, (1, *self.host.input_shape(self.size)), *self.arguments)
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, AssertionError):
+            return None
 
     def matrix_megabytes(self) -> float:
-        """One fp32 token-by-token matrix for each head. A pyramid's softmax hosts never form it."""
-        if self.subject not in LAYERS and self._first_layer is not LAYERS["deit-layer"]:
-            return 0
-        return 4e-6 * self.batch * self._first_layer.heads * self.tokens**2
+        """One fp32 token-by-token matrix for each head."""
+        return 4e-6 * self.batch * self.host.heads * self.tokens**2
 
     def product_macs(self) -> int | None:
-        """Multiply-accumulates in a LiSA layer's projections, gate, summaries and read-outs."""
-        if self.subject not in LAYERS:
+        """Multiply-accumulates in a default LiSA layer's projections, gate, summaries and read-outs."""
+        if not isinstance(self.host, Layer) or self.host.options:
             return None
-        dim, heads, _, _ = LAYERS[self.subject]
+        dim, heads = self.host.dim, self.host.heads
         d = dim // heads
         forward = self.batch * (self.tokens * (4 * dim * dim + 6 * dim * d) + heads * d**3)
         return forward if self.mode == "forward" else 3 * forward
@@ -90,24 +120,22 @@ class Workload:
     """
 
     def __init__(self, case: Case, rival: Rival, device: torch.device, dtype: torch.dtype) -> None:
-        self.case, self.rival, self.device = case, rival, device
+        self.case, self.rival, self.device, self.arguments = case, rival, device, case.arguments
         training = case.mode == "train"
         self.autocast_dtype = dtype if training and dtype != torch.float32 else None
-        stored = torch.float32 if training else dtype
+        self.stored = torch.float32 if training else dtype
         with device:
-            self.module = _build(case, rival.attention).to(stored).train(training)
+            self.module = case.build(rival).to(self.stored).train(training)
         self.runner = torch.compile(self.module, dynamic=False) if rival.compiled else self.module
         self.grad_y: Tensor | None = None
 
     def new_input(self) -> Tensor:
-        case, dtype = self.case, next(self.module.parameters()).dtype
-        if case.subject not in LAYERS:
-            return torch.randn(case.batch, 3, *case.size, device=self.device, dtype=dtype)
-        shape = (case.batch, case.tokens, LAYERS[case.subject].dim)
-        return torch.randn(shape, device=self.device, dtype=dtype, requires_grad=case.mode == "train")
+        case = self.case
+        x = torch.randn(case.batch, *case.host.input_shape(case.size), device=self.device, dtype=self.stored)
+        return x.requires_grad_(case.mode == "train" and case.host.is_layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        arguments = (x, self.case.grid) if self.case.subject in LAYERS else (x,)
+        arguments = (x, *self.arguments)
         if self.autocast_dtype is None:
             return self.runner(*arguments)
         with torch.autocast(self.device.type, self.autocast_dtype):
@@ -122,14 +150,5 @@ class Workload:
                 if training:
                     if self.grad_y is None:
                         self.grad_y = torch.randn_like(y)
-                    torch.autograd.grad(y, leaves, self.grad_y)
+                    torch.autograd.grad(y, leaves, self.grad_y, allow_unused=True)
                 del y
-
-
-def _build(case: Case, attention: str) -> nn.Module:
-    if case.subject not in LAYERS:
-        return timm.create_model(case.subject, attention=attention, img_size=case.size)
-    dim, heads, prefix, _ = LAYERS[case.subject]
-    if attention == "softmax":
-        return SoftmaxAttention(dim, heads)
-    return (LiSAAttention if attention == "lisa" else FLattenAttention)(dim, heads, case.grid, prefix)

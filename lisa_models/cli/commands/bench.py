@@ -6,16 +6,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
-import timm
 import torch
 from rich.console import Console
+from rich.markup import escape
 from typer import Option
 
 from lisa_models.analysis.bench import report
 from lisa_models.analysis.bench.runner import Runner
-from lisa_models.analysis.bench.workloads import DTYPES, LAYERS, MODES, RIVALS, Case
-from lisa_models.cli.options import parse_size
+from lisa_models.analysis.bench.subjects import LAYERS
+from lisa_models.analysis.bench.workloads import AS_IS, DTYPES, MODES, RIVALS, Case, find_rival
+from lisa_models.cli.options import parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
+from lisa_models.layers.registry import attention_names
 
 PAPER_SIZES = ["224", "384", "512", "768", "1024", "2048", "800x1344"]
 # At stride 4, these span the token counts that the paper's sizes give DeiT.
@@ -25,7 +27,8 @@ SIDES = range(32, 4097)
 
 def command(
     subject: Annotated[
-        list[str] | None, Option(help="deit-layer, pvt-layer or a model's name. Default: both layers.")
+        list[str] | None,
+        Option(help="deit-layer, pvt-layer, any timm model or a saved folder. Default: both layers."),
     ] = None,
     size: Annotated[
         list[str] | None, Option(help="Pixels, as 224 or 800x1344. Default: 224 to 2048.")
@@ -34,9 +37,15 @@ def command(
     mode: Annotated[
         list[str] | None, Option(help="forward, or train (with backward). Default: both.")
     ] = None,
-    rival: Annotated[list[str] | None, Option(help=f"{', '.join(RIVALS)}. Default: the uncompiled.")] = None,
+    rival: Annotated[
+        list[str] | None,
+        Option(
+            help="Any attention, or as-is, with or without -compiled or -portable; softmax-matrix; or all. "
+            "Default: LiSA, FLatten and softmax; as-is for a folder or a model of timm's."
+        ),
+    ] = None,
     full: Annotated[
-        bool, Option("--full", help="Add two whole models, batches 8 and 64, and every rival.")
+        bool, Option("--full", help="Add two whole models, batches 8 and 64, and the compiled rivals.")
     ] = False,
     device: Annotated[str | None, Option(help="cpu or cuda. Default: cuda, if there is one.")] = None,
     dtype: Annotated[
@@ -46,13 +55,19 @@ def command(
     seconds: Annotated[float, Option(min=0, help="Time to spend on each figure.")] = 0.3,
     limit: Annotated[float, Option(min=0, help="Skip a rival whose call would take more seconds.")] = 3,
     output: Annotated[Path | None, Option(help="Folder for bench.json and bench.png.")] = None,
+    model_kwargs: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="An option of the subject, or of the rivals that take it."),
+    ] = None,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print Markdown tables, with parameters and operations.")
+    ] = False,
 ) -> None:
     """Time LiSA and its rivals in turns. Repeat an option to give it several values."""
     models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
-    subjects = _chosen("--subject", subject or [*LAYERS, *models], [*LAYERS, *timm.list_models("lisa_*")])
-    rivals = _chosen(
-        "--rival", rival or [name for name in RIVALS if full or not RIVALS[name].compiled], RIVALS
-    )
+    subjects = list(dict.fromkeys(subject or [*LAYERS, *models]))
+    options = parse_model_kwargs(model_kwargs or [])
+    asked = [*(rival or ()), *([str(options.pop("attention"))] if "attention" in options else ())]
     modes = _chosen("--mode", mode or list(MODES), MODES)
     devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     place = torch.device(*_chosen("--device", [device or devices[0]], devices))
@@ -60,6 +75,9 @@ def command(
     batches = sorted(set(batch or ([1, 8, 64] if full else [1])))
     sizes = {
         name: _sizes(size or (STAGE_ONE_SIZES if name == "pvt-layer" else PAPER_SIZES)) for name in subjects
+    }
+    rivals = {
+        name: _rivals(Case(name, modes[0], 1, sizes[name][0], options), asked, full) for name in subjects
     }
     output = output or Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
     if (output / "bench.json").exists() or (output / "bench.png").exists():
@@ -70,19 +88,38 @@ def command(
 
     console, machine = Console(markup=False, highlight=False), report.describe_machine(place, dtype)
     console.print(", ".join(f"{name}: {value}" for name, value in machine.items()))
-    runner = Runner(rivals, place, DTYPES[dtype], seconds, limit)
+    runner = Runner([], place, DTYPES[dtype], seconds, limit)
     for name, each_mode, each_batch in itertools.product(subjects, modes, batches):
         run = []
         for each_size in sizes[name]:
             with console.status(
-                f"{name}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}",
+                f"{escape(name)}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}",
                 refresh_per_second=1,
             ):
-                run.append(runner.measure(Case(name, each_mode, each_batch, each_size)))
+                run.append(
+                    runner.measure(Case(name, each_mode, each_batch, each_size, options), rivals[name])
+                )
             report.write_json(output / "bench.json", machine, runner.results)
-        console.print("", report.table(*report.series(run)[0], rivals))
+        if not markdown:
+            console.print("", report.table(*report.series(run)[0], rivals[name]))
+    for name, each_batch in itertools.product(subjects, batches) if markdown else ():
+        run = [done for done in runner.results if (done.case.subject, done.case.batch) == (name, each_batch)]
+        print(f"\n{name}, batch {each_batch}\n\n{report.markdown(run, rivals[name])}")
     report.write_plot(output / "bench.png", machine, runner.results)
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
+
+
+def _rivals(case: Case, asked: list[str], full: bool) -> list[str]:
+    """Each is built once without weights, so that what cannot work is refused before anything is timed."""
+    usual = [name for name in RIVALS if full or not RIVALS[name].compiled]
+    names = asked or (usual if case.host.has_rivals else [AS_IS])
+    names = [each for name in names for each in (attention_names() if name == "all" else [name])]
+    rivals = {name: find_rival(name) for name in names}
+    for rival in rivals.values():
+        case.counts(rival)
+    if unused := case.host.unused_options([rival.attention for rival in rivals.values()]):
+        raise InputError(f"{unused[0]} is an option of none of these rivals: {', '.join(rivals)}")
+    return list(rivals)
 
 
 def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]:

@@ -1,0 +1,152 @@
+"""What can be timed: a lone layer, one of our models, any timm model or a saved folder."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.layers import to_2tuple
+from torch import nn
+
+from lisa_models.errors import InputError
+from lisa_models.layers.factory import AttentionFactory
+from lisa_models.layers.options import whole_number
+from lisa_models.layers.registry import ATTENTION_OPTIONS, attention_class, option_defaults, takes_any_option
+from lisa_models.models.any_model import (
+    LOADING_OPTIONS,
+    create_model,
+    input_size_of,
+    is_our_name,
+    name_and_saved_options,
+)
+from lisa_models.models.folder import amended_options
+from lisa_models.swap.linearize import linearize
+
+# Width, heads, prefix tokens, and pixels for each token.
+LAYERS = {"deit-layer": (192, 3, 1, 16), "pvt-layer": (64, 2, 0, 4)}
+_DECIDED_ELSEWHERE = {
+    "img_size": "use --size",
+    "device": "use --device",
+    "dtype": "use --dtype",
+    "features_only": "give num_classes=0",
+    **dict.fromkeys(LOADING_OPTIONS, "the weights are random"),
+}
+
+
+class Subject:
+    """`stride`, `prefix` and `heads` describe its first attention. Its weights are random, like its input."""
+
+    is_layer = False
+    has_rivals = True  # whether, unasked, it is timed under several attentions
+    stride: int
+    prefix: int
+    heads: int  # 0 where softmax would form no matrix of all tokens by all tokens
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        if clashes := sorted(options.keys() & _DECIDED_ELSEWHERE):
+            raise InputError(f"{clashes[0]} cannot be a model option here: {_DECIDED_ELSEWHERE[clashes[0]]}")
+        self.options = options
+
+    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
+        return size[0] // self.stride, size[1] // self.stride
+
+    def tokens(self, size: tuple[int, int]) -> int:
+        rows, columns = self.grid(size)
+        return self.prefix + rows * columns
+
+    def input_shape(self, size: tuple[int, int]) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def build(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
+        """`None` is the subject as it is."""
+        raise NotImplementedError
+
+    def own_options(self, attention: str | None) -> dict[str, Any]:
+        """The options that `attention` takes. Those of its rivals pass it by."""
+        if attention is None:
+            return {name: value for name, value in self.options.items() if name in ATTENTION_OPTIONS}
+        layer_class = attention_class(attention)
+        taken = self.options if takes_any_option(layer_class) else option_defaults(layer_class)
+        return {name: value for name, value in self.options.items() if name in taken}
+
+    def unused_options(self, attentions: list[str | None]) -> list[str]:
+        used = self._host_options().keys() | {name for each in attentions for name in self.own_options(each)}
+        return [name for name in self.options if name not in used]
+
+    def _host_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name not in ATTENTION_OPTIONS}
+
+
+class Layer(Subject):
+    is_layer = True
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        dim, heads, self.prefix, self.stride = LAYERS[name]
+        options = dict(options)
+        self.dim = whole_number("embed_dim", options.pop("embed_dim", None), dim, minimum=1)
+        self.heads = whole_number("num_heads", options.pop("num_heads", None), heads, minimum=1)
+        super().__init__(options)
+
+    def input_shape(self, size: tuple[int, int]) -> tuple[int, ...]:
+        return self.tokens(size), self.dim
+
+    def build(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
+        factory = AttentionFactory(attention, self._host_options() | self.own_options(attention))
+        return factory.build(self.dim, self.heads, self.grid(size), self.prefix)
+
+
+class Model(Subject):
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        super().__init__(options)
+        self.name, self.saved = name_and_saved_options(model)
+        if not timm.is_model(self.name):
+            raise InputError(
+                f"--subject {model!r} is not {', '.join(LAYERS)}, a model of ours or of timm's, "
+                "or a saved model's folder; `lisa list` shows ours"
+            )
+        self.has_rivals = model == self.name and is_our_name(model)
+        with torch.device("meta"):
+            sample = create_model(self.name, self.saved | self._layout_options())
+        first = getattr(sample, "feature_info", None)
+        patch = getattr(getattr(sample, "patch_embed", None), "patch_size", None)
+        self.stride = to_2tuple(patch)[0] if patch else first[0]["reduction"] if first else 1
+        self.channels = input_size_of(sample)[0]
+        is_plain = hasattr(sample, "blocks") and hasattr(sample, "num_prefix_tokens")
+        self.prefix = sample.num_prefix_tokens if is_plain else 0
+        heads = (module.num_heads for module in sample.modules() if hasattr(module, "num_heads"))
+        self.heads = next(heads, 0) if is_plain else 0
+
+    def input_shape(self, size: tuple[int, int]) -> tuple[int, ...]:
+        return self.channels, *size
+
+    def build(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
+        if is_our_name(self.name):
+            changes = self._host_options() | self.own_options(attention)
+            changes |= {"attention": attention} if attention else {}
+            options = amended_options(self.name, self._kept(attention), changes)
+            if attention == "softmax":  # in every block, and in every stage
+                options |= {name: None for name in ("blocks", "linear_stages") if name in options}
+            return create_model(self.name, options | {"img_size": size})
+        if attention is None:
+            return create_model(self.name, self.saved | self.options | {"img_size": size})
+        model = create_model(self.name, self.saved | self._layout_options() | {"img_size": size})
+        own = {
+            name: value for name, value in self.own_options(attention).items() if name in ATTENTION_OPTIONS
+        }
+        try:
+            return linearize(model, attention, blocks=self.options.get("blocks"), **own)
+        except InputError as error:
+            raise InputError(f"{error}. --rival as-is times the model unchanged") from None
+
+    def _layout_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self._host_options().items() if name != "blocks"}
+
+    def _kept(self, attention: str | None) -> dict[str, Any]:
+        """A folder's options, without those that only its own attention takes."""
+        if attention in (None, self.saved.get("attention")):
+            return self.saved
+        taken = option_defaults(attention_class(str(attention)))
+        return {name: v for name, v in self.saved.items() if name in taken or name not in ATTENTION_OPTIONS}
+
+
+def open_subject(name: str, options: dict[str, Any]) -> Subject:
+    return Layer(name, options) if name in LAYERS else Model(name, options)
