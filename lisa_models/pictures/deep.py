@@ -22,6 +22,11 @@ class DeepPixels:
     inverted: bool = False
     lacks_low_bytes: bool = False
 
+    def measured(self) -> np.ndarray:
+        """The values but for NaN, infinities, and the ±3.4e38 with which maps mark missing data."""
+        is_float = self.values.dtype.kind == "f"
+        return self.values[np.abs(self.values) < 1e30] if is_float else self.values.ravel()
+
 
 def deep_pixels(stored: Any) -> DeepPixels | None:
     """`None` for a picture of at most 8 bits, which is then still undecoded."""

@@ -38,7 +38,10 @@ def open_image(path: str | os.PathLike) -> Iterator[Any]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many types on a damaged file
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        cause = getattr(error, "strerror", None) or str(error)
+        if cause.startswith(("unknown raw mode", "decoder error")):  # which tell a user nothing
+            cause = _why_unknown(path)
+        raise InputError(f"cannot read {path}: {cause}") from None
 
 
 def open_stream(file: IO[bytes]) -> Any:
@@ -53,19 +56,19 @@ def open_stream(file: IO[bytes]) -> Any:
 def upright(stored: Image.Image) -> Image.Image:
     """Decode the picture, and turn it as its orientation asks."""
     stored.load()
-    turn = TURNS.get(_orientation(stored))
+    turn = None if stored.format == "TIFF" else TURNS.get(_orientation(stored))  # `load` turns a TIFF
     return stored if turn is None else stored.transpose(turn)
 
 
 def upright_size(path: str | os.PathLike) -> tuple[int, int]:
     """Width and height. Only a PNG is decoded, as its orientation may follow its pixels."""
     with open_image(path) as stored:
-        return stored.size[::-1] if _orientation(stored) in (5, 6, 7, 8) else stored.size
+        # Pillow has already swapped a TIFF's sides, unless only its XMP asks for that.
+        is_swapped = stored.format == "TIFF" and ExifTags.Base.Orientation in stored.tag_v2
+        return stored.size[::-1] if not is_swapped and _orientation(stored) in (5, 6, 7, 8) else stored.size
 
 
 def _orientation(stored: Image.Image) -> int:
-    if stored.format == "TIFF":  # Pillow turns these as it decodes them
-        return 1
     try:
         return stored.getexif().get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged EXIF too

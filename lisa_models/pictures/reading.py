@@ -61,8 +61,8 @@ def _to_eight_bits(deep: DeepPixels, pixel_range: Sequence[float] | None, option
             "save it uncompressed or interleaved"
         )
     if not (pixel_range := pixel_range or deep.declared):
-        finite = deep.values[np.isfinite(deep.values)]
-        low, high = (finite.min().item(), finite.max().item()) if finite.size else (0, 1)
+        values = deep.measured()
+        low, high = (values.min().item(), values.max().item()) if values.size else (0, 1)
         raise ValueError(
             f"signed, 32-bit and floating-point pixels have no fixed black and white. These run from "
             f"{number(low)} to {number(high)}: give a range, such as "

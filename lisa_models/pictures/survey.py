@@ -29,6 +29,7 @@ class Glance:
     declared: tuple[int, int] | None
     quantiles: tuple[float, ...]  # the least value, the least but for strays, the median, and so up
     pages: int
+    lost_channels: int
 
     @property
     def span(self) -> float:
@@ -41,7 +42,7 @@ def survey(
     say: Callable[[str], None],
     option: str = OPTION,
 ) -> None:
-    """Warn of pictures that come out nearly blank, or lose pages. Unreadable files are passed over."""
+    """Warn of pictures that come out nearly blank, or lose a part. Unreadable files are passed over."""
     glances = list(_glance_at_sample(paths))
     by_depth: dict[tuple[int, int] | None, list[Glance]] = {}
     for glance in glances:
@@ -56,6 +57,11 @@ def survey(
         say(
             f"Warning: {len(stacks)} of the {len(glances)} files checked, such as {stacks[0]}, hold several "
             "pages or frames. Only the first is read: save any others that matter as files of their own."
+        )
+    if spectra := [glance.path for glance in glances if glance.lost_channels]:
+        say(
+            f"Warning: {len(spectra)} of the {len(glances)} files checked, such as {spectra[0]}, hold "
+            "channels beyond grey or RGB, which are not read. Save those that matter as red, green and blue."
         )
 
 
@@ -113,15 +119,16 @@ def _glance_at_sample(paths: Sequence[str | Path]) -> Iterator[Glance]:
 
 def _glance(path: Path) -> Glance:
     with open_image(path) as stored:
+        lost_channels = tiff.other_channels(stored) if stored.format == "TIFF" else 0
         if deep := deep_pixels(stored):
-            values, declared = deep.values[np.isfinite(deep.values)], deep.declared
+            values, declared = deep.measured(), deep.declared
         else:
             stored.draft(None, (256, 256))
             values, declared = np.asarray(to_rgb(stored)).ravel(), EIGHT_BITS
         some = values[:: values.size // 2**18 | 1]
         middle = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
         quantiles = (values.min().item(), *middle, values.max().item())
-    return Glance(path, declared, quantiles, _count_pages(path))
+    return Glance(path, declared, quantiles, _count_pages(path), lost_channels)
 
 
 def _count_pages(path: Path) -> int:

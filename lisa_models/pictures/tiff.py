@@ -59,6 +59,11 @@ def has_planes(stored: Any) -> bool:
     return stored.tag_v2.get(tags.PLANAR_CONFIGURATION) == 2
 
 
+def other_channels(stored: Any) -> int:
+    """Those that are neither colour nor alpha, such as infrared or a second stain."""
+    return stored.tag_v2.get(tags.EXTRASAMPLES, ()).count(0)
+
+
 def is_inverted(stored: Any) -> bool:
     return stored.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
 
