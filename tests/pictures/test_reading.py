@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import find_images, gather_images
 from lisa_models.pictures.reading import read_image
+from tests.manual import run_snippets
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)
 AS_RGB = np.stack([GREY] * 3, axis=-1)
@@ -100,3 +101,8 @@ def test_gathering_refuses_missing_and_empty_paths(tmp_path):
         gather_images([tmp_path / "absent.png"])
     with pytest.raises(InputError, match="holds no images"):
         gather_images([tmp_path])
+
+
+def test_the_manuals_example_reads_twelve_bits_as_mid_grey(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_snippets("docs/pictures.md")["picture"].getextrema() == ((128, 128),) * 3
