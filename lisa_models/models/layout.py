@@ -70,18 +70,19 @@ def linear_layout(
     return tuple(sorted(set(linear_stages)))
 
 
+def is_stand_in(factory: AttentionFactory, linear: Sequence[int]) -> bool:
+    return not (linear or factory.is_softmax)
+
+
 def stand_in(
     factory: AttentionFactory,
-    linear: Sequence[int],
     dim: int,
     num_heads: int,
     grid: tuple[int, int],
     num_prefix_tokens: int = 0,
     **place: Any,
-) -> nn.Module | None:
-    """What replaces a host's global softmax product, if anything: a layer from `[q, k, v]` to `y`."""
-    if factory.is_softmax or linear:
-        return None
+) -> nn.Module:
+    """What replaces a host's global softmax product: a layer from `[q, k, v]` to `y`."""
     layer = factory.build(dim, num_heads, grid, num_prefix_tokens, **place)
     layer.qkv, layer.proj = nn.Identity(), nn.Identity()  # the host has its own, under its published names
     return layer

@@ -16,6 +16,7 @@ from lisa_models.models.blocks import Block, Stage, Stages, padding_to, to_map, 
 from lisa_models.models.build import build, pretrained_cfg
 from lisa_models.models.layout import (
     drop_path_rates,
+    is_stand_in,
     linear_layout,
     per_stage,
     stage_depths,
@@ -65,20 +66,33 @@ class RoutedAttention(nn.Module):
 class FullAttention(nn.Module):
     """BiFormer's last stage. As published, `qkv` has no bias and `lepe` reads the input, not the values."""
 
-    def __init__(self, dim: int, num_heads: int, product: nn.Module | None = None, **place: Any) -> None:
+    def __init__(self, dim: int, num_heads: int, **place: Any) -> None:
         super().__init__()
-        self.num_heads, self.product = num_heads, product
+        self.num_heads = num_heads
         self.qkv = nn.Linear(dim, 3 * dim, bias=False, **place)
         self.proj = nn.Linear(dim, dim, **place)
         self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        if self.product is not None:
-            y = self.product(self.qkv(x), grid)
-        else:
-            q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
-            y = merge_heads(F.scaled_dot_product_attention(q, k, v))
-        return self.proj(y + to_tokens(self.lepe(to_map(x, grid))))
+        return self.proj(self._attend(self.qkv(x), grid) + to_tokens(self.lepe(to_map(x, grid))))
+
+    def _attend(self, qkv: Tensor, grid: tuple[int, int]) -> Tensor:
+        q, k, v = split_heads(qkv, 3 * self.num_heads).chunk(3, dim=1)
+        return merge_heads(F.scaled_dot_product_attention(q, k, v))
+
+
+class StandInAttention(FullAttention):
+    """The same weights around another product; see `stand_in`."""
+
+    def __init__(self, dim: int, num_heads: int, product: Any, **place: Any) -> None:
+        super().__init__(dim, num_heads, **place)
+        self.product = product
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+        return self.product.factors(self.qkv(x), grid)
+
+    def _attend(self, qkv: Tensor, grid: tuple[int, int]) -> Tensor:
+        return self.product(qkv, grid)
 
 
 def _halve(in_chans: int, dim: int, **place: Any) -> list[nn.Module]:
@@ -127,8 +141,10 @@ class BiFormer(Backbone):
                 return factory.build(dims[s], heads[s], self.grids()[s], stage=s, lepe=True, **place)
             if s in routed:
                 return RoutedAttention(dims[s], heads[s], regions, ROUTES[s], **place)
-            product = stand_in(factory, linear, dims[s], heads[s], self.grids()[s], **place)
-            return FullAttention(dims[s], heads[s], product, **place)
+            if is_stand_in(factory, linear):
+                product = stand_in(factory, dims[s], heads[s], self.grids()[s], **place)
+                return StandInAttention(dims[s], heads[s], product, **place)
+            return FullAttention(dims[s], heads[s], **place)
 
         stem = [*_halve(in_chans, dims[0] // 2, **place), nn.GELU(), *_halve(dims[0] // 2, dims[0], **place)]
         self.stages = Stages()

@@ -17,6 +17,7 @@ from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, 
 from lisa_models.models.build import build, pretrained_cfg
 from lisa_models.models.layout import (
     drop_path_rates,
+    is_stand_in,
     linear_layout,
     per_stage,
     stage_depths,
@@ -28,11 +29,9 @@ from lisa_models.models.layout import (
 class ReducedAttention(nn.Module):
     """PVT's softmax attention, whose keys and values come from a map that is `sr_ratio` times coarser."""
 
-    def __init__(
-        self, dim: int, num_heads: int, sr_ratio: int, product: nn.Module | None = None, **place: Any
-    ) -> None:
+    def __init__(self, dim: int, num_heads: int, sr_ratio: int, **place: Any) -> None:
         super().__init__()
-        self.num_heads, self.product = num_heads, product
+        self.num_heads = num_heads
         self.q = nn.Linear(dim, dim, **place)
         self.kv = nn.Linear(dim, 2 * dim, **place)
         self.proj = nn.Linear(dim, dim, **place)
@@ -40,13 +39,25 @@ class ReducedAttention(nn.Module):
         self.norm = nn.LayerNorm(dim, **place) if sr_ratio > 1 else nn.Identity()
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        if self.product is not None:
-            return self.proj(self.product(torch.cat([self.q(x), self.kv(x)], dim=-1), grid))
         q = self.q(x).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
         if self.sr is not None:
             x = self.norm(to_tokens(self.sr(to_map(x, grid))))
         k, v = self.kv(x).unflatten(-1, (2, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
         return self.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class StandInAttention(ReducedAttention):
+    """The last stage's weights around another product; see `stand_in`."""
+
+    def __init__(self, dim: int, num_heads: int, product: Any, **place: Any) -> None:
+        super().__init__(dim, num_heads, 1, **place)
+        self.product = product
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        return self.proj(self.product(torch.cat([self.q(x), self.kv(x)], dim=-1), grid))
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+        return self.product.factors(torch.cat([self.q(x), self.kv(x)], dim=-1), grid)
 
 
 class PVTStage(Stage):
@@ -138,10 +149,10 @@ class PyramidVisionTransformer(Backbone):
         def attention_layer(s: int, grid: tuple[int, int]) -> nn.Module:
             if s in linear:
                 return factory.build(dims[s], heads[s], grid, stage=s, **place)
-            if s < last:
-                return ReducedAttention(dims[s], heads[s], 2 ** (last - s), **place)
-            product = stand_in(factory, linear, dims[s], heads[s], grid, self.num_prefix_tokens, **place)
-            return ReducedAttention(dims[s], heads[s], 1, product, **place)
+            if s == last and is_stand_in(factory, linear):
+                product = stand_in(factory, dims[s], heads[s], grid, self.num_prefix_tokens, **place)
+                return StandInAttention(dims[s], heads[s], product, **place)
+            return ReducedAttention(dims[s], heads[s], sr_ratio=2 ** (last - s), **place)
 
         self.stages = Stages()
         drop_paths = drop_path_rates(drop_path_rate, depths)

@@ -15,7 +15,7 @@ from lisa_models.layers.options import whole_number
 from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, pad_to_multiple, padding_to
 from lisa_models.models.build import build, is_outline, pretrained_cfg
-from lisa_models.models.layout import drop_path_rates, linear_layout, stage_depths, stage_heads
+from lisa_models.models.layout import drop_path_rates, is_stand_in, linear_layout, stage_depths, stage_heads
 from lisa_models.models.windows import from_windows, to_windows
 from lisa_models.ops.capture import is_exported
 
@@ -182,7 +182,7 @@ class SwinTransformer(Backbone):
         factory = AttentionFactory(attention, attention_options)
         depths = stage_depths(depths)
         linear = linear_layout(factory, linear_stages, len(depths))
-        is_idle = not (linear or factory.is_softmax)
+        is_idle = is_stand_in(factory, linear)
         if is_idle:
             factory.build(32, 1, (1, 1), device="meta")  # checks and records the options
         if is_idle and not is_outline(device):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from PIL import Image
 from torch.testing import assert_close
 
 from lisa_models.analysis.counts import count_model
@@ -9,6 +10,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import save_model_folder
 from tests.models.small import FAMILIES, PYRAMIDS, create, perturbed, two_levels, without_gradient
+from tests.training.commands import lisa
 
 COARSE = {"landmarks": 4, "window": 8, "exact_below": 0}
 
@@ -41,6 +43,20 @@ def test_large_grids_are_approximated_and_the_walk_starts_at_nothing(family):
     walking(x).sum().backward()
     assert not without_gradient(walking)
     assert_close(torch.jit.script(landmark)(x), landmark(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["pvt", "biformer"])
+def test_the_replaced_product_can_be_shown(family, tmp_path):
+    model = perturbed(two_levels(family, attention="lisa_landmark", **COARSE))
+    layer, caught = model.stages[-1].blocks[0].attn, []
+    x = torch.randn(1, 144 + model.num_prefix_tokens, 16)
+    with layer.product.register_forward_hook(lambda module, inputs, y: caught.append(y)):
+        layer(x, (12, 12))
+    assert_close(layer.factors(x, (12, 12)).mixed.transpose(1, 2).flatten(2), caught[0])
+    save_model_folder(model, tmp_path)
+    Image.effect_noise((64, 64), 50).save(tmp_path / "noise.png")
+    lisa("show", tmp_path, tmp_path / "noise.png", "--output", tmp_path / "maps.png")
+    assert (tmp_path / "maps.png").exists()
 
 
 def test_swin_says_that_it_has_nothing_to_replace(caplog):
