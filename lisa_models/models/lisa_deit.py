@@ -93,7 +93,7 @@ class VisionTransformer(Backbone):
         self.has_cls_token = class_token
         self.num_prefix_tokens = self.has_cls_token + reg_tokens
         self.num_prefix_rows = 0 if no_embed_class else self.num_prefix_tokens
-        grid = self.grids()[0]
+        grid = self._whole_patches()
         own_grid = None if pos_embed_grid is None else _checked_grid(pos_embed_grid)
         self.table_grid = own_grid or grid
         self.pos_embed_resize = choice(
@@ -235,11 +235,12 @@ class VisionTransformer(Backbone):
 
     def set_input_size(self, img_size: ImageSize | None = None) -> None:
         super().set_input_size(img_size)
-        self.patch_embed.set_input_size(self.img_size, self.grids()[0])
-        if self._options["pos_embed_grid"] is None and self.grids()[0] != self.table_grid:
-            table = self.resized_positions(self.pos_embed.detach(), self.table_grid, self.grids()[0])
+        grid = self._whole_patches()
+        self.patch_embed.set_input_size(self.img_size, grid)
+        if self._options["pos_embed_grid"] is None and grid != self.table_grid:
+            table = self.resized_positions(self.pos_embed.detach(), self.table_grid, grid)
             self.pos_embed = nn.Parameter(table, requires_grad=self.pos_embed.requires_grad)
-            self.table_grid = self.grids()[0]
+            self.table_grid = grid
 
     def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
         x, grid = self.embed(images)
@@ -250,6 +251,10 @@ class VisionTransformer(Backbone):
                 if index in take:
                     taken[index] = x
         return x, taken
+
+    def _whole_patches(self) -> tuple[int, int]:
+        """timm's grid for the position table, which leaves out a partial patch even if it is padded."""
+        return max(1, self.img_size[0] // self.patch_size), max(1, self.img_size[1] // self.patch_size)
 
     def _attention_layer(self, factory: AttentionFactory, is_chosen: bool, **place: Any) -> nn.Module:
         if factory.is_softmax or not is_chosen:

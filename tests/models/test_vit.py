@@ -14,7 +14,7 @@ SHAPE = LAYOUTS["deit"][1] | {"img_size": 64, "num_classes": 7}
 
 
 def ours_and_timms(**options):
-    theirs = perturbed(timm.create_model("vit_tiny_patch16_224", **SHAPE, **options)).eval()
+    theirs = perturbed(timm.create_model("vit_tiny_patch16_224", **SHAPE | options)).eval()
     ours = create("deit", attention="softmax", pos_embed_resize="bicubic_antialias", **options)
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs
@@ -27,7 +27,7 @@ def kinds(model):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"img_size": (43, 70)},
         {"reg_tokens": 2, "no_embed_class": True},
         {"class_token": False, "global_pool": "map", "act_layer": "gelu_tanh"},
     ],
