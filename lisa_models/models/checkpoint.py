@@ -149,7 +149,7 @@ def _fit_flat_table(state: dict[str, Tensor], model: Any, saved: dict[str, Any])
     candidates = [to_2tuple(saved["pos_embed_grid"])] if saved.get("pos_embed_grid") else []
     if saved.get("img_size"):
         candidates += [tuple(side // model.patch_size for side in to_2tuple(saved["img_size"]))]
-    candidates += [tuple(t.shape[:2]) for name, t in state.items() if name == "blocks.0.attn.key_pos"]
+    candidates += [tuple(t.shape[:2]) for name, t in state.items() if name.endswith(".attn.key_pos")]
     candidates += [model.table_grid, (math.isqrt(max(cells, 0)),) * 2]
     grid = next((grid for grid in candidates if math.prod(grid) == cells > 0), None)
     return table if grid is None else model.resized_positions(table, grid, model.table_grid)

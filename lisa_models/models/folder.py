@@ -60,9 +60,9 @@ def save_model_folder(
         extra: anything else to record, kept under `"extra"` in the config.
         multi_label: whether each class is scored by itself, with a sigmoid; by default as it was loaded.
     """
-    if not (hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes")) or getattr(
-        model, "is_pruned", False
-    ):
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    is_classifier = hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes")
+    if not is_classifier or getattr(model, "is_pruned", False):
         raise InputError("only a whole model from timm.create_model can be saved as a model folder")
     if unknown := sorted(set(preprocessing or ()) - set(PREPROCESSING)):
         raise InputError(f"preprocessing takes {', '.join(PREPROCESSING)}, not {unknown[0]!r}")
@@ -140,6 +140,8 @@ def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, An
     for name, choices in _CHOICES.items():
         if config[name] not in choices:
             raise InputError(f"the model's {name} is {config[name]!r}, not one of {', '.join(choices)}")
+    if not (isinstance(config["crop_pct"], int | float) and 0.1 <= config["crop_pct"] <= 2):
+        raise InputError(f"the model's crop_pct is {config['crop_pct']!r}, not a share such as 0.875")
     if pixel_range := pretrained_cfg.get("pixel_range"):
         config["pixel_range"] = tuple(pixel_range)
     return config

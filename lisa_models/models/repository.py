@@ -20,6 +20,7 @@ from lisa_models.models.weight_files import read_checkpoint
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
+_ADAPTER_FILE = "adapter_config.json"
 _SHARDS = ".index.json"
 
 
@@ -71,6 +72,11 @@ class Repository:
 
     def read_weights(self) -> Any:
         """From the file, or the shards, that transformers and timm would choose."""
+        if self.is_folder and self.find(_ADAPTER_FILE):
+            raise InputError(
+                f"{self} holds an adapter ({_ADAPTER_FILE}), which would be left out. "
+                "Merge it with peft's merge_and_unload, and save the result in a new folder."
+            )
         for filename in (WEIGHTS_FILE, PICKLED_FILE):
             if path := self.find(filename):
                 return read_checkpoint(path)

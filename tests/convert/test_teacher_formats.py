@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import timm
@@ -111,6 +112,13 @@ def test_a_lost_tensor_is_not_taken_for_an_absent_one(lost, tmp_path):
     kept = {name: tensor.clone() for name, tensor in state.items() if lost not in name}
     safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="lack"):
+        load(tmp_path)
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+    original = save_transformers(tmp_path)
+    peft.get_peft_model(original, peft.LoraConfig(target_modules="all-linear")).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"holds an adapter.*merge_and_unload"):
         load(tmp_path)
 
 

@@ -100,7 +100,7 @@ def test_a_config_that_disagrees_with_itself_is_refused(change, folder):
 
 
 @pytest.mark.parametrize(
-    "change", [{"std": [1, 0, 1]}, {"mean": [0.5, 0.5]}, {"crop_mode": "squish"}], ids=str
+    "change", [{"std": [1, 0, 1]}, {"mean": [0.5, 0.5]}, {"crop_mode": "squish"}, {"crop_pct": 87.5}], ids=str
 )
 def test_senseless_preprocessing_is_named(change, folder, picture):
     edit_config(folder, lambda config: config["pretrained_cfg"].update(change))
@@ -175,6 +175,11 @@ def test_an_ordinary_timm_model_has_a_folder_too(tmp_path, x):
         assert torch.equal(route(tmp_path).eval()(x), model(x))
     save_model_folder(load_model_folder(tmp_path), tmp_path)
     assert load_model_folder(tmp_path).pretrained_cfg["label_names"] == NAMES
+
+
+def test_a_compiled_model_is_saved_as_itself(model, tmp_path, caplog, x):
+    save_model_folder(torch.compile(model, backend="eager"), tmp_path)
+    assert torch.equal(load_model_folder(tmp_path)(x), model(x)) and not caplog.records
 
 
 def under(prefix, model):

@@ -25,7 +25,7 @@ COPIES = {
 
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
-    """Puts a narrow copy where the Hub's cache would hold the real one, and gives it and a way to open ours."""
+    """Puts a narrow copy where the Hub's cache would hold the real one. Gives it, and a way to open ours."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def publish(name):
