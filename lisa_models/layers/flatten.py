@@ -11,29 +11,40 @@ from lisa_models.layers.focused import FocusedLayer
 from lisa_models.ops import half_safe
 from lisa_models.ops.capture import is_exported
 from lisa_models.ops.features import add_key_positions, focused_features
-from lisa_models.ops.operands import EPSILON
-from lisa_models.ops.portable import depthwise_conv, merge_heads, stochastic_factors
+from lisa_models.ops.operands import EPSILON, Grid, as_plane
+from lisa_models.ops.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
 
 
 @register_notrace_module
 class FLattenAttention(FocusedLayer):
     """One step of linear attention on focused features, plus a depthwise convolution of the values."""
 
-    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        self._check_input(x, grid)
-        q, k, merged_v = self.qkv(x).chunk(3, dim=-1)
-        k = add_key_positions(k, self._key_table(grid), self.key_pos_prefix)
-        q, k, v = self._heads(self._features(q)), self._heads(self._features(k)), self._heads(merged_v)
-        y = merge_heads(self._propagate(q, k, v, grid))
+    def forward(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> Tensor:
+        sides = self._checked_grid(x, grid, mask)
+        q, k, merged_v = self._project(x, mask).chunk(3, dim=-1)
+        k = add_key_positions(k, self._key_table(sides, mask), self.key_pos_prefix)
+        q, k = self._features(q), real_only(self._features(k), mask)
+        q, k, v, plane = self._heads(q), self._heads(k), self._heads(merged_v), as_plane(sides)
+        y = merge_heads(self._propagate(q, k, v, plane, mask))
 
         weight, bias = self._conv_parameters()
-        if weight is not None:
-            y = y + depthwise_conv(merged_v, weight, bias, grid, self.num_prefix_tokens)
-        return self.proj(y)
+        if weight is None:
+            y = self._add_called_convolution(y, merged_v, sides)
+        else:
+            y = y + depthwise_conv(merged_v, weight, bias, plane, self.num_prefix_tokens)
+        return self._output(y, mask)
 
     def _propagate(
-        self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], epsilon: float = EPSILON
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        grid: tuple[int, int],
+        mask: Tensor | None,
+        epsilon: float = EPSILON,
     ) -> Tensor:
+        if mask is not None:  # so that the means below are over the real tokens
+            k = k / mask.to(k.dtype).mean(1).clamp_min(1e-12)[:, None, None, None]
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
             if is_exported():
                 factor = half_safe.token_root(grid, self.num_prefix_tokens, q)
@@ -59,5 +70,5 @@ class FLattenAttention(FocusedLayer):
         left, right = stochastic_factors(q, k, EPSILON * x.shape[1])  # FLatten adds its ε to a mean
         return Factors(left, right, v)
 
-    def extra_products(self, x: Tensor, grid: tuple[int, int]) -> int:
+    def extra_products(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> int:
         return x.numel()  # the normaliser

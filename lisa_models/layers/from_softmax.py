@@ -8,7 +8,7 @@ from lisa_models.layers.hops import HopMixer
 
 def silence_convolutions(layer: nn.Module) -> None:
     for module in layer.modules():
-        if isinstance(module, nn.Conv2d):
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
             for parameter in module.parameters():
                 nn.init.zeros_(parameter)
 

@@ -7,8 +7,9 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from lisa_models.layers import options
+from lisa_models.layers.plain import is_plain_gate
 from lisa_models.ops import portable
-from lisa_models.ops.operands import Settings, Weights
+from lisa_models.ops.operands import Grid, Settings, Weights
 from lisa_models.ops.precision import full_precision, weights_like, widened
 
 HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
@@ -67,10 +68,30 @@ class HopMixer(nn.Module):
 
         Tensors are `(batch, h, n, ·)`.
         """
+        fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
+        hop_weights = self._fixed_hop_weights(v, v.shape[1], v.shape[2])
+        if fc1_weight is None and hop_weights is None:
+            hop_weights = self._call_gate(q, k, v.dtype)
+        alpha = self._alpha(v)
+        weights = Weights(
+            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None, None
+        )
+        settings = Settings(
+            v.shape[1],
+            grid[0],
+            grid[1],
+            prefix,
+            self.local_window,
+            1.0,
+            False,
+            self._infinite_beta(),
+            1,
+            None,
+        )
         if not torch.jit.is_scripting():
             with full_precision(v.device):
-                return self._mix(q, k, v, left, right, grid, prefix, root).to(v.dtype)
-        return self._mix(q, k, v, left, right, grid, prefix, root).to(v.dtype)
+                return self._mix(q, k, v, left, right, weights, settings, root).to(v.dtype)
+        return self._mix(q, k, v, left, right, weights, settings, root).to(v.dtype)
 
     def _mix(
         self,
@@ -79,30 +100,32 @@ class HopMixer(nn.Module):
         v: Tensor,
         left: Tensor,
         right: Tensor,
-        grid: tuple[int, int],
-        prefix: int,
+        weights: Weights,
+        settings: Settings,
         root: Tensor | None,
     ) -> Tensor:
         q, k, v = widened(q), widened(k), widened(v)
-        settings = Settings(
-            v.shape[1], grid[0], grid[1], prefix, self.local_window, 1.0, False, self._infinite_beta()
-        )
         if self.hops == 0 and not self.infinite:
             return portable.local_attention(q, k, v, settings)
-        fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
-        hop_weights, alpha = self._fixed_hop_weights(v, v.shape[1], v.shape[2]), self._alpha(v)
-        weights = Weights(
-            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None, None
-        )
         return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)
 
     def _infinite_beta(self) -> float | None:
         return self.beta if self.infinite else None
 
     def _gate_parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-        if self.gate is not None:
-            return self.gate.fc1.weight, self.gate.fc1.bias, self.gate.fc2.weight, self.gate.fc2.bias
+        """The weights and biases, unless the gate has to be called."""
+        if not torch.jit.is_scripting():
+            gate = self.gate
+            if gate is not None and is_plain_gate(gate):
+                fc1, fc2 = gate.fc1, gate.fc2
+                return fc1.weight, fc1.bias, fc2.weight, fc2.bias
         return None, None, None, None
+
+    def _call_gate(self, q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """β, if there is a gate. `dtype` is the layer's, where `q` and `k` may be wider."""
+        if self.gate is not None:
+            return widened(self.gate(torch.cat([q, k], -1).to(dtype))).softmax(-1)
+        return None
 
     def _fixed_hop_weights(self, x: Tensor, heads: int, tokens: int) -> Tensor | None:
         """The geometric weights (1 − β) βᵗ / (1 − βᵀ), where there is a finite walk and no gate."""
@@ -123,8 +146,9 @@ class HopMixer(nn.Module):
                 return torch.full((1,), fixed, dtype=_wide_dtype(x), device=x.device)
         return None
 
-    def extra_products(self, x: Tensor, grid: tuple[int, int]) -> int:
-        return 2 * self.local_window**2 * x.numel()  # a logit and a weighted value for each neighbour
+    def extra_products(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> int:
+        neighbours = self.local_window ** getattr(self, "grid_dimensions", 2)
+        return 2 * neighbours * x.numel()  # a logit and a weighted value for each
 
 
 def _wide_dtype(x: Tensor) -> torch.dtype:

@@ -1,5 +1,7 @@
 """Linear Stochastic Attention."""
 
+from collections.abc import Sequence
+
 import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
@@ -11,7 +13,8 @@ from lisa_models.layers.hops import HopMixer
 from lisa_models.ops import portable
 from lisa_models.ops.attention import attend
 from lisa_models.ops.backends import explain_choice, settled_backend
-from lisa_models.ops.operands import Settings, Weights
+from lisa_models.ops.features import mapped_ahead
+from lisa_models.ops.operands import Grid, Settings, Weights, as_plane
 from lisa_models.ops.precision import weights_like, widened
 
 
@@ -24,7 +27,8 @@ class LiSAAttention(FocusedLayer, HopMixer):
     Args:
         dim: channels, C.
         num_heads: heads, h, of width d = C / h.
-        grid_size: the key table's grid. Inputs may have any other.
+        grid_size: the key table's grid, of one, two or three sides; a number stands for a square. Inputs may
+            have any other grid with as many sides.
         num_prefix_tokens: class or register tokens ahead of the grid.
         truncation: terms of the walk, T (3), or `"inf"` with geometric weights.
         hop_weighting: `"gated"` (default), learned per token and head, or `"geometric"`.
@@ -35,6 +39,9 @@ class LiSAAttention(FocusedLayer, HopMixer):
         focus_power: FLatten's focusing power (3); 1 turns focusing off.
         dwc_kernel_size: side of the depthwise convolution (5); 0 turns it off.
         use_key_pos: whether a learned position table is added to the keys (True).
+        qkv_bias: whether `qkv` has a bias (True).
+        qk_norm: a LayerNorm on each head's query and key, ahead of the key table (False).
+        proj_drop: dropout on the output (0).
         lepe: give the convolution a filter per channel and the name `lepe`, as in BiFormer.
     """
 
@@ -42,7 +49,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
         self,
         dim: int,
         num_heads: int,
-        grid_size: int | tuple[int, int] | None = None,
+        grid_size: int | Sequence[int] | None = None,
         num_prefix_tokens: int = 0,
         *,
         truncation: int | str | None = None,
@@ -54,6 +61,9 @@ class LiSAAttention(FocusedLayer, HopMixer):
         focus_power: float | None = None,
         dwc_kernel_size: int | None = None,
         use_key_pos: bool | None = None,
+        qkv_bias: bool | None = None,
+        qk_norm: bool | None = None,
+        proj_drop: float | None = None,
         lepe: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -67,6 +77,9 @@ class LiSAAttention(FocusedLayer, HopMixer):
             focus_power=focus_power,
             dwc_kernel_size=dwc_kernel_size,
             use_key_pos=use_key_pos,
+            qkv_bias=qkv_bias,
+            qk_norm=qk_norm,
+            proj_drop=proj_drop,
             lepe=lepe,
             device=device,
             dtype=dtype,
@@ -84,14 +97,20 @@ class LiSAAttention(FocusedLayer, HopMixer):
         if self.hops == 1 and self.local_window == 0:  # nothing reads q or k, and unused parameters stop DDP
             self.scale = self.key_pos = self.key_pos_prefix = None
 
-    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        """`x` is `(batch, prefix + H·W, C)` and `grid` is `(H, W)`."""
-        self._check_input(x, grid)
-        qkv = self.qkv(x)
+    def forward(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> Tensor:
+        """The tokens, mixed.
+
+        Args:
+            x: `(batch, n, C)`: the prefix tokens, then the grid's in row-major order.
+            grid: its sides, such as `(H, W)`. By default, `grid_size`.
+            mask: `(batch, n)` booleans, true for real tokens. The others affect nothing, and give zeros.
+        """
+        sides = self._checked_grid(x, grid, mask)
+        qkv = self._project(x, mask)
         fc1_weight, fc1_bias, fc2_weight, fc2_bias = self._gate_parameters()
         conv_weight, conv_bias = self._conv_parameters()
         weights = Weights(
-            self._key_table(grid),
+            self._key_table(sides, mask),
             self.key_pos_prefix,
             self.scale,
             fc1_weight,
@@ -104,22 +123,41 @@ class LiSAAttention(FocusedLayer, HopMixer):
             conv_bias,
             self.alpha_logit,
         )
+        rows, columns = as_plane(sides)
         settings = Settings(
             self.num_heads,
-            grid[0],
-            grid[1],
+            rows,
+            columns,
             self.num_prefix_tokens,
             self.local_window,
             self.focus_power,
             self.feature_map == "elu",
             self._infinite_beta(),
+            sides[0] if len(sides) == 3 else 1,
+            mask,
         )
+        if fc1_weight is None and self.gate is not None:
+            y = self._attend_calling_gate(qkv, weights, settings)
+        else:
+            y = self._attend(qkv, weights, settings)
+        if conv_weight is None:
+            y = self._add_called_convolution(y, qkv[:, :, 2 * self.dim :], sides)
+        return self._output(y, mask)
+
+    def _attend(self, qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
         if torch.jit.is_scripting():
             wide = widened(qkv)
-            y = portable.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
-        else:
-            y = attend(qkv, weights, settings, self._requested_backend())
-        return self.proj(y)
+            return portable.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
+        return attend(qkv, weights, settings, self._requested_backend())
+
+    def _attend_calling_gate(self, qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
+        """The gate reads the features, so they are mapped here, and the backend is given both."""
+        mapped = mapped_ahead(qkv, weights, settings)
+        q, k, _ = mapped.unflatten(-1, (3, self.num_heads, self.dim // self.num_heads)).unbind(2)
+        beta = self._call_gate(q.transpose(1, 2), k.transpose(1, 2), qkv.dtype)
+        alpha, conv_weight, conv_bias, logit = weights[8:]
+        rest = Weights(None, None, None, None, None, None, None, beta, alpha, conv_weight, conv_bias, logit)
+        return self._attend(mapped, rest, settings).to(qkv.dtype)
 
     @torch.jit.unused
     def _requested_backend(self) -> str:
@@ -139,4 +177,6 @@ class LiSAAttention(FocusedLayer, HopMixer):
         backend, reason = explain_choice(device)
         if self.infinite and backend in ("native", "triton"):
             return "portable", f"{backend} has no infinite walk"
+        if self.grid_dimensions == 3 and backend in ("native", "triton"):
+            return "portable", f"{backend} takes no grid of three dimensions"
         return backend, reason

@@ -1,37 +1,110 @@
 """Resizing learned position tables."""
 
+from collections.abc import Callable, Hashable
+
 import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_function
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.operands import Grid
+from lisa_models.ops.precision import widened
+from lisa_models.ops.torch_internals import is_intercepted, is_transformed
+
+MAX_REMEMBERED_BYTES = 16 * 2**20  # for each table, so that a deep model at a huge size does not hoard memory
+_latest = WeakIdKeyDictionary()
 
 
 @register_notrace_function
-def resize_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
-    """An `(H, W, C)` table at another grid: bilinear, without aligned corners or antialiasing."""
+def resize_table(table: Tensor, grid: Grid) -> Tensor:
+    """A `(*sides, C)` table at another grid: linear on each axis, without aligned corners or antialiasing."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        # An export would bake in either shortcut.
+        # An export would bake in each shortcut.
         if not is_traced_or_exported():
-            if table.shape[0] == grid[0] and table.shape[1] == grid[1]:
-                return table
-            if table.is_cuda and torch.are_deterministic_algorithms_enabled():
-                return _resize_by_products(table, grid)
-    image = table.unsqueeze(0).permute(0, 3, 1, 2)
-    resized = F.interpolate(image, size=grid, mode="bilinear", align_corners=False)
-    return resized.permute(0, 2, 3, 1).squeeze(0)
+            return _resize_sparingly(table, tuple(grid))
+    return _interpolate(table, grid)
 
 
-def resized_parameter(table: nn.Parameter, grid: tuple[int, int]) -> nn.Parameter:
-    """An `(H, W, C)` parameter at `grid`, with its dtype and its frozen state."""
-    if table.shape[:2] == grid:
+def resized_parameter(table: nn.Parameter, grid: Grid) -> nn.Parameter:
+    """A `(*sides, C)` parameter at `grid`, with its dtype and its frozen state."""
+    if table.shape[:-1] == tuple(grid):
         return table
     resized = resize_table(table.detach().float(), grid).to(table.dtype).contiguous()
     return nn.Parameter(resized, requires_grad=table.requires_grad)
 
 
-def _resize_by_products(table: Tensor, grid: tuple[int, int]) -> Tensor:
+def remembered(table: Tensor, size: Hashable, resize: Callable[[Tensor], Tensor]) -> Tensor:
+    """`resize(table)`, or its last result if `size` and every number of the parameter are as they were then.
+
+    The numbers are compared because an edit through `.data` leaves no other trace. A GPU would have to be
+    waited for to do that, so it resizes each time.
+    """
+    if torch.compiler.is_compiling() or type(table) is not nn.Parameter or not table.is_cpu:
+        return resize(table)
+    if (table.requires_grad and torch.is_grad_enabled()) or is_intercepted() or is_transformed():
+        _latest.pop(table, None)
+        return resize(table)
+    key = (size, table.dtype, torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))
+    last_key, source, resized = _latest.get(table, (None, None, None))
+    if key == last_key and torch.equal(source, table):
+        return resized
+    _latest.pop(table, None)
+    resized = resize(table)
+    if 4 * table.nbytes <= resized.nbytes <= MAX_REMEMBERED_BYTES:  # below that, comparing saves nothing
+        _latest[table] = key, table.detach().clone(), resized
+    return resized
+
+
+def stretch_table(table: Tensor, real: Tensor) -> Tensor:
+    """`(batch, *grid, C)`: the table resized to each sample's extent in `real`, which is `(batch, *grid)`.
+
+    A padded sample thus meets the table as it would alone.
+    """
+    stretched = widened(table).unsqueeze(0)
+    for axis in range(1, real.ndim):
+        occupied = real.unsqueeze(-1).transpose(1, axis).flatten(2).any(2).to(torch.int32)
+        length, old = occupied.shape[1], stretched.shape[axis]
+        first = occupied.argmax(1, keepdim=True)
+        extent = (length - occupied.flip(1).argmax(1, keepdim=True) - first).to(stretched.dtype)
+        centres = (torch.arange(length, device=real.device) - first).to(stretched.dtype) + 0.5
+        shape = [1 for _ in range(stretched.ndim)]
+        shape[0], shape[axis] = real.shape[0], length
+        source = (centres * (old / extent) - 0.5).clamp(0, old - 1).view(shape)
+        below = source.long()
+        above = (below + 1).clamp_max(old - 1)
+        stretched = torch.lerp(_take(stretched, axis, below), _take(stretched, axis, above), source - below)
+    return stretched.to(table.dtype)
+
+
+def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    shape = list(x.shape)
+    shape[0] = index.shape[0]
+    x = x.expand(shape)
+    shape[axis] = index.shape[axis]
+    return x.gather(axis, index.expand(shape))
+
+
+def _resize_sparingly(table: Tensor, grid: tuple[int, ...]) -> Tensor:
+    if table.shape[:-1] == grid:
+        return table
+    if table.is_cuda and len(grid) == 2 and torch.are_deterministic_algorithms_enabled():
+        return _resize_by_products(table, grid)
+    return remembered(table, grid, lambda source: _interpolate(source, grid))
+
+
+def _interpolate(table: Tensor, grid: Grid) -> Tensor:
+    if len(grid) == 2:
+        image = table.unsqueeze(0).permute(0, 3, 1, 2)
+        resized = F.interpolate(image, size=grid, mode="bilinear", align_corners=False)
+        return resized.permute(0, 2, 3, 1).squeeze(0)
+    mode = "linear" if len(grid) == 1 else "trilinear"
+    resized = F.interpolate(table.unsqueeze(0).movedim(-1, 1), size=grid, mode=mode, align_corners=False)
+    return resized.movedim(1, -1).squeeze(0)
+
+
+def _resize_by_products(table: Tensor, grid: Grid) -> Tensor:
     """On a GPU, the deterministic backward pass of `interpolate` is a slow sorted scatter."""
 
     def interpolation(old: int, new: int) -> Tensor:

@@ -8,13 +8,12 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lisa_models.ops import half_safe
 from lisa_models.ops.capture import is_exported
-from lisa_models.ops.features import add_key_positions, focused_features
-from lisa_models.ops.operands import EPSILON, Settings, Weights
-from lisa_models.ops.torch_internals import is_transformed
+from lisa_models.ops.features import add_key_positions, focused_features, recomputed
+from lisa_models.ops.operands import EPSILON, Grid, Settings, Weights
+from lisa_models.ops.precision import HALVES, WideDots, widened
 
 
 def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
@@ -23,19 +22,26 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     scale = weights.scale
     if scale is not None:
         q, k = _features(q, scale, settings), _features(k, scale, settings)
-    heads = settings.num_heads
+    heads, k = settings.num_heads, real_only(k, settings.mask)
     q, k, v = split_heads(q, heads), split_heads(k, heads), split_heads(merged_v, heads)
     if weights.alpha is None and settings.local_window > 0:
         y = local_attention(q, k, v, settings)
     else:
         left, right, root = _factors(q, k, settings)
         y = mix(q, k, v, left, right, weights, settings, root)
-    y = merge_heads(y)
-    conv_weight = weights.conv_weight
-    if conv_weight is not None:
-        grid = (settings.height, settings.width)
-        y = y + depthwise_conv(merged_v, conv_weight, weights.conv_bias, grid, settings.num_prefix_tokens)
-    return y
+    return add_convolution(merge_heads(y), merged_v, weights, settings)
+
+
+def add_convolution(y: Tensor, v: Tensor, weights: Weights, settings: Settings) -> Tensor:
+    conv_weight, grid = weights.conv_weight, (settings.height, settings.width)
+    if conv_weight is None:
+        return y
+    return y + depthwise_conv(v, conv_weight, weights.conv_bias, grid, settings.num_prefix_tokens)
+
+
+def real_only(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`(batch, n, ·)` with zeros for the padding, whatever it held."""
+    return x if mask is None else x.masked_fill(~mask.unsqueeze(-1), 0.0)
 
 
 def split_heads(x: Tensor, num_heads: int) -> Tensor:
@@ -45,6 +51,18 @@ def split_heads(x: Tensor, num_heads: int) -> Tensor:
 
 def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
+
+
+def as_images(x: Tensor, grid: Grid, num_prefix_tokens: int, groups: int = 1) -> Tensor:
+    """The grid's tokens of `(batch, n, C)` as `(batch · groups, C / groups, *grid)`, with channels last."""
+    cells = split_heads(x[:, num_prefix_tokens:], groups).flatten(0, 1).unflatten(1, grid)
+    return cells.permute([0, len(grid) + 1] + list(range(1, len(grid) + 1)))  # noqa: RUF005  TorchScript
+
+
+def as_tokens(images: Tensor, num_prefix_tokens: int, groups: int = 1) -> Tensor:
+    """Undoes `as_images`, with zeros for the prefix."""
+    tokens = images.flatten(2).unflatten(0, (images.shape[0] // groups, groups)).permute(0, 3, 1, 2)
+    return F.pad(tokens.flatten(2), (0, 0, num_prefix_tokens, 0))
 
 
 def stochastic_factors(q: Tensor, k: Tensor, epsilon: float = EPSILON) -> tuple[Tensor, Tensor]:
@@ -113,30 +131,34 @@ def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float, root: Ten
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
         if is_exported():
             return (1 - beta) * v + beta * (left @ half_safe.geometric_series(core, summary, beta))
+    core, summary = widened(core), widened(summary)
     identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
-    return (1 - beta) * (v + beta * (left @ torch.linalg.solve(identity - beta * core, summary)))
+    series = (1 - beta) * torch.linalg.solve(identity - beta * core, summary)
+    return (1 - beta) * v + beta * (left @ series.to(v.dtype))
 
 
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():
+        if is_exported() and settings.depth == 1 and settings.mask is None:
             return half_safe.local_attention(q, k, v, settings)
-    prefix, grid, window = (
-        settings.num_prefix_tokens,
-        (settings.height, settings.width),
-        settings.local_window,
-    )
+    prefix, window, mask = settings.num_prefix_tokens, settings.local_window, settings.mask
+    grid = [settings.height, settings.width]
+    if settings.depth != 1:
+        grid = [settings.depth, settings.height // settings.depth, settings.width]
     queries = q[:, :, prefix:].unflatten(2, grid)
     keys = _shifted_views(k[:, :, prefix:].unflatten(2, grid), window)
     values = _shifted_views(v[:, :, prefix:].unflatten(2, grid), window)
-    inside = torch.stack(_shifted_views(torch.ones_like(queries[:1, :1, :, :, :1]), window)).squeeze(-1)
-    logits = torch.stack([(queries * key).sum(-1) for key in keys]) * q.shape[-1] ** -0.5
-    shares = logits.masked_fill(inside == 0, -math.inf).softmax(0).unsqueeze(-1).unbind(0)
+    real = torch.ones_like(q[:1, :1, :, :1]) if mask is None else mask[:, None, :, None].to(q.dtype)
+    inside = _shifted_views(real[:, :, prefix:].unflatten(2, grid), window)
+    inside[len(inside) // 2] = torch.ones_like(inside[0])  # or padding's softmax would be over nothing
+    logits = _dots(queries, keys) * q.shape[-1] ** -0.5
+    logits = logits.masked_fill(torch.stack(inside).squeeze(-1) == 0, -math.inf)
+    shares = logits.softmax(0).to(v.dtype).unsqueeze(-1).unbind(0)
     y = shares[0] * values[0]
     for tap in range(1, len(values)):
         y = torch.addcmul(y, shares[tap], values[tap])
-    y = y.flatten(2, 3)
+    y = y.flatten(2, -2)
     return y if prefix == 0 else torch.cat([v[:, :, :prefix], y], dim=2)
 
 
@@ -169,30 +191,26 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
     return x if factor is None else x * factor
 
 
+def _dots(queries: Tensor, keys: list[Tensor]) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
+        if queries.dtype in HALVES:
+            return WideDots.apply(queries, *keys)
+    return torch.stack([(queries * key).sum(-1) for key in keys])
+
+
 def _shifted_views(image: Tensor, window: int) -> list[Tensor]:
-    """One view of `(batch, h, H, W, d)` per position in the window, zero outside the image."""
-    height, width, reach = image.shape[2], image.shape[3], window // 2
-    padded = F.pad(image, (0, 0, reach, reach, reach, reach))
-    views: list[Tensor] = []
-    for row in range(window):
-        strip = padded.narrow(2, row, height)
-        for column in range(window):
-            views.append(strip.narrow(3, column, width))
+    """One view of `(batch, h, *grid, d)` per position in the window, zero outside the grid."""
+    views = [F.pad(image, [0, 0] + [window // 2] * (2 * (image.ndim - 3)))]
+    for axis in range(2, image.ndim - 1):
+        shifted: list[Tensor] = []
+        for view in views:
+            for offset in range(window):
+                shifted.append(view.narrow(axis, offset, image.shape[axis]))
+        views = shifted
     return views
 
 
 def _features(x: Tensor, scale: Tensor, settings: Settings) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if _recomputing_pays(x):
-            power, elu = settings.focus_power, settings.elu
-            return checkpoint(
-                focused_features, x, scale, power, elu, use_reentrant=False, preserve_rng_state=False
-            )
+    if not torch.jit.is_scripting():
+        return recomputed(focused_features, x, scale, settings.focus_power, settings.elu)
     return focused_features(x, scale, settings.focus_power, settings.elu)
-
-
-def _recomputing_pays(x: Tensor) -> bool:
-    """φ is cheap and keeps four copies of its input. Tracers and function transforms cannot recompute."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return x.requires_grad and not is_transformed()

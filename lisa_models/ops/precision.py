@@ -1,11 +1,14 @@
-"""Keeping the plain backends in at least fp32: sums over tokens overflow fp16."""
+"""Keeping the plain backends' sums in at least fp32, since they overflow fp16."""
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lisa_models.ops.operands import Weights
+
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager:
@@ -36,6 +39,29 @@ def weights_like(weights: Weights, x: Tensor) -> Weights:
         _like(weights.conv_bias, x),
         None,
     )
+
+
+class WideDots(torch.autograd.Function):
+    """The stacked dot products of half-precision `queries` with each of `keys`, in fp32.
+
+    Autograd's own gradient of the scaled queries would overflow fp16.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, *keys: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, *keys)
+        top = queries.abs().amax(-1, keepdim=True).clamp_min(1)
+        scaled = queries / top
+        return torch.stack([(scaled * key).sum(-1, dtype=torch.float32) for key in keys]) * top.squeeze(-1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        queries, *keys = ctx.saved_tensors
+        slopes = grads[0].to(queries.dtype).unsqueeze(-1).unbind(0)
+        grad_queries = slopes[0] * keys[0]
+        for slope, key in zip(slopes[1:], keys[1:], strict=True):
+            grad_queries = torch.addcmul(grad_queries, slope, key)
+        return grad_queries, *[slope * queries for slope in slopes]
 
 
 def _like(weight: Tensor | None, x: Tensor) -> Tensor | None:

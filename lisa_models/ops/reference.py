@@ -12,10 +12,13 @@ from lisa_models.ops.operands import EPSILON, Settings, Weights
 def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     q, k, v = qkv.chunk(3, dim=-1)
     if weights.key_pos is not None:
-        prefix = [] if weights.key_pos_prefix is None else [weights.key_pos_prefix]
-        k = k + torch.cat([*prefix, weights.key_pos.flatten(0, 1)])
+        k = k + F.pad(weights.key_pos.flatten(-3, -2), (0, 0, settings.num_prefix_tokens, 0))
+    if weights.key_pos_prefix is not None:
+        k = k + F.pad(weights.key_pos_prefix, (0, 0, 0, settings.height * settings.width))
     if weights.scale is not None:
         q, k = _features(q, weights.scale, settings), _features(k, weights.scale, settings)
+    if settings.mask is not None:
+        k = k * settings.mask[..., None]
     q, k, v = (x.unflatten(-1, (settings.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
 
     attention = _walk_matrix(q, k, weights, settings)
@@ -57,12 +60,15 @@ def _walk_matrix(q: Tensor, k: Tensor, weights: Weights, settings: Settings) -> 
 
 
 def _local_matrix(q: Tensor, k: Tensor, settings: Settings) -> Tensor:
-    cell = torch.arange(settings.height * settings.width, device=q.device)
-    row, column, reach = cell // settings.width, cell % settings.width, settings.local_window // 2
-    near = ((row[:, None] - row).abs() <= reach) & ((column[:, None] - column).abs() <= reach)
-    itself = torch.eye(settings.num_prefix_tokens, dtype=torch.bool, device=q.device)
+    sides = (settings.depth, settings.height // settings.depth, settings.width)
+    cells = torch.cartesian_prod(*(torch.arange(side, device=q.device) for side in sides))
+    near = ((cells[:, None] - cells).abs() <= settings.local_window // 2).all(-1)
+    itself = torch.eye(q.shape[2], dtype=torch.bool, device=q.device)
+    seen = F.pad(near, (settings.num_prefix_tokens, 0) * 2)
+    if settings.mask is not None:
+        seen = seen & settings.mask[:, None, None]
     logits = q @ k.mT / math.sqrt(q.shape[-1])
-    return logits.masked_fill(~torch.block_diag(itself, near), -math.inf).softmax(-1)
+    return logits.masked_fill(~(seen | itself), -math.inf).softmax(-1)
 
 
 def _convolve(v: Tensor, weight: Tensor, bias: Tensor, settings: Settings) -> Tensor:

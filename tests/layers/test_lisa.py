@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from lisa_models import LiSAAttention
-from lisa_models.layers.position import _resize_by_products, resize_table
 from tests.ops.agreement import CASES
 
 
@@ -30,6 +29,7 @@ def test_the_state_of_a_default_layer():
         ({"alpha": 1}, {"alpha_logit", "gate"}),
         ({"alpha": 0, "truncation": 1}, {"alpha_logit", "gate", "scale", "key_pos", "key_pos_prefix"}),
         ({"dwc_kernel_size": 0}, {"dwc"}),
+        ({"qkv_bias": False}, {"qkv"}),
         ({"use_key_pos": False}, {"key_pos", "key_pos_prefix"}),
     ],
 )
@@ -54,6 +54,9 @@ def test_an_option_that_is_off_owns_no_parameter(options, dropped):
         ({"use_key_pos": "no"}, "True or False"),
         ({"num_heads": 5}, "must divide"),
         ({"grid_size": None}, "use_key_pos=False"),
+        ({"grid_size": (2, 2, 2, 2)}, "one, two or three sides"),
+        ({"proj_drop": 1.5}, "proj_drop must be"),
+        ({"qk_norm": "false"}, "True or False"),
     ],
 )
 def test_a_bad_option_is_named(options, message):
@@ -84,9 +87,3 @@ def test_setting_the_grid_size_changes_no_output():
     layer.set_grid_size((11, 19))
     assert layer.key_pos.shape[:2] == (11, 19)
     torch.testing.assert_close(layer(x, (11, 19)), before)
-
-
-@pytest.mark.parametrize("grid", [(1, 1), (3, 20), (17, 4)])
-def test_the_deterministic_resize_is_the_same_resize(grid):
-    table = torch.randn(5, 7, 3)
-    torch.testing.assert_close(_resize_by_products(table, grid), resize_table(table, grid))

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from lisa_models.errors import BackendError, InputError
-from lisa_models.ops import portable, reference
-from lisa_models.ops.backends.base import Backend, PlainBackend
+from lisa_models.ops import reference
+from lisa_models.ops.backends.base import Backend
 from lisa_models.ops.backends.native import NativeBackend
+from lisa_models.ops.backends.plain import PlainBackend, PortableBackend
 from lisa_models.ops.backends.triton import TRITON
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.torch_internals import is_in_backward_pass
@@ -19,7 +20,7 @@ from lisa_models.ops.torch_internals import is_in_backward_pass
 ORDER = (
     TRITON,
     NativeBackend(),
-    PlainBackend("portable", portable.attend),  # runs every call, so `auto` goes no further
+    PortableBackend(),  # runs every call, so `auto` goes no further
     PlainBackend("reference", reference.attend),
 )
 BY_NAME = {backend.name: backend for backend in ORDER}

@@ -1,12 +1,9 @@
-"""What a backend answers, and the two that are plain PyTorch."""
-
-from collections.abc import Callable
+"""What a backend answers."""
 
 import torch
 from torch import Tensor
 
 from lisa_models.ops.operands import Settings, Weights
-from lisa_models.ops.precision import full_precision, weights_like, widened
 
 
 class Backend:
@@ -32,13 +29,3 @@ class Backend:
     def attend(self, qkv: Tensor, weights: Weights, settings: Settings, by_name: bool) -> Tensor:
         """`(batch, n, 3C)` to `(batch, n, C)`. Asked for `by_name`, it hands nothing to another backend."""
         raise NotImplementedError
-
-
-class PlainBackend(Backend):
-    def __init__(self, name: str, function: Callable[[Tensor, Weights, Settings], Tensor]) -> None:
-        self.name, self.function = name, function
-
-    def attend(self, qkv: Tensor, weights: Weights, settings: Settings, by_name: bool) -> Tensor:
-        with full_precision(qkv.device):
-            wide = widened(qkv)
-            return self.function(wide, weights_like(weights, wide), settings).to(qkv.dtype)

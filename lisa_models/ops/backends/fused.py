@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lisa_models.ops import portable
 from lisa_models.ops.backends.base import Backend
+from lisa_models.ops.backends.flops import count_fused_operators
 from lisa_models.ops.capture import is_traced_or_exported
-from lisa_models.ops.features import add_key_positions, focused_features
+from lisa_models.ops.features import mapped_ahead
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import full_precision, weights_like, widened
 from lisa_models.ops.sizes import Sizes, check_tensor, checked_sizes
@@ -68,12 +69,14 @@ class FusedBackend(Backend):
     def obstacle(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
         if settings.infinite_beta is not None:
             return "it has no infinite walk"
+        if settings.mask is not None or settings.depth != 1:
+            return "it takes neither a mask nor a grid of three dimensions"
         return self.device_obstacle(qkv.device) or call_obstacle(qkv.dtype)
 
     def attend(self, qkv: Tensor, weights: Weights, settings: Settings, by_name: bool) -> Tensor:
         dtype, layout = qkv.dtype, layout_of(settings)
         if maps_features_ahead(weights, settings):
-            qkv, weights = _with_features(qkv, weights, settings)
+            qkv, weights = mapped_ahead(qkv, weights, settings), Weights(None, None, None, *weights[3:])
         if weights.alpha_logit is not None and not self.reads_alpha_logit:
             alpha = widened(weights.alpha_logit).sigmoid()
             weights = Weights(*weights[:8], alpha, weights.conv_weight, weights.conv_bias)
@@ -85,14 +88,6 @@ class FusedBackend(Backend):
         else:
             y = _forward(self.name, checked_sizes(qkv, weights, layout), qkv, weights)[0]
         return y if y.dtype == dtype else y.to(dtype)
-
-
-def _with_features(qkv: Tensor, weights: Weights, settings: Settings) -> tuple[Tensor, Weights]:
-    assert weights.scale is not None
-    q, k, v = qkv.chunk(3, dim=-1)
-    k = add_key_positions(k, weights.key_pos, weights.key_pos_prefix)
-    q, k = (focused_features(x, weights.scale, settings.focus_power, settings.elu) for x in (q, k))
-    return torch.cat([q, k, v.float()], dim=-1), Weights(None, None, None, *weights[3:])
 
 
 @functools.cache
@@ -168,6 +163,9 @@ class _EagerAttend(torch.autograd.Function):
             raise RuntimeError(f"the {backend} backend has no second derivative; use 'auto' or 'portable'")
         if torch.is_grad_enabled() or is_batched(grads[0]):
             return None, None, None, *_differentiable_backward(layout, grads[0], qkv, *tensors)
+        if is_intercepted():
+            kept = (norms, state, qkv, *tensors)
+            return None, None, None, *_dispatched_backward(backend, layout, grads[0], *kept)
         return None, None, None, *_backward(backend, sizes, grads[0], norms, state, qkv, Weights(*tensors))
 
 
@@ -227,10 +225,14 @@ def _operator_gradients(ctx: Any, grad_y: Tensor, *_: Tensor) -> tuple[Tensor | 
     norms, state, *inputs = ctx.saved_tensors
     if torch.is_grad_enabled() or is_batched(grad_y):
         return None, None, *_differentiable_backward(ctx.layout, grad_y, *inputs)
-    grads = iter(
-        torch.ops.lisa_models.attend_backward(ctx.backend, ctx.layout, grad_y, norms, state, *inputs)
-    )
-    return None, None, *(None if x is None else next(grads) for x in inputs)
+    return None, None, *_dispatched_backward(ctx.backend, ctx.layout, grad_y, norms, state, *inputs)
+
+
+def _dispatched_backward(
+    backend: str, layout: list[int], grad_y: Tensor, norms: Tensor, state: Tensor, *inputs: Tensor | None
+) -> list[Tensor | None]:
+    grads = iter(torch.ops.lisa_models.attend_backward(backend, layout, grad_y, norms, state, *inputs))
+    return [None if x is None else next(grads) for x in inputs]
 
 
 _library.impl("attend", _forward_operator, "CompositeExplicitAutograd")
@@ -238,3 +240,4 @@ _library.impl("attend_backward", _backward_operator, "CompositeExplicitAutograd"
 torch.library.register_autograd(
     "lisa_models::attend", _operator_gradients, setup_context=_setup_context, lib=_library
 )
+count_fused_operators()

@@ -1,0 +1,41 @@
+"""Whether a kernel may read a module's weights in place of calling it.
+
+It may not once adapters, quantisers, pruning, offloading or a hook have a part in what the module computes.
+"""
+
+from typing import Any
+
+from timm.layers import Mlp
+from torch import Tensor, nn
+
+from lisa_models.ops.torch_internals import has_hooks, is_exported
+
+_GATE = (nn.Linear, nn.ReLU, nn.Dropout, nn.Identity, nn.Linear, nn.Dropout)
+
+
+def is_plain_gate(gate: Any) -> bool:
+    parts = list(gate.children())
+    if not _is_just(gate, Mlp) or len(parts) != len(_GATE):
+        return False
+    for part, kind in zip(parts, _GATE, strict=True):
+        if not _is_just(part, kind) or (kind is nn.Dropout and part.p):
+            return False
+    return _has_plain_tensors(parts[0]) and _has_plain_tensors(parts[4])
+
+
+def is_plain_convolution(conv: Any) -> bool:
+    return (
+        _is_just(conv, nn.Conv2d)
+        and conv.padding_mode == "zeros"
+        and conv.dilation == (1, 1)
+        and _has_plain_tensors(conv)
+    )
+
+
+def _is_just(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def _has_plain_tensors(module: Any) -> bool:
+    """Some quantisers swap only the weight, for a subclass of tensor. An export's are always stand-ins."""
+    return module.bias is not None and (type(module.weight) in (nn.Parameter, Tensor) or is_exported())

@@ -1,0 +1,86 @@
+"""`portable` as a GPU runs it in half precision."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lisa_models import LiSAAttention, use_backend
+from lisa_models.ops.backends import plain
+from tests.ops.agreement import CASES, Case, check_layer
+
+HALVES = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float16, 0.002), (torch.bfloat16, 0.015)], ids=["fp16", "bf16"]
+)
+INFINITE = Case((5, 6), options={"truncation": "inf", "hop_weighting": "geometric"})
+
+
+@pytest.fixture(autouse=True)
+def narrow_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(plain, "WIDENS_ON", ())
+
+
+@HALVES
+@pytest.mark.parametrize("case", [CASES[1], *CASES[5:], INFINITE], ids=str)
+def test_it_agrees_with_the_dense_formulas(case, dtype, tolerance):
+    """The bound is the gate's, where the projection's rounding flips a ReLU on any backend."""
+    check_layer(case, "portable", "cpu", dtype, 0.1)
+    layer, x = case.build()
+    layer, x = layer.to(dtype), x.to(dtype)
+    with use_backend("portable"):
+        y, expected = layer(x, case.grid), layer.double()(x.double(), case.grid)
+    assert (y - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "alpha"),
+    [(torch.bfloat16, 1, None), (torch.float16, 100, None), (torch.float16, 100, 0)],
+)
+def test_more_tokens_than_fp16_can_count(dtype, gain, alpha):
+    layer, grid = LiSAAttention(8, 1, (56, 56), alpha=alpha, dwc_kernel_size=0), (200, 336)
+    x = gain * (torch.randn(1, 200 * 336, 8) + 0.5)
+    with torch.no_grad():
+        expected = layer(x, grid)
+    with use_backend("portable"), torch.autocast("cpu", dtype):
+        y = layer(x.requires_grad_(), grid)
+    grads = torch.autograd.grad(y, [x, *layer.parameters()], torch.randn_like(y) / 1024)
+    assert all(tensor.isfinite().all() for tensor in (y, *grads))
+    if gain == 1 or alpha == 0:  # at 100×, rounding alone flips the local softmax
+        assert (y - expected).norm() < 0.02 * expected.norm()
+
+
+def test_no_token_sized_tensor_is_made_wide_in_bf16_or_kept_wide_in_fp16():
+    made, kept = set(), set()
+
+    def note(dtypes, x):
+        if isinstance(x, torch.Tensor) and x.numel() >= 2 * 400 * 64:
+            dtypes.add(x.dtype)
+        return x
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return note(made, operator(*args, **kwargs or {}))
+
+    layer, x = LiSAAttention(64, 2, (20, 20), device="meta"), torch.empty(2, 400, 64, device="meta")
+    with Watcher():
+        layer.bfloat16()(x.new_empty(x.shape, dtype=torch.bfloat16))
+    x = x.half()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: note(kept, x), lambda x: x):
+        layer.half()(x)
+    assert (made, kept) == ({torch.bfloat16}, {torch.float16})
+
+
+@HALVES
+def test_a_masked_volume(dtype, tolerance):
+    layer, x, mask = LiSAAttention(16, 2, (2, 3, 4)), torch.randn(2, 24, 16), torch.rand(2, 24) > 0.3
+    expected = layer(x, mask=mask)
+    with torch.autocast("cpu", dtype):
+        assert (layer(x, mask=mask) - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.slow
+def test_it_compiles_in_one_graph():
+    layer, x = Case((3, 4)).build()
+    torch.compiler.reset()
+    with use_backend("portable"):
+        expected = layer.half()(x.half())
+        torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x.half()), expected)
