@@ -1,70 +1,45 @@
-"""Repairs that mmengine 0.10.7 needs on current PyTorch. They last for the process; no file is edited."""
+"""Repairs that mmengine 0.10.7 needs on current PyTorch and Python. They last for the process."""
 
 import functools
+import importlib.util
 import itertools
 import math
 import os
-import pickle
+import pkgutil
 import sys
 from typing import Any
 
 import mmengine.analysis
 import mmengine.dist.utils
-import numpy as np
-import pycocotools.coco
 import torch
 from mmengine.analysis import complexity_analysis
 from mmengine.analysis.jit_handles import get_shape
 from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
-from mmengine.logging import HistoryBuffer
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
-from mmengine.runner import CheckpointLoader, IterBasedTrainLoop, Runner
+from mmengine.runner import IterBasedTrainLoop, Runner
+
+from lisa_models.mm import scoring
+from lisa_models.mm.checkpoints import checkpoint_globals, load_checkpoints_safely
+
+__all__ = ["apply", "checkpoint_globals"]
 
 
 @functools.cache
 def apply() -> None:
-    _load_checkpoints_safely()
+    _restore_find_loader()
+    load_checkpoints_safely()
     _allow_cpu_ranks()
     _resume_without_replay()
     _count_attention()
     _mend_get_flops_script()
-    _read_annotations_as_utf8()
+    scoring.repair()
 
 
-def checkpoint_globals() -> torch.serialization.safe_globals:
-    """A context in which torch's safe loader accepts the logs that mmengine saves beside the weights."""
-
-    def history_statistic(owner: type, name: str) -> Any:
-        # The file asks for `getattr`. The real one would let it reach any code at all.
-        if owner is not HistoryBuffer or name not in ("min", "max", "mean", "current"):
-            raise pickle.UnpicklingError(
-                f"the checkpoint asks for {owner!r}.{name}, which is not safe to load"
-            )
-        return getattr(HistoryBuffer, name)
-
-    builders: tuple[Any, Any] = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
-    return torch.serialization.safe_globals(
-        [
-            HistoryBuffer,
-            *((history_statistic, f"{module}.getattr") for module in ("builtins", "__builtin__")),
-            # NumPy 2 moved them, and a checkpoint names the place that it was saved with.
-            *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")),
-            np.ndarray,
-            np.dtype,
-            *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "uint8", "bool")),
-        ]
-    )
-
-
-def _load_checkpoints_safely() -> None:
-    """Since torch 2.6, `--resume`, test.py and the inferencers end in "Weights only load failed"."""
-
-    def load(filename: str, map_location: Any) -> Any:
-        with checkpoint_globals():
-            return torch.load(os.path.expanduser(filename), map_location=map_location, weights_only=True)
-
-    CheckpointLoader.register_scheme("", load, force=True)
+def _restore_find_loader() -> None:
+    """mmengine asks `pkgutil.find_loader` whether mmcv has its ops, and Python 3.14 removed that."""
+    if not hasattr(pkgutil, "find_loader"):
+        vars(pkgutil)["find_loader"] = lambda name: getattr(importlib.util.find_spec(name), "loader", None)
 
 
 def _allow_cpu_ranks() -> None:
@@ -135,8 +110,3 @@ def _mend_get_flops_script() -> None:
     script = vars(sys.modules["__main__"])
     if script.get("get_model_complexity_info") is count:
         script["get_model_complexity_info"] = count_inputs
-
-
-def _read_annotations_as_utf8() -> None:
-    """pycocotools reads JSON in the locale's encoding, and stops at the byte-order mark that Windows adds."""
-    vars(pycocotools.coco)["open"] = functools.partial(open, encoding="utf-8-sig")

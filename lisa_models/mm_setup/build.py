@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from lisa_models.errors import InputError
+from lisa_models.mm_setup.cuda import build_variables, cuda_architectures
 from lisa_models.mm_setup.pip import Pip
 from lisa_models.mm_setup.versions import SETUPTOOLS, STACK
 
@@ -25,9 +26,6 @@ _COMPILED_ALONE = {
     "cpu/rotated_feature_align.cpp",
 }
 
-# For a login node or an image build, where no GPU is visible. A later GPU's driver compiles the PTX.
-_ANY_RECENT_GPU = "7.5+PTX"
-
 _SETUP_EDITS = {
     # Given no standard, torch adds the one that its headers need (C++20 in torch 2.14).
     "extra_compile_args['cxx'] = ['-std=c++17']": "extra_compile_args['cxx'] = ['-O2', '-g0']",
@@ -36,24 +34,6 @@ _SETUP_EDITS = {
     # From Python 3.13, `exec` no longer writes to a function's locals.
     "return locals()['__version__']": f"return {STACK['mmcv']!r}",
 }
-
-
-def toolkit_obstacle() -> str | None:
-    """Why the CUDA toolkit cannot compile the ops, if it cannot."""
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    if CUDA_HOME is None or shutil.which("nvcc", path=Path(CUDA_HOME, "bin")) is None:
-        return "nvcc was not found"
-    if not Path(CUDA_HOME, "include", "cuda_runtime_api.h").is_file():
-        return f"nvcc is in {CUDA_HOME}, but CUDA's headers are not"
-    return None
-
-
-def cuda_architectures() -> str:
-    """What the CUDA ops would be compiled for, in torch's notation."""
-    visible = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    found = ";".join(f"{major}.{minor}" for major, minor in sorted(visible))
-    return os.environ.get("TORCH_CUDA_ARCH_LIST") or found or _ANY_RECENT_GPU
 
 
 def wheel_folder(cache: Path, cuda: bool) -> Path:
@@ -65,6 +45,12 @@ def wheel_folder(cache: Path, cuda: bool) -> Path:
         f"cuda{cuda_architectures()}" if cuda else "cpu",
     ]
     return cache / re.sub(r"[^\w.+-]", "_", "-".join(parts))
+
+
+def unpack(release: Path, folder: Path) -> None:
+    with tarfile.open(release) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+        archive.extractall(folder)
 
 
 def prepare_source(source: Path) -> None:
@@ -95,6 +81,11 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
             f"mmcv is built from source, and the C++ compiler `{compiler}` was not found. "
             "Install one (on Debian or Ubuntu, `apt install g++`) or name it in CXX"
         )
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise InputError(
+            "mmcv is built from source, and Python's headers were not found. "
+            f"Install them (on Debian or Ubuntu, `apt install python{sysconfig.get_python_version()}-dev`)"
+        )
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -108,14 +99,12 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
             "PATH": os.pathsep.join([str(tools / "bin"), os.environ.get("PATH", os.defpath)]),
             "MAX_JOBS": os.environ.get("MAX_JOBS", str(min(os.cpu_count() or 1, 8))),  # 2 GB of memory each
             "MMCV_WITH_OPS": "1",
-            "FORCE_CUDA": "1" if cuda else "0",
-            **({"TORCH_CUDA_ARCH_LIST": cuda_architectures()} if cuda else {"CUDA_VISIBLE_DEVICES": ""}),
+            **build_variables(cuda),
         }
         as_is = ("--no-deps", "--no-build-isolation")
         pip("download", *as_is, "--no-binary", "mmcv", "--dest", work, f"mmcv=={STACK['mmcv']}", env=env)
         source = work / f"mmcv-{STACK['mmcv']}"
-        with tarfile.open(f"{source}.tar.gz") as archive:
-            archive.extractall(work, filter="data")
+        unpack(Path(f"{source}.tar.gz"), work)
         prepare_source(source)
 
         def report_compiled(line: str) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, toolkit_obstacle, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, wheel_folder
+from lisa_models.mm_setup.cuda import cuda_obstacle
 from lisa_models.mm_setup.diagnose import INSTALL, OPENCV, RIVALS, Stack, inspect_stack, installed_versions
 from lisa_models.mm_setup.pip import Pip
 from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
@@ -23,7 +24,8 @@ def default_cache() -> Path:
 
 def install(cache: Path, cuda: bool | None, report: Report) -> None:
     """Install or repair the stack. `cuda=None` builds the CUDA ops wherever that is possible."""
-    uses_gpu = cuda or torch.cuda.is_available()
+    insist = bool(cuda)
+    uses_gpu = insist or torch.cuda.is_available()
     cuda = _choose_cuda(cuda, report)
     report("Checking what is installed")
     stack = inspect_stack()
@@ -37,7 +39,7 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
     keep_mmcv = (
         enough_ops and stack.versions.get("mmcv") == STACK["mmcv"] and not stack.versions.keys() & RIVALS
     )
-    mmcv = [] if keep_mmcv else [_mmcv_wheel(wheel_folder(cache, cuda), cuda, pip, report)]
+    mmcv = [] if keep_mmcv else [_mmcv_wheel(cache, cuda, insist, pip, report)]
     _replace_packages(stack, mmcv, pip, report)
 
     report("Checking the result")
@@ -52,19 +54,16 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
 def _choose_cuda(asked: bool | None, report: Report) -> bool:
     if asked is False:
         return False
-    if torch.version.cuda is None:
-        obstacle = f"torch {torch.__version__} is not a CUDA build"
-    elif missing := toolkit_obstacle():
-        obstacle = f"{missing}; install the CUDA {torch.version.cuda} toolkit or set CUDA_HOME"
-    else:
-        return True
-    if asked:
+    obstacle = cuda_obstacle()
+    if obstacle and asked:
         raise InputError(f"cannot build mmcv's CUDA ops: {obstacle}")
-    report(f"Leaving out mmcv's CUDA ops: {obstacle}")
-    return False
+    if obstacle:
+        report(f"Leaving out mmcv's CUDA ops: {obstacle}")
+    return obstacle is None
 
 
-def _mmcv_wheel(folder: Path, cuda: bool, pip: Pip, report: Report) -> Path:
+def _mmcv_wheel(cache: Path, cuda: bool, insist: bool, pip: Pip, report: Report) -> Path:
+    folder = wheel_folder(cache, cuda)
     if cached := next(folder.glob(f"mmcv-{STACK['mmcv']}-*.whl"), None):
         report(f"Using the cached {cached}")
         return cached
@@ -73,8 +72,11 @@ def _mmcv_wheel(folder: Path, cuda: bool, pip: Pip, report: Report) -> Path:
     except InputError as error:
         if not cuda:
             raise
-        remedy = "--no-cuda leaves out the CUDA ops. Segmentors do not need them; detectors on a GPU do"
-        raise InputError(f"{error}\n{remedy}") from None
+        need = "Segmentors do not need them; detectors on a GPU do"
+        if insist:
+            raise InputError(f"{error}\n--no-cuda leaves out the CUDA ops. {need}") from None
+        report(f"Leaving out mmcv's CUDA ops, which did not build. {need}. {error}")
+    return _mmcv_wheel(cache, False, insist, pip, report)
 
 
 def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) -> None:

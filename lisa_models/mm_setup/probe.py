@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import json
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -50,9 +51,39 @@ def bases() -> str:
     return ""
 
 
+def training() -> str:
+    """One step through mmengine's runner, which reaches code that no import does."""
+    import torch
+    from mmengine.model import BaseModel
+    from mmengine.runner import Runner
+
+    importlib.import_module("lisa_models.mm")
+
+    class Model(BaseModel):
+        def __init__(self) -> None:
+            super().__init__()
+            self.norm = torch.nn.SyncBatchNorm(1)
+
+        def forward(self, inputs: torch.Tensor, mode: str) -> dict:  # type: ignore[override]
+            return {"loss": self.norm(inputs).sum()}
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        Runner(
+            Model(),
+            folder,
+            train_dataloader=torch.utils.data.DataLoader([{"inputs": torch.ones(1)}] * 2, 2),  # type: ignore[arg-type]
+            train_cfg={"by_epoch": False, "max_iters": 1},
+            optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1}},
+            default_hooks={"checkpoint": None},  # type: ignore[dict-item]
+        ).train()
+    return ""
+
+
 def main(destination: Path) -> None:
     outcomes: dict[str, dict[str, str]] = {}
-    for step in (opencv, ops, imports, bases):
+    for step in (opencv, ops, imports, bases, training):
+        if step is training and any("error" in outcome for outcome in outcomes.values()):
+            break  # it would only repeat their faults
         outcomes[step.__name__] = {"error": "Python crashed", "trace": ""}
         destination.write_text(json.dumps(outcomes))
         try:
