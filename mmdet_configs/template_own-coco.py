@@ -10,6 +10,8 @@ data_root = "data/my_dataset"
 classes = ["cat", "dog"]  # as the annotation files spell and order them
 train = dict(ann_file="train.json", data_prefix=dict(img="train/"))  # both are under data_root
 val = dict(ann_file="val.json", data_prefix=dict(img="val/"))
+masks = True  # False trains on boxes alone
+pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
 checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
 epochs = 12
 warmup_steps = 500  # a step is 2 images a GPU; keep this under a tenth of the run
@@ -28,11 +30,22 @@ model = dict(
     neck=dict(in_channels=[64, 128, 320, 512]),
     roi_head=dict(bbox_head=dict(num_classes=len(classes)), mask_head=dict(num_classes=len(classes))),
 )
+if not masks:
+    model["roi_head"].update(mask_roi_extractor=None, mask_head=None)
+
+load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
+annotate = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
+resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
+meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
+train_pipeline = [load, annotate, resize, dict(type="RandomFlip", prob=0.5), dict(type="PackDetInputs")]
+test_pipeline = [load, resize, annotate, dict(type="PackDetInputs", meta_keys=meta_keys)]
 
 dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
-train_dataloader = dict(dataset=dict(dataset, **train))
-val_dataloader = test_dataloader = dict(dataset=dict(dataset, **val))
-val_evaluator = test_evaluator = dict(ann_file=f"{data_root}/{val['ann_file']}")
+train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, **train))
+val_dataloader = test_dataloader = dict(dataset=dict(dataset, pipeline=test_pipeline, **val))
+val_evaluator = test_evaluator = dict(
+    ann_file=f"{data_root}/{val['ann_file']}", metric=["bbox", "segm"] if masks else "bbox"
+)
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=1e-4, weight_decay=1e-4))
 param_scheduler = [

@@ -7,8 +7,9 @@ _base_ = [
 ]
 
 data_root = "data/my_dataset"
-classes = ["background", "foreground"]
+classes = ["background", "foreground"]  # in the order of their labels, the background included
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
+pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
 converted = "runs/converted"
 # The teacher's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
 width = 384
@@ -38,8 +39,9 @@ model = dict(
     decode_head=dict(num_classes=len(classes)),
 )
 
+load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
 train_pipeline = [
-    dict(type="LoadImageFromFile"),
+    load,
     dict(type="LoadAnnotations"),
     dict(type="RandomResize", scale=(4 * size, size), ratio_range=(0.5, 2.0), keep_ratio=True),
     dict(type="RandomCrop", crop_size=(size, size), cat_max_ratio=0.75),
@@ -48,7 +50,7 @@ train_pipeline = [
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
-    dict(type="LoadImageFromFile"),
+    load,
     dict(type="Resize", scale=(4 * size, size), keep_ratio=True),
     dict(type="ResizeToMultiple", size_divisor=patch),  # a ViT drops a partial patch
     dict(type="LoadAnnotations"),

@@ -9,8 +9,9 @@ _base_ = [
 ]
 
 data_root = "data/my_dataset"
-classes = ["background", "foreground"]
+classes = ["background", "foreground"]  # in the order of their labels, the background included
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
+pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
 checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
 size = 512  # images are scaled to about this short side, and trained on in square crops of it
 iterations = 20000
@@ -32,8 +33,9 @@ model = dict(
     decode_head=dict(num_classes=len(classes)),
 )
 
+load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
 train_pipeline = [
-    dict(type="LoadImageFromFile"),
+    load,
     dict(type="LoadAnnotations"),
     dict(type="RandomResize", scale=(4 * size, size), ratio_range=(0.5, 2.0), keep_ratio=True),
     dict(type="RandomCrop", crop_size=(size, size), cat_max_ratio=0.75),
@@ -42,7 +44,7 @@ train_pipeline = [
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
-    dict(type="LoadImageFromFile"),
+    load,
     dict(type="Resize", scale=(4 * size, size), keep_ratio=True),
     dict(type="ResizeToMultiple", size_divisor=32),
     dict(type="LoadAnnotations"),

@@ -1,6 +1,6 @@
 """LiSA for mmsegmentation and mmdetection. Name this module in a config's `custom_imports`.
 
-The import registers the backbone, the datasets and the input checks, and applies the repairs in `compat`.
+The import registers the backbone, datasets, picture reader and input checks, and applies `compat`'s repairs.
 """
 
 try:
@@ -13,9 +13,10 @@ except (ImportError, AssertionError) as error:  # mmseg and mmdet assert on mmcv
         "`lisa mm install` sets them up, and `lisa doctor` says what is wrong"
     ) from error
 
-from lisa_models.mm import checks, compat, datasets  # noqa: F401
+from lisa_models.mm import checks, compat, datasets, pictures  # noqa: F401
 from lisa_models.mm.backbone import LiSABackbone
 
 __all__ = ["LiSABackbone"]
 
 compat.apply()
+pictures.add_reader_backend()

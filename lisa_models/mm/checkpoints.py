@@ -74,7 +74,8 @@ def _require_intact(filename: str) -> None:
             return
         try:
             with zipfile.ZipFile(file) as archive:
-                damaged = archive.testzip()
+                summed = any(member.CRC for member in archive.infolist())  # torch can be told not to
+                damaged = archive.testzip() if summed else None
         except zipfile.BadZipFile:
             damaged = "the end"
     if damaged:

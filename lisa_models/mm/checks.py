@@ -1,13 +1,11 @@
 """A hook that compares the data, the model and the checkpoint before the first step."""
 
-import logging
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from mmengine.hooks import Hook
-from mmengine.logging import print_log
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, Runner
@@ -17,6 +15,9 @@ from torch import nn
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import CHECKPOINT_SETTING
 from lisa_models.mm.masks import check_training_labels, checked_labels
+from lisa_models.mm.pictures import check_pictures
+from lisa_models.mm.scoring import check_evaluator
+from lisa_models.mm.survey import warn
 
 
 @HOOKS.register_module()
@@ -29,11 +30,12 @@ class InputCheckHook(Hook):
         _warn_of_other_statistics(model)
         if isinstance(model, BaseSegmentor):
             check_training_labels(training, checked_labels(training))
-            if runner.val_loop is not None:
-                checked_labels(runner.val_dataloader.dataset)
+        check_pictures(training, training=True)
+        if runner.val_loop is not None:
+            _check_scored_data(model, runner.val_dataloader.dataset, runner.val_evaluator)
 
     def before_test(self, runner: Runner) -> None:
-        _check_class_count(_bare_model(runner), runner.test_dataloader.dataset)
+        _check_scored_data(_bare_model(runner), runner.test_dataloader.dataset, runner.test_evaluator)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         """mmengine only warns when a checkpoint does not fit, and goes on with partly random weights."""
@@ -61,6 +63,14 @@ class InputCheckHook(Hook):
                     f"the checkpoint is of another backbone: it {fault} {min(names)}{others}. "
                     "Give model.backbone the options that it was trained with"
                 )
+
+
+def _check_scored_data(model: nn.Module, dataset: Any, evaluator: Any) -> None:
+    _check_class_count(model, dataset)
+    check_evaluator(evaluator, dataset, model)
+    if isinstance(model, BaseSegmentor) and "seg_map_path" in dataset.get_data_info(0):
+        checked_labels(dataset)
+    check_pictures(dataset, training=False)
 
 
 def _backbone_shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -95,8 +105,4 @@ def _warn_of_other_statistics(model: Any) -> None:
         used = getattr(model.data_preprocessor, name, None)
         wanted = [round(255 * value, 3) for value in saved.get(name, ())]
         if wanted and used is not None and not np.allclose(used.flatten().tolist(), wanted, atol=1):
-            print_log(
-                f"The backbone was trained with another {name}. Set model.data_preprocessor.{name}={wanted}",
-                logger="current",
-                level=logging.WARNING,
-            )
+            warn(f"The backbone was trained with another {name}. Set model.data_preprocessor.{name}={wanted}")

@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import itertools
 import math
-import os
 import pkgutil
 import sys
 from typing import Any

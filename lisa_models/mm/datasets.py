@@ -1,23 +1,29 @@
 """Datasets that name a mistake where the stock ones would drop a class or fail somewhere else."""
 
 import difflib
+from collections import Counter
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import mmdet.registry
 import mmseg.registry
+import numpy as np
 from mmdet.datasets import CocoDataset
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.datasets.transforms import LoadAnnotations as LoadInstances
 from mmengine.fileio import exists, get_local_path
 from mmseg.datasets import BaseSegDataset
 from mmseg.datasets.transforms import LoadAnnotations as LoadMask
-from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
+from lisa_models.mm.coco_annotations import check_entries, check_objects, put_right
+from lisa_models.mm.masks import IGNORED, check_classes, read_mask
+from lisa_models.mm.pictures import MOST_CHECKED, orientation, upright_size
+from lisa_models.mm.survey import warn
+from lisa_models.pictures.finding import find_images
+from lisa_models.pictures.opening import open_image
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")  # lossless, so that labels survive
 
 
@@ -49,26 +55,25 @@ class CheckedCocoDataset(CocoDataset):
             raise InputError(
                 f"{self.ann_file} is not JSON in COCO's format ({type(error).__name__}: {error})"
             ) from None
-        self._check_fields(coco.dataset)
+        check_entries(coco.dataset, self.ann_file, scored=self.test_mode)
         self._check_classes([category["name"] for category in coco.dataset["categories"]])
+        steps = self.pipeline.transforms
+        with_masks = any(isinstance(step, LoadInstances) and step.with_mask for step in steps)
+        check_objects(coco.dataset, self.ann_file, self.metainfo["classes"], with_masks)
+        put_right(coco)
         return coco
 
-    def _check_fields(self, content: dict) -> None:
-        required = {
-            "images": {"file_name", "width", "height"},
-            "categories": {"name"},
-            # Without `iscrowd`, the first validation fails, an epoch into the run.
-            "annotations": {"bbox", "area", "iscrowd"} if self.test_mode else {"bbox", "area"},
-        }
-        for kind, fields in required.items():
-            if kind != "annotations" and not content.get(kind):  # a test set may have no annotations
-                raise InputError(f"{self.ann_file} lists no {kind}")
-            for entry in content.get(kind, []):
-                if missing := sorted(fields - entry.keys()):
-                    raise InputError(
-                        f"in {self.ann_file}, the entry of {kind!r} with id {entry['id']} lacks {missing}. "
-                        "COCO's format needs them"
-                    )
+    def filter_data(self) -> list[dict]:
+        kept = super().filter_data()
+        if left_out := len(self.data_list) - len(kept):
+            message = (
+                f"filter_cfg={dict(self.filter_cfg)} leaves out {left_out} of the {len(self.data_list)} images "
+                f"in {self.ann_file}, for having no objects or a short side. Set it to None to keep them"
+            )
+            if not kept:
+                raise InputError(message)
+            warn(message)
+        return kept
 
     def _check_classes(self, categories: list[str]) -> None:
         classes = self.metainfo["classes"]
@@ -85,38 +90,38 @@ class CheckedCocoDataset(CocoDataset):
             )
         in_file_order = [name for name in categories if name in classes]
         if list(classes) != in_file_order:
+            if twice := [name for name, count in Counter(in_file_order).items() if count > 1]:
+                raise InputError(
+                    f"{self.ann_file} has several categories named {twice[0]!r}, and mmdet would count each "
+                    "as a class. Merge them, or rename the one that is not a class"
+                )
             raise InputError(
                 f"mmdet numbers classes in the order of {self.ann_file}, so predictions would get the wrong "
                 f"names. List the classes as {in_file_order}"
             )
 
     def _check_files(self, records: list[dict]) -> None:
-        for record in records[:: len(records) // 1000 + 1]:  # a sample: each look may be a network call
+        for record in records[
+            :: (len(records) - 1) // MOST_CHECKED + 1
+        ]:  # a sample: each look may be a network call
             if not exists(record["img_path"], backend_args=self.backend_args):
                 raise InputError(
                     f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
                 )
             self._check_size(record)
-        instances = [(record, instance) for record in records for instance in record["instances"]]
-        if not self.test_mode and not instances:
-            raise InputError(f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']}")
-        if any(isinstance(step, LoadInstances) and step.with_mask for step in self.pipeline.transforms):
-            for record, instance in instances:
-                if "mask" not in instance:
-                    raise InputError(
-                        f"an object in {record['img_path']} has no segmentation in {self.ann_file}. "
-                        "Add one, or train on boxes alone, with with_mask=False and no mask head"
-                    )
+        usable = (not instance["ignore_flag"] for record in records for instance in record["instances"])
+        if not self.test_mode and not any(usable):
+            raise InputError(
+                f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']} that is no "
+                "crowd and has a bbox of [x, y, width, height], in pixels"
+            )
 
     def _check_size(self, record: dict) -> None:
         path, listed = record["img_path"], (record["width"], record["height"])
         modes = {getattr(step, "color_type", None) for step in self.pipeline.transforms}
         as_stored = modes & {"unchanged", "color_ignore_orientation", "grayscale_ignore_orientation"}
-        try:
-            with get_local_path(path, self.backend_args) as local, Image.open(local) as picture:
-                size = picture.size if as_stored else _upright_size(picture)
-        except OSError as error:
-            raise InputError(f"cannot read {path}, which {self.ann_file} lists: {error}") from None
+        with get_local_path(path, self.backend_args) as local:
+            size = _header(local)[0] if as_stored else upright_size(local, listed)
         if size != listed:
             raise InputError(
                 f"{path} loads as {size}, and {self.ann_file} gives its size as {listed}, so its objects "
@@ -131,62 +136,80 @@ class MaskFolderDataset(BaseSegDataset):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         steps = self.pipeline.transforms
-        for index, step in enumerate(steps):
-            if isinstance(step, LoadMask):
-                steps.insert(index + 1, _keep_one_channel)
+        steps[:] = [_load_mask if type(step) is LoadMask else step for step in steps]
 
     def load_data_list(self) -> list[dict]:
-        images = _pictures(Path(self.data_prefix["img_path"]), _IMAGE_SUFFIXES)
-        masks = _pictures(Path(self.data_prefix["seg_map_path"]), _MASK_SUFFIXES)
-        records = []
-        for name, image in images.items():
-            if name not in masks:
-                raise InputError(
-                    f"{image} has no mask. Add {Path(self.data_prefix['seg_map_path'], name)}.png"
-                )
-            with Image.open(image) as picture, Image.open(masks[name]) as mask:
-                size = _upright_size(picture)
-                if size != mask.size:
-                    raise InputError(
-                        f"{image} is {size} and its mask {masks[name]} is {mask.size}. Resize one"
-                    )
-            records.append(
-                {
-                    "img_path": str(image),
-                    "seg_map_path": str(masks[name]),
-                    "label_map": self.label_map,
-                    "reduce_zero_label": self.reduce_zero_label,
-                    "seg_fields": [],
-                    "grey_channels_allowed": True,
-                }
-            )
-        return records
+        if classes := self._metainfo.get("classes"):
+            check_classes(classes, self.reduce_zero_label)
+        mask_folder = Path(self.data_prefix["seg_map_path"])
+        images, masks = _by_name(Path(self.data_prefix["img_path"])), _by_name(mask_folder, _MASK_SUFFIXES)
+        if missing := [name for name in images if name not in masks]:
+            raise InputError(f"{images[missing[0]]} has no mask. Add {mask_folder / missing[0]}.png")
+        if spare := [mask for name, mask in masks.items() if name not in images]:
+            warn(f"{len(spare)} masks, such as {spare[0]}, have no image of their name and are left out")
+        _check_alignment({image: masks[name] for name, image in images.items()})
+        return [
+            {
+                "img_path": str(image),
+                "seg_map_path": str(masks[name]),
+                "label_map": self.label_map,
+                "reduce_zero_label": self.reduce_zero_label,
+                "seg_fields": [],
+                "read_by_lisa": True,
+            }
+            for name, image in images.items()
+        ]
 
 
-def _upright_size(picture: Image.Image) -> tuple[int, int]:
-    """OpenCV turns a photograph upright as it loads it."""
-    sideways = "exif" in picture.info and picture.getexif().get(ExifTags.Base.Orientation, 1) > 4
-    return (picture.height, picture.width) if sideways else picture.size
-
-
-def _keep_one_channel(sample: dict) -> dict:
-    """Editors often save a grey mask as RGB or RGBA."""
-    if sample["gt_seg_map"].ndim == 3:
-        sample["gt_seg_map"] = sample["gt_seg_map"][..., 0].copy()
+def _load_mask(sample: dict) -> dict:
+    """In place of mmseg's loader, which neither turns a mask nor takes its channels as one."""
+    labels = read_mask(sample["seg_map_path"]).labels
+    renumbered = np.arange(256, dtype=np.uint8)
+    if sample["reduce_zero_label"]:
+        renumbered[:IGNORED] = [IGNORED, *range(IGNORED - 1)]
+    if label_map := sample.get("label_map"):
+        renumbered[:] = [label_map.get(label, label) for label in renumbered.tolist()]
+    sample["gt_seg_map"] = renumbered[labels]
+    sample["seg_fields"].append("gt_seg_map")
     return sample
 
 
-def _pictures(folder: Path, suffixes: tuple[str, ...]) -> dict[Path, Path]:
+def _check_alignment(pairs: dict[Path, Path]) -> None:
+    unproven = []
+    for image, mask in pairs.items():
+        size = upright_size(image)
+        if (mask_size := upright_size(mask, size)) != size and upright_size(image, mask_size) != mask_size:
+            remedy = "Resize one"
+            if mask_size == size[::-1]:
+                remedy = "Turn the mask to fit the image as a viewer shows it"
+            raise InputError(f"{image} is {size} and its mask {mask} is {mask_size}. {remedy}")
+        turn = _header(image)[1]
+        # Only a quarter turn of an oblong shows by its size which way up the mask was drawn.
+        if turn > 1 and (turn < 5 or size[0] == size[1]) and _header(mask)[1] == 1:
+            unproven.append(image)
+    if unproven:
+        warn(
+            f"{len(unproven)} images, such as {unproven[0]}, have an EXIF orientation and their masks have "
+            "none, so the masks are taken to fit the images as a viewer shows them. If they were drawn on "
+            "the stored pixels, give each mask its image's orientation"
+        )
+
+
+def _header(path: str | Path) -> tuple[tuple[int, int], int]:
+    """The size as stored, and the orientation."""
+    with open_image(path) as stored:
+        return stored.size, orientation(stored)
+
+
+def _by_name(folder: Path, suffixes: tuple[str, ...] | None = None) -> dict[Path, Path]:
     """Each picture under `folder`, by its relative path without the extension."""
     if not folder.is_dir():
         raise InputError(f"the folder {folder} does not exist. Check data_root and data_prefix")
     found: dict[Path, Path] = {}
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder)
-        if path.suffix.lower() not in suffixes or any(part.startswith(".") for part in name.parts):
-            continue
-        if found.setdefault(name.with_suffix(""), path) != path:
-            raise InputError(f"{found[name.with_suffix('')]} and {path} share a name. Remove or rename one")
+    for path in sorted(find_images(folder, warn, suffixes) if suffixes else find_images(folder, warn)):
+        name = path.relative_to(folder).with_suffix("")
+        if found.setdefault(name, path) != path:
+            raise InputError(f"{found[name]} and {path} share a name. Remove or rename one")
     if not found:
-        raise InputError(f"{folder} holds no {', '.join(suffixes)} file")
+        raise InputError(f"{folder} holds no {', '.join(suffixes or ['image'])} file")
     return found

@@ -1,87 +1,142 @@
-"""Reading every mask of a dataset, to find labels that would be lost or would crash a run."""
+"""Reading a mask's labels, and finding those that would be lost or would crash a run."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
-from typing import Any
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from mmengine.dist import all_gather_object, get_dist_info
-from mmengine.logging import print_log
-from PIL import Image
+from PIL import ExifTags
 
 from lisa_models.errors import InputError
+from lisa_models.mm.survey import survey, warn
+from lisa_models.pictures.deep import deep_pixels
+from lisa_models.pictures.opening import open_image, upright
 
 IGNORED = 255
 
 
-def checked_labels(dataset: Any) -> set[int]:
-    """Every value in the dataset's masks. Each rank reads a share of them, and all ranks raise together."""
-    rank, ranks = get_dist_info()
-    print_log(f"Checking the labels in {len(dataset)} masks", logger="current")
-    records = [dataset.get_data_info(index) for index in range(rank, len(dataset), ranks)]
-    class_count = len(dataset.metainfo["classes"])
-    labels: set[int] = set()
-    faults, maybe_0_255 = [], []
-    pool = ThreadPoolExecutor()
-    try:
-        for record, found in zip(records, pool.map(_mask_labels, records, repeat(class_count)), strict=True):
-            labels |= found
-            if found == {0, IGNORED}:
-                maybe_0_255.append(record["seg_map_path"])
-    except InputError as error:
-        faults.append(str(error))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    for their_labels, their_faults in all_gather_object((labels, faults)):
-        if their_faults:
-            raise InputError(their_faults[0])
-        labels |= their_labels
-    if labels == {0, IGNORED} or labels == {IGNORED}:
-        raise InputError(
-            f"the masks, such as {dataset.get_data_info(0)['seg_map_path']}, hold only the values "
-            f"{sorted(labels)}, and 255 means 'ignore this pixel'. Code the foreground as 1"
-        )
-    if suspects := [path for share in all_gather_object(maybe_0_255) for path in share]:
-        print_log(
-            f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
-            "means 'ignore this pixel'. If it is their foreground, code it as 1",
-            "current",
-            logging.WARNING,
-        )
-    return labels
+class Mask(NamedTuple):
+    labels: np.ndarray  # upright, (H, W)
+    palette: list[int] | None
+    unlike_mmseg: str | None  # what mmseg's own loader would get wrong
 
 
-def _mask_labels(record: dict, class_count: int) -> set[int]:
-    path = record["seg_map_path"]
-    try:
-        with Image.open(path) as image:
-            mask = np.asarray(image)
-    except OSError as error:
-        raise InputError(f"cannot read the mask {path} of {record['img_path']}: {error}") from error
-    if mask.ndim == 3:
-        colours = mask[..., : 3 if mask.shape[-1] > 2 else 1]
-        if not record.get("grey_channels_allowed") or (colours != colours[..., :1]).any():
+def read_mask(path: str | Path) -> Mask:
+    with open_image(path) as stored:
+        deep = deep_pixels(stored)
+        values = deep.values if deep else np.asarray(upright(stored))
+        palette = stored.getpalette() if stored.mode in ("P", "PA") else None
+        turned = stored.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    unlike_mmseg = "has an EXIF orientation" if turned else None
+    if values.ndim == 3:  # editors often save a grey mask as RGB or RGBA
+        colours = values[..., : 3 if values.shape[-1] > 2 else 1]
+        if (colours != colours[..., :1]).any():
             raise InputError(
                 f"{path} is a colour image. Save it with one channel, holding each pixel's label"
             )
-        mask = mask[..., 0]
-    labels = set(
-        map(int, np.flatnonzero(np.bincount(mask.ravel())) if mask.dtype == np.uint8 else np.unique(mask))
-    )
-    shift = int(record["reduce_zero_label"])
-    highest = len(record.get("label_map") or range(class_count)) - 1 + shift
-    if stray := sorted(label for label in labels - {IGNORED} if not 0 <= label <= highest):
-        hint = (
-            " If 0 means unlabelled, set reduce_zero_label=True."
-            if stray == [highest + 1] and not shift
-            else ""
-        )
+        values, unlike_mmseg = values[..., 0], "has several channels"
+    if values.dtype != np.uint8:  # mmseg's transforms take 8 bits, and its cast would turn 299 into 43
+        if (stray := values[~np.isin(values, np.arange(256))]).size:
+            raise InputError(
+                f"{path} holds the label {stray[0]}, and a label is a whole number from 0 to 254, "
+                "or 255 for pixels to ignore. Correct the mask"
+            )
+        values = (values != 0 if values.dtype == bool else values).astype(np.uint8)
+    return Mask(values, palette, unlike_mmseg)
+
+
+def check_classes(classes: Any, reduce_zero_label: bool) -> None:
+    if isinstance(classes, str):
+        raise InputError(f"classes must be a list of names, such as {['background', classes]}")
+    if len(classes) == 1:
         raise InputError(
-            f"{path} holds the label {stray[0]}, and the {class_count} classes have the labels {shift} to "
-            f"{highest}, with 255 for pixels to ignore.{hint} Correct the mask or the list of classes"
+            "with one class, every pixel is right whatever the model says. Name the background too, "
+            f"with classes = {['background', *classes]} and reduce_zero_label = False"
         )
+    if len(classes) > (most := IGNORED - reduce_zero_label):
+        raise InputError(
+            f"there are {len(classes)} classes, and mmseg keeps labels in 8 bits, with 255 for pixels to "
+            f"ignore. Merge or leave out classes until there are at most {most}"
+        )
+
+
+class _Contents(NamedTuple):
+    path: str
+    labels: set[int]
+    colours: dict[int, tuple[int, ...]]  # of the labels, in a palette
+
+
+def checked_labels(dataset: Any) -> set[int]:
+    """Every value in the dataset's masks."""
+    classes = dataset.metainfo["classes"]
+    check_classes(classes, dataset.get_data_info(0)["reduce_zero_label"])
+    masks = survey(dataset, range(len(dataset)), functools.partial(_contents, classes), "masks")
+    labels = set().union(*(mask.labels for mask in masks))
+    if labels == {0, IGNORED} or labels == {IGNORED}:
+        raise InputError(
+            f"the masks, such as {masks[0].path}, hold only the values "
+            f"{sorted(labels)}, and 255 means 'ignore this pixel'. Code the foreground as 1"
+        )
+    if suspects := [mask.path for mask in masks if mask.labels == {0, IGNORED}]:
+        warn(
+            f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
+            "means 'ignore this pixel'. If it is their foreground, code it as 1"
+        )
+    _warn_of_mixed_palettes(masks)
     return labels
+
+
+def _contents(classes: list[str], record: dict) -> _Contents:
+    path = record["seg_map_path"]
+    try:
+        mask = read_mask(path)
+    except InputError as error:
+        raise InputError(str(error).replace("cannot read", "cannot read the mask", 1)) from None
+    if mask.unlike_mmseg and not record.get("read_by_lisa"):
+        raise InputError(
+            f"{path} {mask.unlike_mmseg}, which mmseg would misread. Save it upright, with one channel "
+            "holding each pixel's label, or use MaskFolderDataset"
+        )
+    labels = set(np.flatnonzero(np.bincount(mask.labels.ravel())).tolist())
+    shift = int(record["reduce_zero_label"])
+    highest = len(record.get("label_map") or classes) - 1 + shift
+    if stray := sorted(label for label in labels - {IGNORED} if label > highest):
+        remedy = "Correct the mask or the list of classes"
+        if stray == [highest + 1] and not shift:
+            remedy = (
+                "If 0 is the background, put 'background' first in classes. "
+                "If it marks pixels that nobody labelled, set reduce_zero_label=True"
+            )
+        raise InputError(
+            f"{path} holds the label {stray[0]}, and the {len(classes)} classes have the labels {shift} to "
+            f"{highest}, with 255 for pixels to ignore. {remedy}"
+        )
+    palette = mask.palette or []
+    colours = {label: tuple(palette[3 * label : 3 * label + 3]) for label in labels if palette}
+    # A PNG optimiser turns grey labels into a palette, and numbers its entries as it likes.
+    greys = {label: colour[0] for label, colour in colours.items() if len(set(colour)) == 1}
+    if greys.keys() == labels and all(grey <= highest or grey == IGNORED for grey in greys.values()):
+        moved = [label for label, grey in greys.items() if grey not in (label, 0, IGNORED)]
+        if moved:
+            raise InputError(
+                f"{path} has a palette that shows the label {moved[0]} as the grey {greys[moved[0]]}. "
+                "If the greys are the labels, save it in Pillow's mode L. If not, give it other colours"
+            )
+    return _Contents(path, labels, colours)
+
+
+def _warn_of_mixed_palettes(masks: list[_Contents]) -> None:
+    """Quantising each colour mask by itself gives one class another number in each."""
+    first: dict[int, _Contents] = {}
+    for mask in masks:
+        for label, colour in mask.colours.items():
+            if (other := first.setdefault(label, mask)).colours[label] != colour:
+                warn(
+                    f"The label {label} has the colour {other.colours[label]} in {other.path} and {colour} "
+                    f"in {mask.path}. Only the labels are read: if the colours are the classes, save all "
+                    "masks with one palette"
+                )
+                return
 
 
 def check_training_labels(dataset: Any, labels: set[int]) -> None:
@@ -94,6 +149,13 @@ def check_training_labels(dataset: Any, labels: set[int]) -> None:
             f"the masks number the {len(classes)} classes from 0, but reduce_zero_label=True ignores 0 and "
             f"would leave {classes[-1]!r} without a pixel. Set reduce_zero_label=False"
         )
-    if unseen := [name for label, name in enumerate(classes, shift) if label not in labels]:
-        names = ", ".join(unseen[:5]) + (", ..." if len(unseen) > 5 else "")
-        print_log(f"No training mask shows {len(unseen)} of the classes: {names}", "current", logging.WARNING)
+    unseen = [name for label, name in enumerate(classes, shift) if label not in labels]
+    if len(classes) - len(unseen) < 2:
+        raise InputError(
+            f"the training masks, such as {record['seg_map_path']}, hold only the values {sorted(labels)}, "
+            "so there are no two classes to tell apart. Put each pixel's label in the mask's first channel"
+            + (", and set reduce_zero_label=False if 0 is a class" if shift else "")
+        )
+    if unseen:
+        names = ", ".join(map(str, unseen[:5])) + (", ..." if len(unseen) > 5 else "")
+        warn(f"No training mask shows {len(unseen)} of the classes: {names}")

@@ -1,10 +1,91 @@
-"""Repairs to upstream's evaluators, for data that they would score wrongly or fail on."""
+"""Upstream's evaluators: repairs for what they would score wrongly, and checks for what they would die on."""
 
 import functools
+from collections import Counter
+from typing import Any
 
 import pycocotools.coco
+import torch
+from mmdet.evaluation import CocoMetric
+from mmseg.evaluation import IoUMetric
+from torch import Tensor
+
+from lisa_models.errors import InputError
+from lisa_models.mm.coco_annotations import put_right
+from lisa_models.mm.survey import warn
+
+_MOST_DETECTIONS = 100  # of one class in one image, in COCO's mAP
 
 
 def repair() -> None:
     # pycocotools reads JSON in the locale's encoding, and stops at the byte-order mark that Windows adds.
     vars(pycocotools.coco)["open"] = functools.partial(open, encoding="utf-8-sig")
+    set_up = CocoMetric.__init__
+
+    @functools.wraps(set_up)
+    def set_up_and_put_right(self: CocoMetric, *arguments: Any, **options: Any) -> None:
+        set_up(self, *arguments, **options)
+        if self._coco_api is not None:
+            put_right(self._coco_api)
+
+    CocoMetric.__init__ = set_up_and_put_right
+    IoUMetric.intersect_and_union = staticmethod(_count_pixels)
+
+
+def _count_pixels(
+    pred_label: Tensor, label: Tensor, num_classes: int, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """mmseg counts in float32, which stops at 16.8 million pixels of a class: less than one photograph."""
+    kept = label != ignore_index
+    predicted, true = pred_label[kept].long(), label[kept].long()
+    both, predicted, true = (
+        torch.bincount(labels, minlength=num_classes)[:num_classes].cpu().double()
+        for labels in (true[predicted == true], predicted, true)
+    )
+    return both, predicted + true - both, predicted, true
+
+
+def check_evaluator(evaluator: Any, dataset: Any, model: Any) -> None:
+    for metric in getattr(evaluator, "metrics", ()):
+        if not isinstance(metric, CocoMetric):
+            continue
+        if "segm" in metric.metrics and not getattr(model, "with_mask", True):
+            raise InputError("the model predicts no masks to score. Set the evaluator's metric to 'bbox'")
+        if getattr(metric, "_coco_api", None) is not None and not metric.format_only:
+            _check_ground_truth(metric, dataset)
+
+
+def _check_ground_truth(metric: CocoMetric, dataset: Any) -> None:
+    coco, classes = metric._coco_api, dataset.metainfo["classes"]
+    for index in range(len(dataset)):
+        record = dataset.get_data_info(index)
+        listed = coco.imgs.get(record["img_id"])
+        if listed is None or not record["img_path"].endswith(listed.get("file_name", "")):
+            raise InputError(
+                f"the evaluator's ann_file does not list {record['img_path']} under the id "
+                f"{record['img_id']!r}. Give the evaluator and its dataloader the same ann_file"
+            )
+    if len(coco.imgs) > len(dataset):
+        warn(
+            f"The evaluator's ann_file lists {len(coco.imgs)} images and its dataloader has {len(dataset)}, "
+            "so the objects in the rest count as missed. Give both the same ann_file"
+        )
+    ids = coco.get_cat_ids(cat_names=classes)
+    if metric.classwise and ids != sorted(ids):
+        raise InputError(
+            "with classwise=True, mmdet would print scores beside the wrong names. Sort the categories by "
+            "id in the annotation files, and list the classes in that order"
+        )
+    scored = set(ids)
+    objects = Counter(
+        (entry["image_id"], entry["category_id"])
+        for entry in coco.anns.values()
+        if entry["category_id"] in scored
+    )
+    if not objects:
+        warn("The evaluator's ann_file annotates no object of these classes, so every score will be -1")
+    elif crowded := {image for (image, _), count in objects.items() if count > _MOST_DETECTIONS}:
+        warn(
+            f"{len(crowded)} images hold over {_MOST_DETECTIONS} objects of one class, and COCO's mAP counts "
+            f"only {_MOST_DETECTIONS} detections, so even perfect ones score below 1. Cut them into tiles"
+        )

@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+from mmengine import Config
 from mmengine.logging import MMLogger
 
 
@@ -12,6 +13,12 @@ def mm_log():
     handler.emit = records.append
     MMLogger.get_instance(f"test-{id(records)}-{len(MMLogger._instance_dict)}").addHandler(handler)
     return records
+
+
+@pytest.fixture
+def unformatted_configs(monkeypatch):
+    """Running yapf over the config, three times a run, would be most of a short test's time."""
+    monkeypatch.setattr(Config, "pretty_text", "")
 
 
 @pytest.fixture

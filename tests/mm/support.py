@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 from PIL import Image, ImageDraw
 
-import lisa_models
 from lisa_models.cli.commands.mm import Toolbox, tools_folder
+from lisa_models.shipped_configs import config_folder
 
-CONFIGS = Path(lisa_models.__file__).with_name("configs")
-SEG_TEMPLATE = CONFIGS / "mmseg/template_own-masks.py"
-DET_TEMPLATE = CONFIGS / "mmdet/template_own-coco.py"
+SEG_CONFIGS, DET_CONFIGS = config_folder("mmseg"), config_folder("mmdet")
+SEG_TEMPLATE = SEG_CONFIGS / "template_own-masks.py"
+DET_TEMPLATE = DET_CONFIGS / "template_own-coco.py"
 SPLITS = ("training", "validation")
 SLIM = {"model.backbone.depths": (1, 1, 1, 1), "model.backbone.img_size": 64}
 

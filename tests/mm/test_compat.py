@@ -1,18 +1,23 @@
 import os
 import pickle
+import pkgutil
 
 import numpy as np
 import pytest
 import torch
+from mmengine import ConfigDict
 from mmengine.analysis import FlopAnalyzer
 from mmengine.logging import HistoryBuffer
-from mmengine.model import BaseModel
+from mmengine.model import BaseModel, revert_sync_batchnorm
+from mmengine.registry import PARAM_SCHEDULERS
 from mmengine.runner import CheckpointLoader, Runner
+from mmengine.utils.dl_utils import mmcv_full_available
 from torch import nn
 
-import lisa_models.mm  # noqa: F401
 from lisa_models import LiSAAttention
+from lisa_models.errors import InputError
 from lisa_models.layers.softmax import SoftmaxAttention
+from lisa_models.mm import compat
 
 
 def test_logged_history_loads_and_torch_stays_strict(tmp_path):
@@ -37,6 +42,71 @@ def test_a_checkpoint_that_holds_code_is_refused(tmp_path):
         with pytest.raises(pickle.UnpicklingError):
             CheckpointLoader.load_checkpoint(str(tmp_path / "a.pth"))
     assert not (tmp_path / "made").exists()
+
+
+SCHEDULES = [
+    {"type": "OneCycleLR", "eta_max": 0.5, "total_steps": 9},
+    {
+        "type": "OneCycleLR",
+        "eta_max": 0.5,
+        "total_steps": 9,
+        "anneal_strategy": "linear",
+        "three_phase": True,
+    },
+    {"type": "MultiStepLR", "milestones": [1, 3]},
+    {"type": "CosineRestartLR", "periods": [3, 6], "restart_weights": [1, 0.5]},
+    {"type": "CosineAnnealingMomentum", "T_max": 9},
+    {"type": "ReduceOnPlateauLR"},
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule["type"])
+def test_a_saved_schedule_goes_on_where_it_stopped(schedule, tmp_path):
+    def begin():
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1, momentum=0.9)
+        return optimizer, PARAM_SCHEDULERS.build(ConfigDict(schedule), default_args={"optimizer": optimizer})
+
+    def advance(optimizer, scheduler):
+        for _ in range(2):
+            optimizer.step()
+            scheduler.step()
+        return optimizer.state_dict()["param_groups"]
+
+    first, second = begin(), begin()
+    advance(*first)
+    torch.save([part.state_dict() for part in first], tmp_path / "a.pth")
+    for part, state in zip(second, CheckpointLoader.load_checkpoint(str(tmp_path / "a.pth")), strict=True):
+        part.load_state_dict(state)
+    assert advance(*second) == advance(*first)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    path = tmp_path / "a.pth"
+    torch.save({"weight": torch.ones(9000)}, path)
+    whole = path.read_bytes()
+    for damaged in (whole[:9000] + bytes(4096) + whole[13096:], whole[:20000]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"a\.pth is damaged"):
+            CheckpointLoader.load_checkpoint(str(path))
+
+
+def test_a_downloaded_checkpoint_that_holds_code_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    cache = tmp_path / "hub/checkpoints"  # a file that is here is not fetched again
+    cache.mkdir(parents=True)
+    torch.save({"meta": Call(os.mkdir, str(tmp_path / "made"))}, cache / "a.pth")
+    torch.save({"log": HistoryBuffer([1.0, 3.0], [1, 1])}, cache / "b.pth")
+    with pytest.raises(pickle.UnpicklingError):
+        CheckpointLoader.load_checkpoint("https://example.invalid/a.pth")
+    assert not (tmp_path / "made").exists()
+    assert CheckpointLoader.load_checkpoint("https://example.invalid/b.pth")["log"].mean() == 2
+
+
+def test_mmengine_finds_mmcvs_ops_without_pkgutils_find_loader(monkeypatch):
+    monkeypatch.delattr(pkgutil, "find_loader", raising=False)  # as in Python 3.14
+    compat._restore_find_loader()
+    assert type(revert_sync_batchnorm(nn.SyncBatchNorm(1))) is not nn.SyncBatchNorm
+    assert mmcv_full_available()
 
 
 class Recorder(BaseModel):

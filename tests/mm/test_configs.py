@@ -6,9 +6,9 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from lisa_models.models.folder import save_model_folder
-from tests.mm.support import CONFIGS
+from tests.mm.support import DET_CONFIGS, SEG_CONFIGS
 
-ALL = sorted(path for toolbox in ("mmseg", "mmdet") for path in (CONFIGS / toolbox).glob("*.py"))
+ALL = sorted([*SEG_CONFIGS.glob("*.py"), *DET_CONFIGS.glob("*.py")])
 
 
 def test_the_papers_settings_and_their_baselines_are_shipped():

@@ -6,7 +6,14 @@ from mmengine import Config
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.models.folder import save_model_folder
-from tests.mm.support import CONFIGS, copy_template, logged, run_tool_here, shrunk, write_masks
+from tests.mm.support import (
+    SEG_CONFIGS,
+    copy_template,
+    logged,
+    run_tool_here,
+    shrunk,
+    write_masks,
+)
 
 
 @pytest.fixture
@@ -41,7 +48,7 @@ def test_a_folder_brings_its_options_and_weights(saved):
 
 def test_the_template_fine_tunes_a_folder_and_warns_of_other_statistics(saved, tmp_path):
     model, folder = saved
-    template = CONFIGS / "mmseg/template_converted-vit.py"
+    template = SEG_CONFIGS / "template_converted-vit.py"
     mine = copy_template(
         template, tmp_path, data_root=write_masks(tmp_path / "data"), converted=folder, width=24, patch=8
     )

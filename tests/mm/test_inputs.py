@@ -5,41 +5,24 @@ import shutil
 import pytest
 import torch
 from mmengine import Config
-from mmengine.hooks import Hook
 from mmengine.registry import DATASETS, PARAM_SCHEDULERS, DefaultScope
 from mmengine.runner import Runner
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone
-from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, copy_template, write_coco, write_masks
+from tests.mm.starting import FirstStep, dataset_of, edited, start
+from tests.mm.support import (
+    DET_CONFIGS,
+    DET_TEMPLATE,
+    SEG_CONFIGS,
+    SEG_TEMPLATE,
+    copy_template,
+    write_coco,
+    write_masks,
+)
 
-
-class FirstStep(Exception):
-    pass
-
-
-class StopAtFirstStep(Hook):
-    def before_train_iter(self, *_, **__):
-        raise FirstStep
-
-    before_test_iter = before_train_iter
-
-
-def start(path, folder, changes=None, action=Runner.train):
-    config = Config.fromfile(path)
-    config.merge_from_dict({**SLIM, "work_dir": str(folder / "run"), "log_level": "ERROR", **(changes or {})})
-    for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
-        loader.update(num_workers=0, persistent_workers=False)
-    runner = Runner.from_cfg(config)
-    runner.register_hook(StopAtFirstStep())
-    return action(runner)
-
-
-@pytest.fixture(autouse=True)
-def unformatted_configs(monkeypatch):
-    """Running yapf over the config, three times a run, would be most of these tests' time."""
-    monkeypatch.setattr(Config, "pretty_text", "")
+pytestmark = pytest.mark.usefixtures("unformatted_configs")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +139,7 @@ def test_the_coco_config_on_other_classes_lists_them(tmp_path):
         "train_dataloader.dataset.ann_file": "train.json",
     }
     with pytest.raises(InputError, match=r"'person' is not a category.*\['cat', 'dog'\]"):
-        start(CONFIGS / "mmdet/mask-rcnn_lisa-pvt-t_fpn_1x_coco.py", tmp_path, changes)
+        start(DET_CONFIGS / "mask-rcnn_lisa-pvt-t_fpn_1x_coco.py", tmp_path, changes)
 
 
 def test_the_ade20k_config_names_a_label_past_its_classes(tmp_path):
@@ -166,7 +149,7 @@ def test_the_ade20k_config_names_a_label_past_its_classes(tmp_path):
         for split in ("train", "val")
     }
     with pytest.raises(InputError, match=r"label 151.*1 to 150"):
-        start(CONFIGS / "mmseg/fpn_lisa-pvt-t_8xb4-40k_ade20k-512x512.py", tmp_path, changes)
+        start(SEG_CONFIGS / "fpn_lisa-pvt-t_8xb4-40k_ade20k-512x512.py", tmp_path, changes)
 
 
 def test_a_head_with_another_class_count_is_named(tmp_path):
@@ -215,9 +198,7 @@ def test_some_masks_coded_0_255_are_counted(tmp_path, capsys):
 
 
 def coco_dataset(root, **settings):
-    config = Config.fromfile(copy_template(DET_TEMPLATE, root, data_root=root, **settings))
-    with DefaultScope.overwrite_default_scope("mmdet"):
-        return DATASETS.build(config.val_dataloader.dataset)
+    return dataset_of(edited(DET_TEMPLATE, root, **settings))
 
 
 def test_a_photograph_is_annotated_upright(tmp_path):

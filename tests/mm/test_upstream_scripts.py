@@ -10,10 +10,24 @@ from mmseg.apis import MMSegInferencer, init_model
 from PIL import Image
 
 from tests.mm import support
-from tests.mm.support import CONFIGS, DET_TEMPLATE, SEG_TEMPLATE, SLIM, logged, run_tool, run_tool_here
+from tests.mm.support import (
+    DET_CONFIGS,
+    DET_TEMPLATE,
+    SEG_CONFIGS,
+    SEG_TEMPLATE,
+    SLIM,
+    logged,
+    run_tool,
+    run_tool_here,
+)
 
 SCORES = {"mmseg": ["mIoU"], "mmdet": ["coco/bbox_mAP", "coco/segm_mAP"]}
-LISA_SETTINGS = sorted(path for path in CONFIGS.glob("mm*/*_lisa-*.py") if not path.name.startswith("check"))
+LISA_SETTINGS = sorted(
+    path
+    for folder in (SEG_CONFIGS, DET_CONFIGS)
+    for path in folder.glob("*_lisa-*.py")
+    if not path.name.startswith("check")
+)
 
 
 def steps(toolbox, count):
@@ -105,20 +119,20 @@ def test_two_cpu_ranks_train_and_evaluate(toolbox, tmp_path):
 
 @pytest.mark.slow
 def test_mmsegs_operation_counter_runs(tmp_path):
-    config = CONFIGS / "mmseg/fpn_softmax-pvt-t_8xb4-40k_ade20k-512x512.py"
+    config = SEG_CONFIGS / "fpn_softmax-pvt-t_8xb4-40k_ade20k-512x512.py"
     output = run_tool("mmseg", "analysis_tools/get_flops.py", config, "--shape", 512, 2048, cwd=tmp_path)
     assert "Flops: 0.158T" in output  # the paper's figure, of which 31 G is attention
 
 
 @pytest.mark.slow
 def test_semantic_fpn_learns_camvid(benchmarks):
-    output = run_tool("mmseg", "train.py", CONFIGS / "mmseg/check_fpn_lisa-pvt-t_camvid.py", cwd=benchmarks)
+    output = run_tool("mmseg", "train.py", SEG_CONFIGS / "check_fpn_lisa-pvt-t_camvid.py", cwd=benchmarks)
     assert logged(output, "mIoU")[-1] >= 35
 
 
 @pytest.mark.slow
 def test_mask_rcnn_overfits_four_images(benchmarks):
-    config = CONFIGS / "mmdet/check_mask-rcnn_lisa-pvt-t_overfit.py"
+    config = DET_CONFIGS / "check_mask-rcnn_lisa-pvt-t_overfit.py"
     output = run_tool("mmdet", "train.py", config, cwd=benchmarks)
     assert logged(output, "coco/bbox_mAP_50")[-1] >= 0.5
     assert logged(output, "coco/segm_mAP_50")[-1] >= 0.5

@@ -61,12 +61,18 @@ def newer_mmcv(overlay):
     version.write_text(version.read_text().replace(STACK["mmcv"], "2.2.0"))
 
 
+def no_training(overlay):
+    source = copy_of("mmengine", overlay) / "utils/dl_utils/misc.py"
+    source.write_text(source.read_text().replace("pkgutil.find_loader", "pkgutil.removed_since"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause", "fix"),
     [
         (foreign_ops, "do not run with this torch", "lisa mm install"),
         (newer_mmcv, "before 2.2", "lisa mm install"),
+        (no_training, "`training` check failed", "lisa mm install"),
         (lambda overlay: hide("ftfy", overlay), "ftfy", "pip install ftfy regex"),
         (lambda overlay: hide("pkg_resources", overlay), "pkg_resources", 'pip install "setuptools'),
     ],

@@ -1,5 +1,7 @@
 import importlib.metadata
 import os
+import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,12 @@ from typer.testing import CliRunner
 
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, cuda_architectures, toolkit_obstacle, wheel_folder
+from lisa_models.mm_setup import install as installer
+from lisa_models.mm_setup.build import build_wheel, unpack, wheel_folder
+from lisa_models.mm_setup.cuda import build_variables, cuda_architectures, cuda_obstacle
 from lisa_models.mm_setup.install import install
 from lisa_models.mm_setup.pip import Pip
+from lisa_models.mm_setup.versions import STACK
 
 
 def lisa(*arguments):
@@ -54,14 +59,68 @@ def test_cuda_ops_are_refused_without_nvcc(tmp_path, monkeypatch):
         install(tmp_path, True, print)
 
 
-def test_nvcc_without_the_headers_is_no_toolkit(tmp_path, monkeypatch):
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch):
+    """A slim CUDA 13 toolkit, with a torch of that release and none of its NVIDIA packages."""
     monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
+    monkeypatch.delenv("CPATH", raising=False)
     for folder in ("bin", "include"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "bin/nvcc").touch(0o755)
-    assert "headers" in toolkit_obstacle()
+    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho Cuda compilation tools, release 13.1, V13.1.80")
+    (tmp_path / "bin/nvcc").chmod(0o755)
     (tmp_path / "include/cuda_runtime_api.h").touch()
-    assert toolkit_obstacle() is None
+    return tmp_path
+
+
+def test_nvcc_without_the_headers_is_no_toolkit(toolkit):
+    (toolkit / "include/cuda_runtime_api.h").unlink()
+    assert "headers" in cuda_obstacle()
+
+
+def test_library_headers_come_from_torchs_packages(toolkit):
+    assert "cusparse.h is neither" in cuda_obstacle()
+    shipped = toolkit / "site-packages/nvidia/cu13/include"
+    shipped.mkdir(parents=True)
+    for name in ("cusparse.h", "cublas_v2.h", "cusolverDn.h"):
+        (shipped / name).touch()
+    assert cuda_obstacle() is None
+    assert build_variables(cuda=True)["CPATH"] == str(shipped)
+
+
+def test_an_nvcc_of_another_release_leaves_the_cuda_ops_out(toolkit):
+    nvcc, lines = toolkit / "bin/nvcc", []
+    nvcc.write_text(nvcc.read_text().replace("13.1", "12.4"))
+    assert not installer._choose_cuda(None, lines.append)
+    assert "Leaving out" in lines[0] and "release 12.4, and torch was built with 13.0" in lines[0]
+
+
+def test_cuda_ops_that_do_not_build_are_left_out_unless_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    cached, lines = wheel_folder(tmp_path, False) / f"mmcv-{STACK['mmcv']}-any.whl", []
+    cached.parent.mkdir()
+    cached.touch()
+    assert installer._mmcv_wheel(tmp_path, True, False, Pip(tmp_path / "log"), lines.append) == cached
+    assert "Leaving out" in lines[0]
+    with pytest.raises(InputError, match="--no-cuda"):
+        installer._mmcv_wheel(tmp_path, True, True, Pip(tmp_path / "log"), lines.append)
+
+
+def test_a_release_unpacks_without_tarfiles_filters(tmp_path, monkeypatch):
+    (tmp_path / "setup.py").write_text("text")
+    with tarfile.open(tmp_path / "release.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "setup.py", "mmcv/setup.py")
+    extract = tarfile.TarFile.extractall
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: extract(self, path))  # as in 3.11.2
+    unpack(tmp_path / "release.tar.gz", tmp_path)
+    assert (tmp_path / "mmcv/setup.py").read_text() == "text"
+
+
+def test_missing_python_headers_are_named_before_any_download(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    with pytest.raises(InputError, match=r"python3\.\d+-dev"):
+        build_wheel(tmp_path, False, Pip(tmp_path / "log"), print)
 
 
 def test_cuda_ops_have_an_architecture_even_where_no_gpu_is_visible(monkeypatch):

@@ -1,0 +1,147 @@
+"""What mmdet and pycocotools would drop, misread or fail on in a file of COCO's format."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from lisa_models.errors import InputError
+from lisa_models.mm.survey import warn
+from lisa_models.pictures.finding import listed
+
+_BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
+_POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
+
+
+def put_right(coco: Any) -> None:
+    """Mend what has one meaning only, for training and scoring alike. The file is not changed."""
+    annotations = coco.dataset.get("annotations", [])
+    for number, annotation in enumerate(annotations, 1):
+        # The evaluator takes an id of 0 for "unmatched", needs numbers, and keeps one object for each.
+        annotation["id"] = number
+        box, outline = annotation.get("bbox"), annotation.get("segmentation")
+        area = annotation.get("area")
+        if _are_numbers([area]) and area <= 0 and _are_numbers(box) and len(box) == 4:
+            annotation["area"] = box[2] * box[3]  # mmdet drops an object whose exporter left this blank
+        if isinstance(outline, list) and all(isinstance(part, list) for part in outline):
+            # Training skips a part of under three points, and the evaluator fails on one that comes first.
+            annotation["segmentation"] = [part for part in outline if len(part) >= 6] or outline
+    coco.createIndex()
+
+
+def check_entries(content: dict, path: str, scored: bool) -> None:
+    """Every entry has its fields, and every id leads to one place."""
+    required = {
+        "images": {"file_name", "width", "height"},
+        "categories": {"name"},
+        # Without `iscrowd`, the first validation fails, an epoch into the run.
+        "annotations": {"category_id", "bbox", "area"} | ({"iscrowd"} if scored else set()),
+    }
+    for kind, fields in required.items():
+        if kind != "annotations" and not content.get(kind):  # a test set may have no annotations
+            raise InputError(f"{path} lists no {kind}")
+        for entry in content.get(kind, []):
+            if missing := sorted(fields - entry.keys()):
+                raise InputError(
+                    f"in {path}, the entry of {kind!r} with id {entry['id']} lacks {missing}. "
+                    "COCO's format needs them"
+                )
+    for image in content["images"]:
+        if type(image["width"]) is not int or type(image["height"]) is not int:
+            raise InputError(f"in {path}, the width and height of {image['file_name']} must be integers")
+    for kind, field in (("images", "image_id"), ("categories", "category_id")):
+        ids = Counter(entry["id"] for entry in content[kind])
+        if repeated := [key for key, count in ids.items() if count > 1]:
+            raise InputError(f"in {path}, several {kind} have the id {repeated[0]!r}. Give each its own")
+        if len({isinstance(key, str) for key in ids}) > 1:
+            raise InputError(f"in {path}, the ids of {kind} mix text and numbers. Make them all numbers")
+        if lost := [entry for entry in content.get("annotations", []) if entry[field] not in ids]:
+            raise InputError(
+                f"in {path}, annotation {lost[0]['id']} has the {field} {lost[0][field]!r}, which none of "
+                f"the {kind} has ({len(lost)} such in all). Correct the ids, or remove those annotations"
+            )
+
+
+def check_objects(content: dict, path: str, classes: Collection[str], with_masks: bool) -> None:
+    """Refuse an object that cannot be read, and count those that would be left out or look misplaced."""
+    images = {image["id"]: image for image in content["images"]}
+    others = {entry["id"]: entry["name"] for entry in content["categories"] if entry["name"] not in classes}
+    left_out = f"are left out, as the classes lack {listed(map(str, others.values()))}"
+    doubts = defaultdict(list)
+    for annotation in content.get("annotations", []):
+        image = images[annotation["image_id"]]
+        if annotation["category_id"] in others:
+            doubts[left_out].append((annotation, image))
+            continue
+        if fault := _box_fault(annotation) or (with_masks and _mask_fault(annotation, image)):
+            raise InputError(f"in {path}, annotation {annotation['id']} of {image['file_name']} {fault}")
+        if doubt := _doubt(annotation, image, with_masks):
+            doubts[doubt].append((annotation, image))
+    for doubt, found in doubts.items():
+        annotation, image = found[0]
+        warn(f"In {path}, {len(found)} objects, such as {annotation['id']} in {image['file_name']}, {doubt}")
+
+
+def _are_numbers(values: Any) -> bool:
+    try:
+        return isinstance(values, list) and math.isfinite(sum(values))
+    except TypeError:
+        return False
+
+
+def _box_fault(annotation: dict) -> str | None:
+    box = annotation["bbox"]
+    if not _are_numbers(box) or len(box) != 4 or min(box[2:]) < 0:
+        return f"has the bbox {box}. {_BOX_FORMAT}"
+    if not _are_numbers([annotation["area"]]):
+        return f"has the area {annotation['area']!r}. Give it as a number of pixels"
+    if annotation.get("iscrowd", 0) not in (0, 1):
+        return f"has iscrowd {annotation['iscrowd']!r}. Make it the number 0 or 1"
+    return None
+
+
+def _mask_fault(annotation: dict, image: dict) -> str | None:
+    outline, size = annotation.get("segmentation"), [image["height"], image["width"]]
+    if not outline:
+        return (
+            "has no segmentation. Add one, or train on boxes alone: set masks = False in the template, "
+            "or elsewhere with_mask=False, no mask head and the metric 'bbox'"
+        )
+    if isinstance(outline, dict):
+        counts = outline.get("counts")
+        fits = isinstance(counts, str) or (_are_numbers(counts) and sum(counts or ()) == math.prod(size))
+        if outline.get("size") != size or not fits:
+            return f"has a run-length mask that does not cover its image. Encode it at the size {size}"
+    elif not isinstance(outline, list) or not all(map(_are_numbers, outline)):
+        return f"has a segmentation that is not a list of polygons. {_POLYGON_FORMAT}"
+    elif all(len(part) < 6 for part in outline):
+        return f"has no polygon of three points or more. {_POLYGON_FORMAT}"
+    elif any(len(part) % 2 for part in outline if len(part) >= 6):
+        return f"has a polygon with an odd count of numbers. {_POLYGON_FORMAT}"
+    return None
+
+
+def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
+    x, y, width, height = annotation["bbox"]
+    inside = _overlap((x, y, x + width, y + height), (0, 0, image["width"], image["height"]))
+    if min(width, height) < 1 or not inside:
+        return f"are too small or outside the image: training skips them, and scoring does not. {_BOX_FORMAT}"
+    if annotation.get("ignore") and not annotation.get("iscrowd"):
+        return "are marked 'ignore': training skips them, and scoring does not. Mark them iscrowd instead"
+    if annotation.get("iscrowd") or min(width, height) < 4:  # a pixel of rounding is too much of these
+        return None
+    if inside < 0.8 * width * height:
+        return f"reach far past the image's edge. {_BOX_FORMAT}"
+    if with_masks and isinstance(outline := annotation["segmentation"], list):
+        xs, ys = ([value for part in outline for value in part[axis::2]] for axis in (0, 1))
+        extent = min(xs), min(ys), max(xs), max(ys)
+        larger = max(width * height, _overlap(extent, extent))
+        if _overlap(extent, (x, y, x + width, y + height)) < larger / 2:
+            return f"have a box that does not fit their polygon. {_BOX_FORMAT}"
+    return None
+
+
+def _overlap(first: tuple[float, ...], second: tuple[float, ...]) -> float:
+    """The area that two boxes, given by their corners, have in common."""
+    sides = (min(first[axis + 2], second[axis + 2]) - max(first[axis], second[axis]) for axis in (0, 1))
+    return math.prod(max(0, side) for side in sides)

@@ -1,0 +1,190 @@
+"""What the COCO template's pipeline and evaluator make of an annotation file."""
+
+import numpy as np
+import pytest
+import torch
+from mmengine import Config
+from mmengine.evaluator import Evaluator
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from PIL import Image
+
+from lisa_models.errors import InputError
+from lisa_models.mm.scoring import check_evaluator
+from tests.mm.starting import dataset_of, edited, said, start
+from tests.mm.support import DET_TEMPLATE, SLIM, copy_template, picture, shrunk, write_coco
+
+pytestmark = pytest.mark.usefixtures("unformatted_configs")
+
+
+def each(kind, **fields):
+    """An edit that gives every entry these fields, each a value or a function of the entry."""
+
+    def edit(content):
+        for entry in content[kind]:
+            entry.update({name: new(entry) if callable(new) else new for name, new in fields.items()})
+
+    return edit
+
+
+def second(kind, **fields):
+    return lambda content: content[kind][1].update(fields)
+
+
+def evaluator_of(config):
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        return Evaluator(config.val_evaluator)
+
+
+def text_ids(content):
+    each("annotations", image_id=lambda entry: f"p{entry['image_id']}", id=lambda e: f"a{e['id']}")(content)
+    each("images", id=lambda entry: f"p{entry['id']}")(content)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        each("annotations", id=lambda entry: entry["id"] - 1),
+        each("annotations", id=1),
+        text_ids,
+        each("annotations", area=0),
+        each("annotations", segmentation=lambda entry: [[1, 1, 2, 2], [], *entry["segmentation"]]),
+    ],
+    ids=["ids from 0", "one id for all", "text ids", "no area", "a sliver first"],
+)
+def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, tmp_path):
+    config = edited(DET_TEMPLATE, write_coco(tmp_path, edit))
+    assert [len(record["instances"]) for record in dataset_of(config, "train").load_data_list()] == [1] * 4
+    dataset, evaluator = dataset_of(config), evaluator_of(config)
+    evaluator.dataset_meta = dataset.metainfo
+    check_evaluator(evaluator, dataset, None)
+    for index in range(4):
+        image, corners = picture(index)
+        found = {
+            "bboxes": torch.tensor([corners], dtype=torch.float32),
+            "masks": torch.from_numpy(np.asarray(image)[None, ..., 0] > 128),
+            "labels": torch.tensor([index % 2]),
+            "scores": torch.ones(1),
+        }
+        sample = {"img_id": dataset.get_data_info(index)["img_id"], "ori_shape": (64, 80)}
+        evaluator.process([sample | {"pred_instances": found}])
+    scores = evaluator.evaluate(4)
+    assert (scores["coco/bbox_mAP"], scores["coco/segm_mAP"]) == (1.0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            second("annotations", segmentation=[[1, 1, 9, 9]]),
+            r"annotation 2 of 1\.jpg has no polygon of three",
+        ),
+        (second("annotations", segmentation=[[]]), "no polygon of three"),
+        (second("annotations", segmentation=[[1, 1], [9, 1], [9, 9]]), "no polygon of three"),
+        (second("annotations", segmentation=[1, 1, 9, 1, 9, 9]), "not a list of polygons"),
+        (second("annotations", segmentation=[[[1, 1], [9, 1], [9, 9]]]), "not a list of polygons"),
+        (second("annotations", segmentation=[[1, 1, 9, 1, 9, 9, 1]]), "odd count"),
+        (second("annotations", segmentation=[], bbox=[1, 1, 0, 0]), "no segmentation"),
+        (second("annotations", segmentation={"size": [80, 64], "counts": [5120]}), r"size \[64, 80\]"),
+        (second("annotations", segmentation={"size": [64, 80], "counts": [9]}), "does not cover"),
+        (second("annotations", bbox=["1", "1", "9", "9"]), "has the bbox"),
+        (second("annotations", bbox=[1, 1, 9, float("nan")]), "has the bbox"),
+        (second("annotations", bbox=[30, 30, -9, -9]), "has the bbox"),
+        (second("annotations", area=None), "has the area None"),
+        (second("annotations", iscrowd="0"), "iscrowd '0'"),
+        (second("annotations", category_id=6), "category_id 6, which none of the categories has"),
+        (second("annotations", image_id="1"), "image_id '1', which none of the images has"),
+        (second("images", id=0), "several images have the id 0"),
+        (second("images", id="1"), "mix text and numbers"),
+        (second("images", width=80.0), "must be integers"),
+        (second("categories", id=3), "several categories have the id 3"),
+        (lambda content: content["categories"].append({"id": 0, "name": "cat"}), "several categories named"),
+        (each("annotations", iscrowd=1), "no object .* that is no crowd"),
+        (each("annotations", bbox=[0.1, 0.1, 0.4, 0.5]), "no object .* in pixels"),
+    ],
+)
+def test_what_would_fail_or_be_lost_is_refused(edit, message, template, tmp_path):
+    with pytest.raises(InputError, match=message):
+        dataset_of(template(write_coco(tmp_path, edit)), "train")
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    """The template, read once, for any data folder."""
+    config = edited(DET_TEMPLATE, tmp_path_factory.mktemp("template"))
+
+    def at(root):
+        config.train_dataloader.dataset.data_root = str(root)
+        return config
+
+    return at
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            second("annotations", bbox=[14, 9, 46, 41]),
+            "1 objects, such as 2 in 1.jpg, have a box that does not",
+        ),
+        (second("annotations", bbox=[60, 40, 32, 32]), "past the image's edge"),
+        (second("annotations", bbox=[14, 9, 0.5, 32]), "training skips them"),
+        (second("annotations", ignore=1), "marked 'ignore'"),
+        (lambda content: content["annotations"].pop(), "leaves out 1 of the 4 images"),
+    ],
+)
+def test_what_is_left_out_or_looks_misplaced_is_counted(edit, message, template, tmp_path, mm_log):
+    dataset_of(template(write_coco(tmp_path / "clean")), "train")
+    assert said(mm_log) == ""
+    dataset_of(template(write_coco(tmp_path / "edited", edit)), "train")
+    assert message in said(mm_log)
+
+
+def test_a_category_that_is_not_a_class_is_counted(tmp_path, mm_log):
+    dataset_of(edited(DET_TEMPLATE, write_coco(tmp_path), classes=["cat"]))
+    assert "2 objects, such as 2 in 1.jpg, are left out, as the classes lack 'dog'" in said(mm_log)
+
+
+def test_the_advice_for_boxes_alone_trains_and_validates(tmp_path, monkeypatch):
+    root = write_coco(tmp_path, each("annotations", segmentation=[]))
+    with pytest.raises(InputError, match="masks = False"):
+        dataset_of(edited(DET_TEMPLATE, root))
+    monkeypatch.undo()  # `shrunk` writes the config out
+    changes = {**SLIM, "log_level": "ERROR", "default_hooks.checkpoint": None}
+    path = shrunk(copy_template(DET_TEMPLATE, root, data_root=root, masks=False, epochs=1), root, changes)
+    runner = Runner.from_cfg(Config.fromfile(path))
+    runner.train()
+    assert 0 <= runner.message_hub.get_scalar("val/coco/bbox_mAP").current() <= 1
+
+
+def test_an_evaluator_that_would_fail_or_mislead_is_named(tmp_path, mm_log):
+    def crowd(content):
+        content["categories"].reverse()
+        content["annotations"] += [content["annotations"][0]] * 100
+
+    config = edited(DET_TEMPLATE, write_coco(tmp_path / "a", crowd), classes=["dog", "cat"])
+    dataset = dataset_of(config)
+    check_evaluator(evaluator_of(config), dataset.get_subset(3), None)
+    assert "over 100 objects" in said(mm_log) and "lists 4 images and its dataloader has 3" in said(mm_log)
+    config.val_evaluator.classwise = True
+    with pytest.raises(InputError, match="wrong names"):
+        check_evaluator(evaluator_of(config), dataset, None)
+    other = write_coco(tmp_path / "b", second("images", file_name="other.jpg"))
+    config.val_evaluator.ann_file = str(other / "val.json")
+    with pytest.raises(InputError, match=r"does not list .*1\.jpg"):
+        check_evaluator(evaluator_of(config), dataset, None)
+
+
+def test_masks_cannot_be_scored_without_a_mask_head(tmp_path):
+    config = copy_template(DET_TEMPLATE, tmp_path, data_root=write_coco(tmp_path), masks=False)
+    with pytest.raises(InputError, match="metric to 'bbox'"):
+        start(config, tmp_path, {"val_evaluator.metric": ["bbox", "segm"]})
+
+
+def test_deep_pictures_take_the_pixel_range(tmp_path):
+    root = write_coco(tmp_path, each("images", file_name=lambda entry: f"{entry['id']}.png"))
+    for index in range(4):
+        twelve_bits = np.asarray(picture(index)[0])[..., 0].astype(np.uint16) * 16
+        Image.fromarray(twelve_bits).save(root / f"val/{index}.png")
+    inputs = dataset_of(edited(DET_TEMPLATE, root, pixel_range=(0, 4095)))[0]["inputs"]
+    assert (inputs.min(), inputs.max()) == (20, 230)
