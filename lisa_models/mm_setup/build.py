@@ -5,9 +5,8 @@ import re
 import shutil
 import sys
 import sysconfig
-import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -25,6 +24,8 @@ _COMPILED_ALONE = {
     "cpu/roi_align_rotated.cpp",
     "cpu/rotated_feature_align.cpp",
 }
+
+_AS_IS = ("--no-deps", "--no-build-isolation")
 
 _SETUP_EDITS = {
     # Given no standard, torch adds the one that its headers need (C++20 in torch 2.14).
@@ -47,10 +48,20 @@ def wheel_folder(cache: Path, cuda: bool) -> Path:
     return cache / re.sub(r"[^\w.+-]", "_", "-".join(parts))
 
 
-def unpack(release: Path, folder: Path) -> None:
-    with tarfile.open(release) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
-        archive.extractall(folder)
+def fetch_source(work: Path, pip: Pip, env: Mapping[str, str]) -> Path:
+    """The release, as pip unpacks it under `work`.
+
+    pip goes on to run its setup.py, which fails from Python 3.13 until `prepare_source` has mended it.
+    """
+    release, failure = f"mmcv=={STACK['mmcv']}", InputError(f"pip left no source of mmcv; see {pip.log}")
+    options = ("--no-clean", "--no-binary", "mmcv", "--dest", work)
+    try:
+        pip("download", *_AS_IS, *options, release, env={**env, "TMPDIR": str(work)})
+    except InputError as error:
+        failure = error
+    if (setup := next(work.glob("pip-*/mmcv*/setup.py"), None)) is None:
+        raise failure
+    return setup.parent.rename(work / "source")
 
 
 def prepare_source(source: Path) -> None:
@@ -89,7 +100,7 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        work = Path(scratch)
+        work = Path(scratch).resolve()
         tools = work / "tools"
         report("Downloading mmcv's source and its build tools")
         pip("install", "--target", tools, SETUPTOOLS, "wheel", "ninja")
@@ -101,10 +112,7 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
             "MMCV_WITH_OPS": "1",
             **build_variables(cuda),
         }
-        as_is = ("--no-deps", "--no-build-isolation")
-        pip("download", *as_is, "--no-binary", "mmcv", "--dest", work, f"mmcv=={STACK['mmcv']}", env=env)
-        source = work / f"mmcv-{STACK['mmcv']}"
-        unpack(Path(f"{source}.tar.gz"), work)
+        source = fetch_source(work, pip, env)
         prepare_source(source)
 
         def report_compiled(line: str) -> None:
@@ -113,6 +121,6 @@ def build_wheel(folder: Path, cuda: bool, pip: Pip, report: Callable[[str], None
 
         ops = f"CPU and CUDA ({cuda_architectures()})" if cuda else "CPU"
         report(f"Compiling mmcv's {ops} ops for torch {torch.__version__}")
-        pip("wheel", "--verbose", *as_is, "--wheel-dir", work, source, env=env, on_line=report_compiled)
+        pip("wheel", "--verbose", *_AS_IS, "--wheel-dir", work, source, env=env, on_line=report_compiled)
         (wheel,) = work.glob("mmcv-*.whl")
         return wheel.replace(folder / wheel.name)

@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import runpy
 import sys
 import tarfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
 from lisa_models.mm_setup import install as installer
-from lisa_models.mm_setup.build import build_wheel, unpack, wheel_folder
+from lisa_models.mm_setup.build import build_wheel, fetch_source, prepare_source, wheel_folder
 from lisa_models.mm_setup.cuda import build_variables, cuda_architectures, cuda_obstacle
 from lisa_models.mm_setup.install import install
 from lisa_models.mm_setup.pip import Pip
@@ -28,7 +29,8 @@ def environment():
     }
 
 
-def test_a_working_stack_is_left_alone(tmp_path):
+def test_a_working_stack_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")  # so that a failure here installs nothing
     before = environment()
     assert "nothing was changed" in lisa("mm", "install", "--no-cuda", "--cache-dir", tmp_path / "cache")
     assert environment() == before
@@ -107,14 +109,21 @@ def test_cuda_ops_that_do_not_build_are_left_out_unless_asked_for(tmp_path, monk
         installer._mmcv_wheel(tmp_path, True, True, Pip(tmp_path / "log"), lines.append)
 
 
-def test_a_release_unpacks_without_tarfiles_filters(tmp_path, monkeypatch):
-    (tmp_path / "setup.py").write_text("text")
-    with tarfile.open(tmp_path / "release.tar.gz", "w:gz") as archive:
-        archive.add(tmp_path / "setup.py", "mmcv/setup.py")
+def test_the_source_arrives_on_old_and_new_pythons(tmp_path, monkeypatch):
+    setup = "def get_version():\n    return locals()['__version__']\nget_version()"  # fails, as on 3.13
+    (tmp_path / "setup.py").write_text(setup)
+    name, work = f"mmcv-{STACK['mmcv']}", tmp_path / "work"
+    with tarfile.open(tmp_path / f"{name}.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "setup.py", f"{name}/setup.py")
     extract = tarfile.TarFile.extractall
     monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: extract(self, path))  # as in 3.11.2
-    unpack(tmp_path / "release.tar.gz", tmp_path)
-    assert (tmp_path / "mmcv/setup.py").read_text() == "text"
+    work.mkdir()
+    index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    source = fetch_source(work, Pip(tmp_path / "log"), index)
+    assert (source / "setup.py").read_text() == setup
+    (source / "mmcv/ops/csrc/pytorch/cpu").mkdir(parents=True)
+    prepare_source(source)
+    assert runpy.run_path(source / "setup.py")["get_version"]() == STACK["mmcv"]
 
 
 def test_missing_python_headers_are_named_before_any_download(tmp_path, monkeypatch):
