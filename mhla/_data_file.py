@@ -29,6 +29,8 @@ def read_dataset(
     if lengths is None:
         if count := np.count_nonzero(_is_zero(X[:, -1])):
             warn(f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}")
+        elif (filler := _filler(X)) is not None:
+            warn(f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}")
         return X, arrays.get("y")
 
     _check_lengths(lengths, X)
@@ -40,6 +42,17 @@ def read_dataset(
 
 def _is_zero(tokens: np.ndarray) -> np.ndarray:
     return ~tokens.any(axis=1)
+
+
+def _filler(X: np.ndarray) -> float | None:
+    """A number that fills whole tokens, in runs of different lengths that all reach a sequence's end."""
+    last = X[:, -1]
+    numbers, counts = np.unique(last[last.min(axis=1) == last.max(axis=1), 0], return_counts=True)
+    filler = numbers[counts.argmax()] if len(numbers) else np.nan
+    filled = (np.isnan(X) if np.isnan(filler) else filler == X).all(axis=2)
+    runs = filled.sum(axis=1)
+    only_at_ends = (filled[:, 1:] >= filled[:, :-1]).all()
+    return float(filler) if only_at_ends and runs.min() < runs.max() > 1 else None
 
 
 def _check_lengths(lengths: np.ndarray, X: np.ndarray) -> None:

@@ -103,6 +103,20 @@ def test_padding_that_would_be_fitted_is_named(mhla, rng):
     assert mhla.stderr == ""
 
 
+@pytest.mark.parametrize("filler", [-1, 9999, np.nan])
+def test_padding_with_another_number_is_named(mhla, rng, filler):
+    X, y, _ = padded(rng, filler)
+    np.savez("data.npz", X=X, y=y)
+    mhla("fit", "data.npz")
+    assert f"hold only {filler} come only at the ends" in mhla.stderr
+    signs = rng.choice([-1, 1], size=X.shape)
+    query = np.concatenate([rng.standard_normal(X.shape), np.ones((60, 1, 3))], axis=1)
+    for unpadded in (signs, query):
+        np.savez("data.npz", X=unpadded, y=y)
+        mhla("fit", "data.npz")
+        assert mhla.stderr == ""
+
+
 def test_predict_gives_the_layers_outputs_in_every_form(mhla, rng):
     X, y, lengths = padded(rng, np.nan)
     np.savez("new.npz", X=X, lengths=lengths)
