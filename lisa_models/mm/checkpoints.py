@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import zipfile
 from typing import Any
 
 import mmengine.runner.checkpoint
@@ -13,7 +12,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim.scheduler import OneCycleParamScheduler
 from mmengine.runner import CheckpointLoader
 
-from lisa_models.errors import InputError
+from lisa_models.files import verify_archive
 
 # The methods that a checkpoint refers to, beside the logs and the state of the schedule.
 _SAVED_METHODS = {
@@ -52,7 +51,7 @@ def load_checkpoints_safely() -> None:
 
     def load(filename: str, map_location: Any) -> Any:
         filename = os.path.expanduser(filename)
-        _require_intact(filename)
+        verify_archive(filename)
         with checkpoint_globals():
             return torch.load(filename, map_location=map_location, weights_only=True)
 
@@ -65,18 +64,3 @@ def load_checkpoints_safely() -> None:
 
     CheckpointLoader.register_scheme("", load, force=True)
     mmengine.runner.checkpoint.load_url = load_url
-
-
-def _require_intact(filename: str) -> None:
-    """torch does not verify its archive's checksums, and would load whatever a bad disk left."""
-    with open(filename, "rb") as file:
-        if file.read(2) != b"PK":  # the format before torch 1.6 has none
-            return
-        try:
-            with zipfile.ZipFile(file) as archive:
-                summed = any(member.CRC for member in archive.infolist())  # torch can be told not to
-                damaged = archive.testzip() if summed else None
-        except zipfile.BadZipFile:
-            damaged = "the end"
-    if damaged:
-        raise InputError(f"{filename} is damaged, at {damaged}. Copy it again, or use an earlier checkpoint")

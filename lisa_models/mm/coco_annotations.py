@@ -15,6 +15,7 @@ _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the an
 
 def put_right(coco: Any) -> None:
     """Mend what has one meaning only, for training and scoring alike. The file is not changed."""
+    coco.dataset.setdefault("info", {})  # pycocotools 2.0.9 and 2.0.10 cannot score without it
     annotations = coco.dataset.get("annotations", [])
     for number, annotation in enumerate(annotations, 1):
         # The evaluator takes an id of 0 for "unmatched", needs numbers, and keeps one object for each.
@@ -128,7 +129,7 @@ def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
         return f"are too small or outside the image: training skips them, and scoring does not. {_BOX_FORMAT}"
     if annotation.get("ignore") and not annotation.get("iscrowd"):
         return "are marked 'ignore': training skips them, and scoring does not. Mark them iscrowd instead"
-    if annotation.get("iscrowd") or min(width, height) < 4:  # a pixel of rounding is too much of these
+    if annotation.get("iscrowd") or min(width, height) < 8:  # a pixel of rounding is too much of these
         return None
     if inside < 0.8 * width * height:
         return f"reach far past the image's edge. {_BOX_FORMAT}"
@@ -136,7 +137,7 @@ def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
         xs, ys = ([value for part in outline for value in part[axis::2]] for axis in (0, 1))
         extent = min(xs), min(ys), max(xs), max(ys)
         larger = max(width * height, _overlap(extent, extent))
-        if _overlap(extent, (x, y, x + width, y + height)) < larger / 2:
+        if _overlap(extent, (x, y, x + width, y + height)) < larger * 2 / 3:
             return f"have a box that does not fit their polygon. {_BOX_FORMAT}"
     return None
 

@@ -67,8 +67,9 @@ class CheckedCocoDataset(CocoDataset):
         kept = super().filter_data()
         if left_out := len(self.data_list) - len(kept):
             message = (
-                f"filter_cfg={dict(self.filter_cfg)} leaves out {left_out} of the {len(self.data_list)} images "
-                f"in {self.ann_file}, for having no objects or a short side. Set it to None to keep them"
+                f"filter_cfg={dict(self.filter_cfg)} leaves out {left_out} of the {len(self.data_list)} "
+                f"images in {self.ann_file}, for having no objects or a short side. "
+                "Set it to None to keep them"
             )
             if not kept:
                 raise InputError(message)
@@ -101,9 +102,8 @@ class CheckedCocoDataset(CocoDataset):
             )
 
     def _check_files(self, records: list[dict]) -> None:
-        for record in records[
-            :: (len(records) - 1) // MOST_CHECKED + 1
-        ]:  # a sample: each look may be a network call
+        step = (len(records) - 1) // MOST_CHECKED + 1  # a sample: each look may be a network call
+        for record in records[::step]:
             if not exists(record["img_path"], backend_args=self.backend_args):
                 raise InputError(
                     f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
@@ -136,6 +136,11 @@ class MaskFolderDataset(BaseSegDataset):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         steps = self.pipeline.transforms
+        for step in steps:
+            if type(step) is LoadMask and step.reduce_zero_label not in (None, self.reduce_zero_label):
+                raise InputError(
+                    "LoadAnnotations has another reduce_zero_label than its dataset. Remove it there"
+                )
         steps[:] = [_load_mask if type(step) is LoadMask else step for step in steps]
 
     def load_data_list(self) -> list[dict]:

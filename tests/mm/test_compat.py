@@ -1,6 +1,9 @@
 import os
 import pickle
 import pkgutil
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -54,7 +57,7 @@ SCHEDULES = [
         "three_phase": True,
     },
     {"type": "MultiStepLR", "milestones": [1, 3]},
-    {"type": "CosineRestartLR", "periods": [3, 6], "restart_weights": [1, 0.5]},
+    {"type": "CosineRestartLR", "periods": [3, 6], "restart_weights": [1, 0.5], "eta_min": 0},
     {"type": "CosineAnnealingMomentum", "T_max": 9},
     {"type": "ReduceOnPlateauLR"},
 ]
@@ -90,16 +93,24 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
             CheckpointLoader.load_checkpoint(str(path))
 
 
-def test_a_downloaded_checkpoint_that_holds_code_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    cache = tmp_path / "hub/checkpoints"  # a file that is here is not fetched again
-    cache.mkdir(parents=True)
-    torch.save({"meta": Call(os.mkdir, str(tmp_path / "made"))}, cache / "a.pth")
-    torch.save({"log": HistoryBuffer([1.0, 3.0], [1, 1])}, cache / "b.pth")
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The address of a server for the files in `tmp_path`."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_downloaded_checkpoint_that_holds_code_is_refused(tmp_path, served):
+    torch.save({"meta": Call(os.mkdir, str(tmp_path / "made"))}, tmp_path / "a.pth")
+    torch.save({"log": HistoryBuffer([1.0, 3.0], [1, 1])}, tmp_path / "b.pth")
     with pytest.raises(pickle.UnpicklingError):
-        CheckpointLoader.load_checkpoint("https://example.invalid/a.pth")
+        CheckpointLoader.load_checkpoint(f"{served}/a.pth")
     assert not (tmp_path / "made").exists()
-    assert CheckpointLoader.load_checkpoint("https://example.invalid/b.pth")["log"].mean() == 2
+    assert CheckpointLoader.load_checkpoint(f"{served}/b.pth")["log"].mean() == 2
 
 
 def test_mmengine_finds_mmcvs_ops_without_pkgutils_find_loader(monkeypatch):

@@ -107,6 +107,13 @@ def test_a_mask_turns_with_its_photograph(root, suffix, mm_log):
     assert said(mm_log) == ""
 
 
+def test_a_loader_that_contradicts_its_dataset_is_named(root):
+    config = edited(SEG_TEMPLATE, root)
+    config.train_dataloader.dataset.pipeline[1].reduce_zero_label = True
+    with pytest.raises(InputError, match="another reduce_zero_label"):
+        dataset_of(config, "train")
+
+
 def test_a_turned_photograph_with_a_plain_mask_is_named(root, mm_log):
     picture(0)[0].save(root / "images/validation/0.png", exif=tagged(3))
     masks_in(root)

@@ -94,7 +94,7 @@ def test_a_detector_on_own_annotations(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", LISA_SETTINGS, ids=lambda path: path.stem)
 def test_a_paper_setting_on_real_data(path, benchmarks):
-    toolbox = path.parent.name
+    toolbox = path.parent.name.removesuffix("_configs")
     if toolbox == "mmseg":
         changes, images = {}, "data/ade/ADEChallengeData2016/images/validation"
     else:
