@@ -1,5 +1,5 @@
-# Semantic FPN on a ViT from `lisa linearize`, for your own images and masks. Copy this file anywhere and edit
-# the first block. The data's layout is that of template_own-masks.py.
+# Semantic FPN on a pretrained ViT, or one from `lisa linearize`, for your own images and masks. Copy this
+# file anywhere and edit the first block. The data's layout is that of template_own-masks.py.
 _base_ = [
     "mmseg::_base_/models/fpn_r50.py",
     "mmseg::_base_/default_runtime.py",
@@ -11,7 +11,10 @@ classes = ["background", "foreground"]  # in the order of their labels, the back
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
 pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
 converted = "runs/converted"
-# The teacher's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
+# Or, with no conversion, dict(model_name="lisa_vit_small_patch14_dinov2", pretrained=True).
+# Any other ViT of timm's takes linearize=True too.
+vit = dict(model_name="local-dir:" + converted)
+# The ViT's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
 width = 384
 patch = 14
 mean = [123.675, 116.28, 103.53]
@@ -28,9 +31,9 @@ model = dict(
     backbone=dict(
         _delete_=True,
         type="LiSABackbone",
-        model_name="local-dir:" + converted,
         out_indices=(-10, -7, -4, -1),
         out_norm=True,
+        **vit,
     ),
     # A ViT has one scale, so the neck resizes four of its blocks into a pyramid.
     neck=dict(

@@ -1,6 +1,7 @@
-"""The one adapter from our timm models to mmseg and mmdet."""
+"""The one adapter from our models, and from timm's ViTs, to mmseg and mmdet."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lisa_models.errors import InputError
 from lisa_models.mm.compat import checkpoint_globals
+from lisa_models.mm.timm_vit import create_linearized, load_timm_weights
+from lisa_models.models.backbone import Backbone
 from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, read_model_config
@@ -27,7 +30,7 @@ FOLDER_PREFIX = "local-dir:"
 @mmseg.registry.MODELS.register_module()
 @mmdet.registry.MODELS.register_module()
 class LiSABackbone(BaseModule):
-    """Any `lisa_*` model, with any attention, as a backbone that returns maps `(batch, C, H, W)`.
+    """A `lisa_*` model or a timm ViT, with any attention, that returns maps `(batch, C, H, W)`.
 
     Args:
         model_name: a name from `lisa list`, or `local-dir:FOLDER` for a saved model's options and weights.
@@ -38,7 +41,10 @@ class LiSABackbone(BaseModule):
         out_norm: give each output a LayerNorm over its channels.
         sync_bn: share BatchNorm's statistics among GPUs.
         init_cfg: `dict(type="Pretrained", checkpoint=...)` takes a model folder, a checkpoint file or a URL.
-        pretrained: with `local-dir:FOLDER`, `False` takes its options without its weights.
+        pretrained: `True` loads the publisher's weights, unless `init_cfg` names others. With
+            `local-dir:FOLDER`, `False` takes its options without its weights.
+        linearize: take one of timm's own ViTs, and replace its attention: by `"landmark"`, unless
+            `attention` names another.
         **model_options: for `timm.create_model`, such as `attention`, `truncation` or `drop_path_rate`.
     """
 
@@ -55,23 +61,32 @@ class LiSABackbone(BaseModule):
         sync_bn: bool = False,
         init_cfg: dict | list[dict] | None = None,
         pretrained: bool | None = None,
+        linearize: bool = False,
         **model_options: Any,
     ) -> None:
         super().__init__(init_cfg)
-        self.folder_settings: dict[str, Any] = {}
+        if not isinstance(pretrained, bool | int | None) or "checkpoint_path" in model_options:
+            raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
+        if linearize and not model_options.get("attention"):
+            model_options["attention"] = "landmark"
+        self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
         self._folder_weights = None
-        if str(model_name).startswith(FOLDER_PREFIX) and not isinstance(pretrained, str):
+        if str(model_name).startswith(FOLDER_PREFIX):
             folder = Path(model_name.removeprefix(FOLDER_PREFIX)).expanduser()
             saved = read_model_config(folder)
             model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
-            model_options = amended_options(model_name, saved.get("model_args", {}), model_options)
+            options = saved.get("model_args", {})
+            if model_name.startswith("lisa_"):
+                model_options = amended_options(model_name, options, model_options)
+            else:
+                model_options = options | model_options
             model_options.pop("num_classes", None)
             self._folder_weights, pretrained = None if pretrained is False else folder, None
-        if pretrained or "checkpoint_path" in model_options:
-            raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
-        require_ours(model_name)
+        self._is_pretrained = bool(pretrained) and not self._checkpoints()
+        model, self._added = _create(model_name, self._is_pretrained, linearize, model_options)
+        if self._is_pretrained:
+            self.folder_settings = model.pretrained_cfg
 
-        model: Any = timm.create_model(model_name, num_classes=0, **model_options)
         levels = range(len(model.feature_info))
         if out_indices is None:
             out_indices = levels[-4:]
@@ -90,7 +105,7 @@ class LiSABackbone(BaseModule):
             LayerNorm2d(channels, eps=1e-5) if out_norm else nn.Identity() for channels in self.out_channels
         )
 
-        stages = len(self.model.levels())
+        stages = len(self._levels())
         if not -1 <= frozen_stages <= stages:
             raise InputError(
                 f"frozen_stages must be from -1 to {stages} for these outputs, got {frozen_stages}"
@@ -103,7 +118,12 @@ class LiSABackbone(BaseModule):
         self.train()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        maps = self.model.feature_maps(images, self.out_indices, norm=False, output_fmt="NCHW")
+        if isinstance(self.model, Backbone):
+            maps = self.model.feature_maps(images, self.out_indices, norm=False, output_fmt="NCHW")
+        else:
+            taken = sorted(set(self.out_indices))  # timm returns each once, in the blocks' order
+            found = self.model.forward_intermediates(images, taken, intermediates_only=True)
+            maps = [found[taken.index(index)] for index in self.out_indices]
         # Convolutions pass a channels-last layout on, and mmcv's RoIAlign misreads it without an error.
         return tuple(norm(x).contiguous() for norm, x in zip(self.out_norms, maps, strict=True))
 
@@ -111,19 +131,23 @@ class LiSABackbone(BaseModule):
         """Apply `init_cfg`, once. The model's own `init_weights` would reset every tensor, and is skipped."""
         if self._is_init:
             return
-        steps = [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
-        # `--cfg-options` leaves the type out when the config has no init_cfg to merge with.
-        pretrained = [step for step in steps if step.get("type", "Pretrained") == "Pretrained"]
-        initialize(self, [step for step in steps if step not in pretrained])
-        pretrained = [step for step in pretrained if step.get("checkpoint")]
-        if self._folder_weights and not pretrained:
-            pretrained = [{"checkpoint": self._folder_weights}]
-        for step in pretrained:
+        initialize(self, [step for step in self._steps() if not _loads(step)])
+        checkpoints = self._checkpoints()
+        if self._folder_weights and not checkpoints:
+            checkpoints = [{"checkpoint": self._folder_weights}]
+        for step in checkpoints:
             self._load(str(step["checkpoint"]), step.get("prefix") or "", step.get("use_ema", True))
-        if not pretrained:
-            MMLogger.get_current_instance().warning(
-                "LiSABackbone has no pretrained weights, so a new run starts from scratch. The published "
-                f"recipes start from an ImageNet classifier: name one in {CHECKPOINT_SETTING}"
+        logger, name = MMLogger.get_current_instance(), self.model.pretrained_cfg["architecture"]
+        if self._is_pretrained:
+            logger.info(f"LiSABackbone starts from the published weights of {name}")
+        elif not checkpoints:
+            remedy = (
+                f"The published recipes start from an ImageNet classifier: name one in {CHECKPOINT_SETTING}"
+            )
+            if timm.is_model_pretrained(name) and not self.folder_settings:
+                remedy = "Set model.backbone.pretrained=True for its publisher's"
+            logger.warning(
+                f"LiSABackbone has no pretrained weights, so a new run starts from scratch. {remedy}"
             )
         self._is_init = True
 
@@ -134,25 +158,71 @@ class LiSABackbone(BaseModule):
             module.eval()
         return self
 
+    def _steps(self) -> list[dict]:
+        return [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
+
+    def _checkpoints(self) -> list[dict]:
+        return [step for step in self._steps() if _loads(step) and step.get("checkpoint")]
+
+    def _levels(self) -> Any:
+        return self.model.levels() if isinstance(self.model, Backbone) else self.model.blocks
+
     def _frozen_modules(self) -> list[nn.Module]:
         if self.frozen_stages < 0:
             return []
-        levels = self.model.levels()
-        stem = self.model.patch_embed if hasattr(self.model, "patch_embed") else levels[0].downsample
+        levels = self._levels()
+        if isinstance(self.model, Backbone):
+            stem = [self.model.patch_embed if hasattr(self.model, "patch_embed") else levels[0].downsample]
+        else:  # with a first norm or learned rotary positions, if it has them
+            stem = [child for child in self.model.children() if child is not levels]
         norms = [
             norm for i, norm in zip(self.out_indices, self.out_norms, strict=True) if i < self.frozen_stages
         ]
-        return [stem, *list(levels)[: self.frozen_stages], *norms]
+        return [*stem, *list(levels)[: self.frozen_stages], *norms]
 
     def _load(self, checkpoint: str, prefix: str, use_ema: bool) -> None:
         logger, path = MMLogger.get_current_instance(), Path(checkpoint).expanduser()
         source = CheckpointLoader.load_checkpoint(checkpoint, "cpu") if "://" in checkpoint else path
+        options: dict[str, Any] = {"use_ema": use_ema, "prefix": prefix, "logger": logger}
         with checkpoint_globals():
-            load_weights(
-                self.model, source, use_ema=use_ema, prefix=prefix and prefix.rstrip(".") + ".", logger=logger
-            )
+            if isinstance(self.model, Backbone):
+                load_weights(self.model, source, **options)
+            else:
+                load_timm_weights(self.model, source, self._added, **options)
+        if path.is_dir():
+            with suppress(InputError):  # transformers' folders keep their preprocessing elsewhere
+                self.folder_settings = read_model_config(path)["pretrained_cfg"]
         if prefix and self.out_norms.state_dict():
             logger.warning(
                 f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
                 "To keep trained ones, give the file as load_from"
             )
+
+
+def _loads(step: dict) -> bool:
+    """`--cfg-options` leaves the type out when the config has no init_cfg to merge with."""
+    return step.get("type", "Pretrained") == "Pretrained"
+
+
+def _create(name: str, pretrained: bool, linearize: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
+    """The model, and the tensors in it that are foreign to timm's."""
+    name = str(name)
+    if not name.startswith("lisa_") and (name.startswith(("hf-hub:", "hf_hub:")) or timm.is_model(name)):
+        if not linearize:
+            raise InputError(
+                f"{name} is not one of our models. For one of timm's ViTs, set linearize=True, "
+                "and with it attention='softmax' to keep its own attention"
+            )
+        _require_published(name, pretrained, options)
+        return create_linearized(name, pretrained, options)
+    require_ours(name)
+    _require_published(name, pretrained, options)
+    return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), set()
+
+
+def _require_published(name: str, pretrained: bool, options: dict[str, Any]) -> None:
+    has_source = ":" in name or not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
+    if pretrained and not (has_source or timm.is_model_pretrained(name)):
+        raise InputError(
+            f"{name} has no published weights. Leave out pretrained, and name yours in {CHECKPOINT_SETTING}"
+        )
