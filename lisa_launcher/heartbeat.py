@@ -55,26 +55,31 @@ class Heartbeat:
         write = stream.write
 
         def watched(text: str) -> int:
-            if text and not self._watcher.stdin.closed:  # click probes a stream with empty bytes
-                with self._lock, suppress(OSError, ValueError):  # the watcher has gone
-                    self._make_way_for(CONTROL_CODES.sub("", text))
-            count = write(text)
-            stream.flush()  # what waits in a buffer is no sign of life
+            if not text or self._watcher.stdin.closed:  # click probes a stream with empty bytes
+                return write(text)
+            visible = CONTROL_CODES.sub("", text)
+            with self._lock:
+                if time.monotonic() - self._last_output > self._patience / 2:  # it may be drawing
+                    self._tell(watcher.OUTPUT_SOON * bool(visible.strip()) + watcher.MAKE_WAY)
+                count = write(text)
+                stream.flush()  # what waits in a buffer is no sign of life
+                self._report(visible)
             return count
 
         stream.write = watched
 
-    def _make_way_for(self, visible: str) -> None:
-        may_be_drawing = time.monotonic() - self._last_output > self._patience / 2
-        news = b""
+    def _report(self, visible: str) -> None:
         if visible.strip():
-            news += watcher.OUTPUT
             self._last_output = time.monotonic()
         if visible:
-            news += watcher.LINE_ENDED if visible.endswith(("\n", "\r")) else watcher.LINE_OPEN
-        self._watcher.stdin.write(news + watcher.MAKE_WAY * may_be_drawing)
-        if may_be_drawing:
-            self._watcher.stderr.read(1)
+            line = watcher.LINE_ENDED if visible.endswith(("\n", "\r")) else watcher.LINE_OPEN
+            self._tell(watcher.OUTPUT * bool(visible.strip()) + line)
+
+    def _tell(self, news: bytes) -> None:
+        with suppress(OSError, ValueError):  # the watcher has gone
+            self._watcher.stdin.write(news)
+            if watcher.MAKE_WAY in news:
+                self._watcher.stderr.read(1)
 
 
 def start_heartbeat() -> None:

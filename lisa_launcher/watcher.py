@@ -11,7 +11,7 @@ import threading
 import time
 from datetime import timedelta
 
-OUTPUT, LINE_OPEN, LINE_ENDED = b"o", b"(", b")"
+OUTPUT, OUTPUT_SOON, LINE_OPEN, LINE_ENDED = b"o", b"s", b"(", b")"
 MAKE_WAY = b"?"  # answered on standard error, once the terminal's line is clear
 
 
@@ -36,6 +36,8 @@ def watch(patience: float) -> None:
             return
         if OUTPUT in heard:
             due = time.monotonic() + patience
+        elif OUTPUT_SOON in heard:  # briefly, since a long call in another thread may yet delay it
+            due = max(due, time.monotonic() + patience / 4)
         if LINE_OPEN in heard or LINE_ENDED in heard:
             line_is_open = heard.rfind(LINE_OPEN) > heard.rfind(LINE_ENDED)
         os.write(2, MAKE_WAY * heard.count(MAKE_WAY))

@@ -34,7 +34,7 @@ SILENT_COMMAND = """
 import ctypes
 from lisa_launcher import heartbeat
 
-heartbeat.TERMINAL_SECONDS = heartbeat.LOG_SECONDS = 0.05
+heartbeat.LOG_SECONDS = 0.05
 heartbeat.start_heartbeat()
 print("begun", end="", flush=True)
 ctypes.PyDLL(None).getchar()
