@@ -69,6 +69,11 @@ def test_the_picture_says_what_is_exact(options, point, expected):
     assert view.alphas == {i: maps.alpha for i, maps in attention_maps(model, photo, img_size=96).items()}
 
 
+def test_a_pyramid_with_no_landmark_layer_says_so():
+    with pytest.raises(InputError, match="linear_stages"):
+        attention_maps(create("swin", attention="landmark"), photograph())
+
+
 def test_landmarks_inside_windows_are_refused():
     with pytest.raises(InputError, match="window_size"):
         attention_maps(create("swin_windowed", attention="landmark"), photograph())

@@ -35,8 +35,12 @@ def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[in
     sites = {index: site for index, site in enumerate(everything) if hasattr(site.block.attn, "factors")}
     if not sites:
         showable = [name for name in ATTENTIONS if hasattr(attention_class(name), "factors")]
+        if (attention := model.resolved_options()["attention"]) in showable:
+            raise InputError(
+                f"no layer of this model has {attention} attention. Build it with linear_stages."
+            )
         raise InputError(
-            f"attention={model.resolved_options()['attention']!r} has no factored transition matrix to show. "
+            f"attention={attention!r} has no factored transition matrix to show. "
             f"Use a model whose attention is one of {', '.join(showable)}."
         )
     if not isinstance(layers, Iterable | None):
