@@ -73,9 +73,14 @@ class _SameTies(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ours = function(*args, **(kwargs or {}))
-        if function not in (torch.argmax, Tensor.argmax) or args[0].shape[:-1] != ours.shape:
+        if function not in (torch.argmax, Tensor.argmax) or not ours.ndim or args[0].shape[:-1] != ours.shape:
             return ours
-        candidates = [choice for choice in self.choices if choice.shape == ours.shape]
+        candidates = [  # a file may hold all heads in its batch, where PyTorch takes one at a time
+            head
+            for choice in self.choices
+            if choice.ndim and choice.shape[1:] == ours.shape[1:] and len(choice) % len(ours) == 0
+            for head in choice.unflatten(0, (len(ours), -1)).unbind(1)
+        ]
         theirs = max(candidates, key=lambda choice: int((choice == ours).sum()), default=ours)
         scores = args[0]
         best, taken = (

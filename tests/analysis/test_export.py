@@ -140,7 +140,7 @@ def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
     ("attention", "side"), [("landmark", 88), slow("landmark", 32), slow("lisa_landmark", 88)]
 )
 def test_landmark_attention_holds_one_size_on_either_side_of_its_limit(attention, side, tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": 50, "num_heads": 1, "global_pool": "avg"}
+    options = {"landmarks": 6, "window": 10, "exact_below": 50, "global_pool": "avg"}
     model, path = perturbed(create("deit", depth=1, attention=attention, **options)), tmp_path / "model.onnx"
     save_model_folder(model, tmp_path)
     assert f"takes {side}x{side} only" in lisa("export", tmp_path, "--output", path, "--img-size", side).out
@@ -151,7 +151,7 @@ def test_landmark_attention_holds_one_size_on_either_side_of_its_limit(attention
 
 @pytest.mark.slow
 def test_landmark_attention_without_a_limit_takes_every_size(tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": 0, "num_heads": 1, "global_pool": "avg"}
+    options = {"landmarks": 6, "window": 10, "exact_below": 0, "global_pool": "avg"}
     model = perturbed(create("deit", depth=1, attention="landmark", **options))
     assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
     assert_file_matches(model, tmp_path / "model.onnx", sizes=((192, 224), (75, 50), (8, 400), (8, 8)))
