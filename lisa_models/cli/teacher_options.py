@@ -1,6 +1,6 @@
 """The arguments that `lisa linearize` and `lisa compare` share."""
 
-from pathlib import Path
+import re
 from typing import Annotated
 
 import typer
@@ -11,11 +11,20 @@ from lisa_models.errors import InputError
 TeacherName = Annotated[
     str,
     typer.Argument(
-        help="A plain ViT: a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
+        help="A ViT: a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
     ),
 ]
-Pictures = Annotated[
-    Path, typer.Argument(help="A folder of pictures, searched at any depth. Labels are not used.")
+PICTURES_HELP = "A folder of pictures, searched at any depth. Labels are not used."
+Blocks = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N[-N][,N]",
+        help="The blocks that get the attention, counted from 0, such as 2-11. The others keep softmax.",
+        show_default="all",
+    ),
+]
+OwnScale = Annotated[
+    bool, typer.Option("--own-scale", help="Crop large pictures at their own scale, and do not shrink them.")
 ]
 
 
@@ -28,3 +37,15 @@ def parse_sizes(given: list[str] | None) -> list[int]:
                 f"--img-size takes sides from 1 to {MAX_IMAGE_SIDE:,}, such as 224,448; not {word!r}."
             )
     return sorted(set(map(int, words)))
+
+
+def parse_blocks(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    blocks: set[int] = set()
+    for word in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", word)
+        if not (found and (span := range(int(found[1]), int(found[2] or found[1]) + 1))):
+            raise InputError(f"--blocks takes numbers from 0 and ranges, such as 0,4-11; not {text!r}.")
+        blocks.update(span)
+    return sorted(blocks)

@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.convert.likeness import final_tokens, summary
-from lisa_models.convert.pictures import plain_batches, readable_sample
-from lisa_models.convert.teacher import Teacher
+from lisa_models.convert.choosing import Chooser
+from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.loader import Picture
 from lisa_models.errors import InputError
 from lisa_models.training.class_folders import LabelledImages, read_splits
-from lisa_models.training.hardware import Hardware
-from lisa_models.training.progress import Reporter
 
 IMAGES_PER_MEAN = 50
 VAL_SHARE = 0.2
-BATCH_SIZE = 16
+PATCHES_PER_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -39,49 +36,46 @@ class ClassMeanScores:
         )
 
 
-def read_labelled(root: Path, reporter: Reporter) -> tuple[LabelledImages, LabelledImages]:
-    """The images that give the means, and those that are scored."""
-    train, val = read_splits(root, VAL_SHARE, 0, reporter.say)
-    return _readable(train, IMAGES_PER_MEAN, reporter), _readable(val, len(val.paths), reporter)
+class ClassMeans:
+    """Class folders: the images that give the means, and those that are scored."""
+
+    def __init__(self, root: Path, chooser: Chooser) -> None:
+        self.loader, self.reporter = chooser.loader, chooser.reporter
+        train, val = read_splits(root, VAL_SHARE, 0, self.reporter.say)
+        self.train = _readable(train, IMAGES_PER_MEAN, chooser)
+        self.val = _readable(val, len(val.paths), chooser)
+        chooser.skipped.say_count()
+
+    def score(self, teacher: Encoder, student: Encoder, size: int) -> ClassMeanScores:
+        batch_size = max(1, PATCHES_PER_BATCH // (size // teacher.patch_size) ** 2)
+
+        def features(images: LabelledImages) -> Tensor:
+            """`(2, images, C)`: the teacher's and the student's, of unit length."""
+            batches = self.loader.plain_batches([Picture(path) for path in images.paths], size, batch_size)
+            pairs = [
+                torch.stack([teacher(x).summary, student(x).summary]).cpu()
+                for x in self.reporter.track(batches, "Scoring", -(-len(images.paths) // batch_size))
+            ]
+            return F.normalize(torch.cat(pairs, dim=1), dim=-1)
+
+        train, val = self.train, self.val
+        known, scored = features(train), features(val)
+        sums = known.new_zeros(2, len(train.class_names), known.shape[-1]).index_add(
+            1, torch.tensor(train.labels), known
+        )
+        guesses = (scored @ F.normalize(sums, dim=-1).mT).argmax(-1)
+        top1 = 100 * (guesses == torch.tensor(val.labels)).double().mean(1)
+        return ClassMeanScores(
+            size, len(val.paths), top1[0].item(), top1[1].item(), scored.prod(0).sum(-1).mean().item()
+        )
 
 
-def _readable(images: LabelledImages, per_class: int, reporter: Reporter) -> LabelledImages:
+def _readable(images: LabelledImages, per_class: int, chooser: Chooser) -> LabelledImages:
     by_class: dict[str, list[Path]] = {}
     for path, label in zip(images.paths, images.labels, strict=True):
         by_class.setdefault(images.class_names[label], []).append(path)
     for name, paths in by_class.items():
-        by_class[name] = readable_sample(paths, per_class, 0, reporter.say)
+        by_class[name] = [picture.path for picture in chooser.sample(paths, per_class)]
         if not by_class[name]:
             raise InputError(f"none of the images in {paths[0].parent} can be read. Replace them.")
     return LabelledImages.from_classes(by_class, images.class_names)
-
-
-def score_by_class_means(
-    teacher: Teacher,
-    student: Any,
-    splits: tuple[LabelledImages, LabelledImages],
-    size: int,
-    hardware: Hardware,
-    reporter: Reporter,
-) -> ClassMeanScores:
-    def features(images: LabelledImages) -> Tensor:
-        """`(2, images, C)`: the teacher's and the student's, of unit length."""
-        batches = plain_batches(images.paths, teacher.preprocessing, size, BATCH_SIZE, hardware)
-        pairs = [
-            torch.stack(
-                [summary(m, final_tokens(m, x, hardware)).detach().cpu() for m in (teacher.model, student)]
-            )
-            for x in reporter.track(batches, "Scoring", -(-len(images.paths) // BATCH_SIZE))
-        ]
-        return F.normalize(torch.cat(pairs, dim=1), dim=-1)
-
-    train, val = splits
-    known, scored = features(train), features(val)
-    sums = known.new_zeros(2, len(train.class_names), known.shape[-1]).index_add(
-        1, torch.tensor(train.labels), known
-    )
-    guesses = (scored @ F.normalize(sums, dim=-1).mT).argmax(-1)
-    top1 = 100 * (guesses == torch.tensor(val.labels)).double().mean(1)
-    return ClassMeanScores(
-        size, len(val.paths), top1[0].item(), top1[1].item(), scored.prod(0).sum(-1).mean().item()
-    )

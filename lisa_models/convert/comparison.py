@@ -1,74 +1,26 @@
-"""A student beside its teacher: likeness and speed at each size."""
+"""A student beside its teacher: likeness and time at each size, from the same passes."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from PIL import Image
+import torch
 
 from lisa_models.convert import speed
-from lisa_models.convert.likeness import Likeness, final_tokens, measure
-from lisa_models.convert.pictures import plain_batches
+from lisa_models.convert.encoder import Encoder, Features
+from lisa_models.convert.feature_picture import FeatureSheet
+from lisa_models.convert.likeness import measure
+from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import MAX_ADDED_SIZE
-from lisa_models.convert.teacher import Teacher
+from lisa_models.convert.report import Report, Row
 from lisa_models.errors import InputError
-from lisa_models.models.folder import load_model_folder, read_model_config
-from lisa_models.training.hardware import Hardware
+from lisa_models.pictures.opening import upright_size
 from lisa_models.training.progress import Reporter
 
 PATCHES_PER_SIZE = 12800  # so that a report takes a minute or two on a CPU
-PATCHES_PER_BATCH = 1600
 MIN_IMAGES_PER_SIZE = 3
-_SHARED = ("in_chans", "patch_size", "embed_dim", "num_prefix_tokens")
-
-
-@dataclass(frozen=True)
-class Row:
-    size: int
-    likeness: Likeness
-    teacher_seconds: float
-    student_seconds: float
-
-
-@dataclass(frozen=True)
-class Comparison:
-    teacher: str
-    attention: str
-    device: str
-    rows: list[Row]
-    faster_from: int | None
-    largest_timed: int
-    short_side: int  # the pictures' median
-
-    def text(self, images: str) -> str:
-        has_classes = self.rows[0].likeness.same_class is not None
-        lines = [
-            f"{self.teacher} against its {self.attention} student, on {images}",
-            "",
-            "                 cosine to the teacher   milliseconds per image",
-            "pixels  images   class token   patches      teacher     student" + "   same class" * has_classes,
-        ]
-        for row in self.rows:
-            like = row.likeness
-            lines.append(
-                f"{row.size:6,}  {like.images:6,}   {like.class_token:11.3f}   {like.patches:7.3f}   "
-                f"{1000 * row.teacher_seconds:10,.1f}  {1000 * row.student_seconds:10,.1f}"
-                + (f"   {like.same_class:10.1%}" if has_classes else "")
-            )
-        verdict = (
-            f"The student is faster from {self.faster_from:,} pixels up"
-            if self.faster_from
-            else f"The student is not faster up to {self.largest_timed:,} pixels"
-        )
-        lines += ["", f"{verdict} (one image at a time; {self.device})."]
-        if self.short_side < self.rows[-1].size:
-            lines.append(
-                f"These pictures have about {self.short_side:,} pixels a side, and are enlarged past that."
-            )
-        return "\n".join(lines)
+WARM_UP_PATCHES_PER_SIDE = 40  # past the grids on which landmark attention is exact
 
 
 def report_sizes(fitted: Sequence[int]) -> list[int]:
@@ -77,57 +29,87 @@ def report_sizes(fitted: Sequence[int]) -> list[int]:
     return sorted({*fitted, *([larger] if larger <= MAX_ADDED_SIZE else [])})
 
 
-def open_student(folder: Path, teacher: Teacher, reporter: Reporter) -> tuple[Any, list[int]]:
-    """The saved model, and the sizes that it was fitted at."""
-    extra, student = read_model_config(folder).get("extra", {}), load_model_folder(folder)
-    for name in _SHARED:
-        if (own := getattr(student, name, None)) != (wanted := getattr(teacher.model, name)):
-            raise InputError(
-                f"{folder} is no student of {teacher.name}: its {name} is {own}, not {wanted}. "
-                "Name the teacher that its config.json records."
-            )
-    recorded = extra.get("teacher")
-    if recorded and recorded["sha256"] != teacher.fingerprint():
-        reporter.say(
-            f"{folder} was converted from {recorded['name']}, whose weights are not {teacher.name}'s."
-        )
-    return student, extra.get("conversion", {}).get("sizes", [student.img_size[0]])
-
-
 def images_at(size: int, patch: int) -> int:
     return max(MIN_IMAGES_PER_SIZE, PATCHES_PER_SIZE // (size // patch) ** 2)
 
 
-def compare_models(
-    teacher: Teacher,
-    student: Any,
-    paths: Sequence[Path],
-    sizes: Sequence[int],
-    max_images: int | None,
-    hardware: Hardware,
-    reporter: Reporter,
-) -> Comparison:
-    original, patch, rows = teacher.model, teacher.model.patch_size, []
-    for size in sizes:
-        chosen = paths[: max_images or images_at(size, patch)]
-        batch_size = max(1, PATCHES_PER_BATCH // (size // patch) ** 2)
-        batches = plain_batches(chosen, teacher.preprocessing, size, batch_size, hardware)
-        tracked = reporter.track(batches, f"Comparing at {size} px", math.ceil(len(chosen) / batch_size))
-        outputs = ((final_tokens(original, x, hardware), final_tokens(student, x, hardware)) for x in tracked)
-        likeness = measure(original, student, outputs)
-        rows.append(Row(size, likeness, *speed.time_pair(original, student, size, hardware)))
-    attention = student.resolved_options()["attention"]
-    return Comparison(
-        teacher.name,
-        attention,
-        hardware.describe(training=False),
-        rows,
-        None if attention == "softmax" else speed.faster_from(original, student, hardware),
-        speed.PATCHES_PER_SIDE[-1] * patch,
-        statistics.median_low(map(_short_side, paths)),
-    )
+@dataclass
+class Comparison:
+    name: str  # the teacher's
+    attention: str  # the student's
+    device: str
+    teacher: Encoder
+    student: Encoder
+    loader: Loader
+    reporter: Reporter
+
+    def report(
+        self,
+        pictures: Sequence[Picture],
+        sizes: Sequence[int],
+        max_images: int | None = None,
+        sheet: FeatureSheet | None = None,
+        time_other_sizes: bool = True,
+    ) -> Report:
+        patch, rows, warm = self.teacher.patch_size, [], set()
+        for size in sizes:
+            # A GPU compiles for each shape. A CPU needs no pass at a large size, where one takes minutes.
+            on_cpu = self.loader.device.type == "cpu"
+            warm_up = min(size, WARM_UP_PATCHES_PER_SIDE * patch) if on_cpu else size
+            if warm_up not in warm:
+                warm.add(warm_up)
+                self._warm_up(warm_up)
+            rows.append(self._row(pictures[: max_images or images_at(size, patch)], size, sheet))
+        if time_other_sizes and self.attention != "softmax":
+            faster_from = speed.faster_from(self.teacher, self.student, self.loader.channels, self.reporter)
+            largest = speed.PATCHES_PER_SIDE[-1] * patch
+        else:
+            faster_from, largest = _faster_from(rows), rows[-1].size
+        short_side = statistics.median_low(map(_short_side, pictures))
+        return Report(self.name, self.attention, self.device, rows, faster_from, largest, short_side)
+
+    def _warm_up(self, size: int) -> None:
+        image = torch.randn(1, self.loader.channels, size, size, device=self.loader.device)
+        try:
+            for encoder in self.reporter.track((self.teacher, self.student), "Warming up", 2):
+                encoder(image)
+        except (AssertionError, TypeError, ValueError) as error:  # how timm and transformers refuse a size
+            raise InputError(f"{self.name} cannot run on a picture of {size:,} pixels: {error}") from None
+
+    def _row(self, pictures: Sequence[Picture], size: int, sheet: FeatureSheet | None) -> Row:
+        seconds: list[tuple[float, float]] = []
+
+        def outputs() -> Iterator[tuple[Features, Features]]:
+            images = self.loader.plain_batches(pictures, size, 1)
+            for image in self.reporter.track(images, f"Comparing at {size} px", len(pictures)):
+                wanted, teacher_seconds = speed.timed(self.teacher, image)
+                got, student_seconds = speed.timed(self.student, image)
+                seconds.append((teacher_seconds, student_seconds))
+                if sheet and sheet.wants(size):
+                    sheet.add(size, self.loader.to_photo(image[0]), wanted.patches[0], got.patches[0])
+                yield wanted, got
+
+        likeness, exact = measure(outputs())
+        if not math.isfinite(likeness.class_token + likeness.patches):
+            raise InputError(
+                f"the features at {size:,} pixels are not finite. Try --precision fp32, or check the teacher."
+            )
+        teacher_seconds, student_seconds = map(statistics.median, zip(*seconds, strict=True))
+        return Row(size, likeness, teacher_seconds, student_seconds, exact)
 
 
-def _short_side(path: Path) -> int:
-    with Image.open(path) as image:
-        return min(image.size)
+def _faster_from(rows: Sequence[Row]) -> int | None:
+    """The size from which the student wins every row. Where it is exact, a win is only noise."""
+    size = None
+    for row in reversed(rows):
+        if row.exact or row.student_seconds >= row.teacher_seconds:
+            break
+        size = row.size
+    return size
+
+
+def _short_side(picture: Picture) -> int:
+    if picture.box:
+        left, top, right, bottom = picture.box
+        return min(right - left, bottom - top)
+    return min(upright_size(picture.path))

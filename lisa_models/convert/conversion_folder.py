@@ -13,7 +13,7 @@ REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"
 @dataclass(frozen=True)
 class ConversionSettings:
     recipe: Plan
-    images: str  # fingerprints
+    images: str  # fingerprints; this one is empty until fitting begins
     teacher: str
 
 

@@ -5,126 +5,232 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from lisa_models.convert import pictures
-from lisa_models.convert.comparison import Comparison, compare_models, report_sizes
+import torch.distributed as dist
+
+from lisa_models.convert.choosing import Chooser, Skipped, find_pictures
+from lisa_models.convert.comparison import Comparison, report_sizes
 from lisa_models.convert.conversion_folder import (
     PICTURE_FILE,
     REPORT_FILE,
     ConversionFolder,
     ConversionSettings,
 )
-from lisa_models.convert.feature_picture import draw_features
-from lisa_models.convert.fitting import Fitter
-from lisa_models.convert.held_out import HeldOut
-from lisa_models.convert.plan import Plan, check_sizes
-from lisa_models.convert.student import build_student
-from lisa_models.convert.teacher import Teacher, load_teacher
+from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.feature_picture import FeatureSheet
+from lisa_models.convert.fitting import Fitter, Position
+from lisa_models.convert.forecast import forecast, measure_costs
+from lisa_models.convert.held_out import Check, HeldOut
+from lisa_models.convert.loader import Loader, Picture
+from lisa_models.convert.plan import Plan, check_sizes, own_size
+from lisa_models.convert.report import Report, listed
+from lisa_models.convert.student import build_student, choose_attention
+from lisa_models.convert.teacher import load_teacher
+from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
-from lisa_models.models.folder import CONFIG_FILE, load_model_folder, save_model_folder
+from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config, save_model_folder
+from lisa_models.pictures.finding import FIRST_EXTENSIONS, find_images
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
 
-PATCHES_PER_STEP = {"cpu": 1600, "cuda": 12800}
+PATCHES_PER_STEP = {"cpu": 1600, "mps": 1600, "cuda": 12800}
 
 
-def convert(
-    options: dict[str, Any], run: ConversionFolder, hardware: Hardware, reporter: Reporter
-) -> Comparison:
-    """Convert with the `Plan` fields in `options`, or go on with what `run` holds. The caller claimed it."""
-    saved: Any = run.load_settings()
-    checkpoint = run.load_checkpoint() if saved else None
-    plan = saved.recipe.resumed_with(options) if checkpoint else Plan(**options)
-    root = Path(plan.images)
-    paths = pictures.find_pictures(root)
-    fitted, held_out = pictures.hold_out(root, paths, plan.val_share, plan.seed, reporter.say)
-    teacher = load_teacher(plan.teacher, reporter.say)
-    plan = _settled(plan, teacher, hardware)
-    names = LabelledImages.unlabelled(paths).fingerprint(root)
-    settings = ConversionSettings(plan, names, teacher.fingerprint())
-    for part in ("images", "teacher"):
-        if checkpoint and getattr(saved, part) != getattr(settings, part):
+class Conversion:
+    """Takes the `Plan` fields in `options`, or goes on with what `run` holds. The caller has claimed `run`.
+
+    Only the first process touches `run`, so machines need not share it.
+    """
+
+    def __init__(
+        self, options: dict[str, Any], run: ConversionFolder, hardware: Hardware, reporter: Reporter
+    ) -> None:
+        self.run, self.hardware, self.reporter = run, hardware, reporter
+        saved: Any = hardware.on_primary(run.load_settings)
+        self._checkpoint = hardware.on_primary(run.load_checkpoint) if saved else None
+        is_resumed, has_begun = self._checkpoint is not None, bool(self._checkpoint)
+        plan = saved.recipe.resumed_with(options, has_begun) if is_resumed else Plan(**options)
+        self.fits = plan.has_budget or has_begun
+        self.paths = self._find_pictures(plan, saved.images if has_begun else None)
+        self.teacher = load_teacher(plan.teacher, reporter.say)
+        self.plan = self._settled(plan)
+        names = _fingerprint(self.paths, plan) if self.fits else ""
+        self.settings = ConversionSettings(self.plan, names, self.teacher.fingerprint())
+        if is_resumed and saved.teacher != self.settings.teacher:
+            raise self._changed("teacher", plan.teacher)
+        given_range = {"pixel_range": plan.pixel_range} if plan.pixel_range else {}
+        self.preprocessing = self.teacher.preprocessing | given_range
+        self.student = build_student(self.teacher, self.plan, reporter.say)
+        self.held_out: list[Picture] = []
+        self._best = -math.inf
+
+    def convert(self, with_report: bool) -> None:
+        """Leave in the folder the student that has scored best. `with_report` only informs the forecast."""
+        if not self.fits:
+            self.hardware.on_primary(self._save_unfitted)
+            return
+        plan, hardware, say = self.plan, self.hardware, self.reporter.say
+        self.loader = Loader(self.preprocessing, plan.own_scale, hardware)
+        chooser = Chooser(self.loader, self.reporter)
+        root, size = Path(plan.images or ""), plan.img_size[0]
+        fitted, self.held_out = chooser.hold_out(root, self.paths, plan.val_share, plan.seed, size)
+        views = RandomViews(fitted, self.loader, chooser.skipped, plan, hardware.rank)
+        self.original = Encoder(self.teacher.model, self.student.patch_size, self.teacher.multi_label)
+        self.original.to(hardware)
+        self.student.to(hardware.device)
+        fitter = Fitter(self.teacher.model, self.student, views, plan, hardware, self.reporter)
+        say(f"Images: {len(fitted):,} to fit on and {len(self.held_out):,} held out")
+        say(f"Sizes: {', '.join(f'{views.batch_size(s)} at {s} px' for s in sorted(set(views.sizes)))}")
+        say(describe_classifier(self.student, hardware))
+        try:
+            self._fit(fitter, HeldOut(self.original, self.held_out, views, self.reporter), with_report)
+        except KeyboardInterrupt:
+            say("Stopped. To go on, repeat the command with --resume")
+            raise
+        _gather(chooser.skipped, hardware.world_size)
+        chooser.skipped.say_count()
+
+    def report(self) -> Report:
+        """Compare the saved student with its teacher, in the first process alone."""
+        self.reporter.say(f"The model is in {self.run.path}. Its report follows; --no-report skips it.")
+        sizes, best = self.plan.size_cycle(), self.original.around(load_model_folder(self.run.path))
+        device, sheet = replace(self.hardware, world_size=1).describe(training=False), FeatureSheet(sizes)
+        comparison = Comparison(
+            self.teacher.name, self.plan.attention, device, self.original, best, self.loader, self.reporter
+        )
+        report = comparison.report(self.held_out, report_sizes(sizes), sheet=sheet)
+        sheet.save(self.run.path / PICTURE_FILE)
+        with atomic_write(self.run.path / REPORT_FILE) as file:
+            file.write(f"{report.text('held-out images')}\n".encode(errors="replace"))
+        return report
+
+    def _find_pictures(self, plan: Plan, began_with: str | None) -> list[Path]:
+        needs_fitting = not choose_attention(plan.attention, plan.model_kwargs).follows_softmax
+        if not self.fits:
+            if needs_fitting:
+                raise InputError(
+                    f"--minutes must be above 0, as {plan.attention} attention is of no use until it is "
+                    "fitted. --attention landmark needs no fitting."
+                )
+            return []
+        if not plan.images:
             raise InputError(
-                f"{getattr(plan, part)} is not what {run.path} began with. Restore the {part}, "
-                "or choose another --output."
+                "name a folder of pictures to fit on. Only --attention landmark --minutes 0 needs none."
             )
+        paths = find_pictures(Path(plan.images), self.reporter.say)
+        if began_with in (None, _fingerprint(paths, plan)):
+            return paths
+        # The first release knew fewer formats, and its conversions go on without the others.
+        if began_with == _fingerprint(find_images(Path(plan.images), extensions=FIRST_EXTENSIONS), plan):
+            return find_images(Path(plan.images), self.reporter.say, FIRST_EXTENSIONS)
+        raise self._changed("images", plan.images)
 
-    student = build_student(teacher, plan).to(hardware.device)
-    teacher.model.to(hardware.device)
-    pixels = (plan.batch_size or 1) * plan.img_size[0] ** 2
-    views = pictures.RandomViews(fitted, teacher.preprocessing, plan.size_cycle(), pixels, plan.seed)
-    fitter = Fitter(teacher.model, student, views, plan, hardware, reporter)
-    reporter.say(f"Images: {len(fitted):,} to fit on and {len(held_out):,} held out")
-    reporter.say(f"Sizes: {', '.join(f'{views.batch_size(s)} at {s} px' for s in sorted(set(views.sizes)))}")
-    reporter.say(describe_classifier(student, hardware))
-    if checkpoint:
-        fitter.load_state_dict(checkpoint)
-        reporter.say(f"Resuming {run.path} after {format_duration(fitter.position.seconds)}")
-    del checkpoint
-    run.save_settings(settings)
-    try:
-        _fit(fitter, teacher, HeldOut(teacher.model, held_out, views, hardware), settings, run)
-    except KeyboardInterrupt:
-        reporter.say("Stopped. To go on, repeat the command with --resume")
-        raise
+    def _changed(self, part: str, name: str) -> InputError:
+        return InputError(
+            f"{name} is not what {self.run.path} began with. Restore the {part}, or choose another --output."
+        )
 
-    best, sizes = load_model_folder(run.path).to(hardware.device), report_sizes(views.sizes)
-    comparison = compare_models(teacher, best, held_out, sizes, None, hardware, reporter)
-    draw_features(teacher, best, held_out, sorted(set(views.sizes)), hardware, run.path / PICTURE_FILE)
-    with atomic_write(run.path / REPORT_FILE) as file:
-        file.write(f"{comparison.text('held-out images')}\n".encode(errors="replace"))
-    return comparison
+    def _settled(self, plan: Plan) -> Plan:
+        """The plan with the defaults that depend on the teacher and the device."""
+        patch = self.teacher.model.patch_size
+        sizes = plan.img_size or [own_size(self.teacher.preprocessing, patch)]
+        check_sizes(sizes, patch)
+        batch_size = max(1, round(PATCHES_PER_STEP[self.hardware.device.type] / (sizes[0] // patch) ** 2))
+        return replace(
+            plan, img_size=sizes, batch_size=plan.batch_size or (batch_size if self.fits else None)
+        )
 
+    def _fit(self, fitter: Fitter, held_out: HeldOut, with_report: bool) -> None:
+        run, on_primary, say = self.run, self.hardware.on_primary, self.reporter.say
+        is_resumed = bool(self._checkpoint)
+        if self._checkpoint:
+            fitter.load_state_dict(self._checkpoint)
+            say(f"Resuming {run.path} after {format_duration(fitter.position.seconds)}")
+        self._checkpoint = None
 
-def _settled(plan: Plan, teacher: Teacher, hardware: Hardware) -> Plan:
-    """The plan with the defaults that depend on the teacher and the device."""
-    patch = teacher.model.patch_size
-    sizes = plan.img_size or [max(teacher.preprocessing["input_size"][1:]) // patch * patch]
-    check_sizes(sizes, patch)
-    batch_size = max(1, round(PATCHES_PER_STEP[hardware.device.type] / (sizes[0] // patch) ** 2))
-    return replace(plan, img_size=sizes, batch_size=plan.batch_size or batch_size)
+        def save() -> None:
+            on_primary(lambda: run.save_checkpoint(fitter.state_dict()))
 
+        def check(label: str) -> Check:
+            return on_primary(lambda: self._check(label, fitter, held_out))
 
-def _fit(
-    fitter: Fitter, teacher: Teacher, held_out: HeldOut, settings: ConversionSettings, run: ConversionFolder
-) -> None:
-    """Fit, and keep in the folder the student that has scored best."""
-    student, plan, best = fitter.student, fitter.plan, -math.inf
-    if (run.path / CONFIG_FILE).exists():  # scored again, because a kill may fall between any two files
-        best = held_out.score(held_out.likeness(load_model_folder(run.path).to(fitter.hardware.device)))
+        costs = on_primary(lambda: measure_costs(fitter))
+        for message in forecast(fitter, held_out, costs, len(self.held_out) * with_report):
+            say(message)
+        on_primary(lambda: run.save_settings(self.settings))
+        if is_resumed:  # scored again, because a kill may fall between any two files
+            self._best = on_primary(lambda: self._saved_score(held_out))
+        save()
+        start = check("At the start")
+        if not fitter.position.tuning_steps and start.exact_sizes and not self._can_learn(start):
+            return
+        fitter.fit(costs, save, check)
+        if fitter.skips_blocks and not on_primary(self._saved_position)["tuning_steps"]:
+            say("No fitted student scored better than the start, so the folder holds the start.")
 
-    def save() -> None:
-        run.save_checkpoint(fitter.state_dict())
+    def _can_learn(self, start: Check) -> bool:
+        """Say at which sizes the student is its teacher already."""
+        is_everywhere = len(start.exact_sizes) == len(start.likeness)
+        if self.plan.attention != "softmax":
+            outcome = "there is nothing to fit" if is_everywhere else "only the other sizes teach it anything"
+            self.reporter.say(
+                f"At {listed(start.exact_sizes)} pixels {self.plan.attention} attention is exact, "
+                f"so {outcome}. Give --img-size the large sizes at which the model is to run."
+            )
+        return not is_everywhere
 
-    def check(label: str) -> None:
-        nonlocal best
-        likeness = held_out.likeness(student)
-        score = held_out.score(likeness)
-        if not math.isfinite(score) and best == -math.inf:
+    def _saved_score(self, held_out: HeldOut) -> float:
+        is_saved = (self.run.path / CONFIG_FILE).exists() and self._saved_position()["sizes"]
+        return held_out.check(load_model_folder(self.run.path)).score if is_saved else -math.inf
+
+    def _saved_position(self) -> dict[str, Any]:
+        return read_model_config(self.run.path)["extra"]["conversion"]
+
+    def _check(self, label: str, fitter: Fitter, held_out: HeldOut) -> Check:
+        check = held_out.check(self.student)
+        if not math.isfinite(check.score) and self._best == -math.inf:
             raise InputError("the model's output is not finite. Try --precision fp32, or check the teacher.")
-        # A student with unfitted blocks is of no use, and would pass for a finished one.
-        is_whole = plan.attention == "softmax" or fitter.position.blocks_fitted == len(student.blocks)
-        if is_best := is_whole and score > best:
-            best = score
-            record = {
-                "teacher": {"name": teacher.name, "sha256": settings.teacher, "license": teacher.licence},
-                "conversion": {"sizes": list(likeness), "score": score, **asdict(fitter.position)},
-            }
-            preprocessing = teacher.preprocessing | {"input_size": (student.in_chans, *student.img_size)}
-            save_model_folder(
-                student, run.path, class_names=teacher.class_names, preprocessing=preprocessing, extra=record
-            )
-        cosines = "; ".join(
-            f"{r.class_token:.3f}, {r.patches:.3f} at {size} px" for size, r in likeness.items()
-        )
-        fitter.reporter.say(
+        if is_best := fitter.may_be_kept() and check.score > self._best:
+            self._best = check.score
+            self._save_model({"sizes": list(check.likeness), "score": check.score, **asdict(fitter.position)})
+        self.reporter.say(
             f"{format_duration(fitter.position.seconds)}  {label}, the class token's and patches' "
-            f"cosines are {cosines}{' (kept)' if is_best else ''}"
+            f"cosines are {check.text()}{' (kept)' if is_best else ''}"
+        )
+        return check
+
+    def _save_unfitted(self) -> None:
+        if self.plan.images:
+            self.reporter.say("Nothing is fitted, so no picture is read. `lisa compare` measures the model.")
+        self.run.save_settings(self.settings)
+        self.run.save_checkpoint({})  # with which --resume can begin to fit
+        self._save_model({"sizes": [], **asdict(Position())})
+
+    def _save_model(self, conversion: dict[str, Any]) -> None:
+        teacher, student = self.teacher, self.student
+        for stale in (REPORT_FILE, PICTURE_FILE):  # they describe the student that is being replaced
+            (self.run.path / stale).unlink(missing_ok=True)
+        origin = {"name": teacher.name, "sha256": self.settings.teacher, "license": teacher.licence}
+        save_model_folder(
+            student,
+            self.run.path,
+            class_names=teacher.class_names,
+            preprocessing=self.preprocessing | {"input_size": (student.in_chans, *student.img_size)},
+            extra={"teacher": origin, "conversion": conversion},
+            multi_label=teacher.multi_label,
         )
 
-    save()
-    check("At the start")
-    if plan.attention != "softmax":  # which is the teacher already
-        fitter.fit(save, check)
+
+def _fingerprint(paths: list[Path], plan: Plan) -> str:
+    return LabelledImages.unlabelled(paths).fingerprint(Path(plan.images or ""))
+
+
+def _gather(skipped: Skipped, processes: int) -> None:
+    """Add the unreadable pictures that the other processes met."""
+    if processes > 1:
+        everyone: list[Any] = [None] * processes
+        dist.all_gather_object(everyone, skipped.errors)
+        for path, error in (item for errors in everyone for item in errors.items()):
+            skipped.add(path, error)

@@ -1,4 +1,4 @@
-"""What both stages train, and how. The schedule follows the share of the time that has been spent."""
+"""What both stages train, and how. The schedule follows the share of the budget that has been spent."""
 
 import torch
 from torch import Tensor, nn
@@ -8,33 +8,53 @@ from lisa_models.training.hardware import Hardware, Precision
 
 WARMUP_SHARE = 0.05
 MAX_GRADIENT_NORM = 1.0
-_INHERITED = ("qkv.", "proj.", "norm", "ls1.", "ls2.", "mlp.")
 
 
 class Descent:
-    """The MLPs' matrices stay the teacher's: training them gains less than the time that it costs.
+    """Takes the same step in every process, on the mean of their gradients.
 
-    What the teacher lacks learns `new_gain` times as fast, since each of its numbers has a small effect.
+    The MLPs' matrices stay the teacher's: training them gains less than the time that it costs.
     """
 
-    def __init__(self, blocks: nn.Module, lr: float, new_gain: float, hardware: Hardware) -> None:
-        self.parameters, groups = [], []
+    optimizer: Soap
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.scaler = torch.amp.GradScaler(
+            hardware.device.type, enabled=hardware.training_precision == Precision.fp16
+        )
+
+    def autocast(self) -> torch.autocast:
+        return self._hardware.autocast(training=True)
+
+    def begin(self, blocks: nn.Module, teachers: nn.Module, lr: float, new_gain: float) -> None:
+        """What `teachers` lack learns `new_gain` times as fast, as each of its numbers has little effect."""
+        hardware, inherited = self._hardware, dict(teachers.named_parameters())
+        self._parameters, groups = [], []
         for name, parameter in blocks.named_parameters():
-            if not ("mlp." in name and parameter.ndim == 2):
-                is_new = not any(part in name for part in _INHERITED)
-                self.parameters.append(parameter.requires_grad_())
-                groups.append({"params": [parameter], "peak": lr * new_gain if is_new else lr})
-        precision = hardware.training_precision
-        self.optimizer = Soap(groups, lr, torch.bfloat16 if precision == Precision.bf16 else torch.float32)
-        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=precision == Precision.fp16)
+            if not ("mlp." in name and parameter.ndim == 2 and name in inherited):
+                self._parameters.append(parameter.requires_grad_())
+                groups.append({"params": [parameter], "peak": lr if name in inherited else lr * new_gain})
+                # Each process has calibrated on its own pictures. All go on from the first one's result.
+                parameter.data = hardware.sum(parameter.data * hardware.is_primary)
+        is_bf16 = hardware.training_precision == Precision.bf16
+        self.optimizer = Soap(groups, lr, torch.bfloat16 if is_bf16 else torch.float32)
 
     def step(self, loss: Tensor, progress: float) -> None:
         rate = max(0.02, min(progress / WARMUP_SHARE, (1 - progress) / (1 - WARMUP_SHARE)))
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate
         self.scaler.scale(loss).backward()
+        if self._hardware.world_size > 1:
+            self._average([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         self.scaler.unscale_(self.optimizer)
-        if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM).isfinite():
+        if nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM).isfinite():
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+
+    def _average(self, gradients: list[Tensor]) -> None:
+        """DDP would need a wrapper for each block, as the trained set changes from one to the next."""
+        mean = self._hardware.sum(torch.cat([g.flatten() for g in gradients])) / self._hardware.world_size
+        for gradient, part in zip(gradients, mean.split([g.numel() for g in gradients]), strict=True):
+            gradient.copy_(part.view_as(gradient))

@@ -1,4 +1,4 @@
-"""Spending a conversion's time: block by block, then end to end, with checks and checkpoints."""
+"""Spending a conversion's budget: block by block, then end to end, with checks and checkpoints."""
 
 import math
 import statistics
@@ -7,10 +7,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lisa_models.convert.blockwise import BlockFitter
-from lisa_models.convert.pictures import RandomViews
+import torch
+
+from lisa_models.convert.blockwise import BlockFitter, Costs
+from lisa_models.convert.descent import Descent
 from lisa_models.convert.plan import Plan
+from lisa_models.convert.student import changed_blocks, choose_attention
 from lisa_models.convert.tuning import Tuner
+from lisa_models.convert.views import RandomViews
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
 
@@ -30,6 +34,8 @@ class Position:
 
 
 class Fitter:
+    """Every process runs one. All read the first one's clock, so they decide alike."""
+
     def __init__(
         self,
         teacher: Any,
@@ -40,49 +46,83 @@ class Fitter:
         reporter: Reporter,
     ) -> None:
         self.teacher, self.student, self.views = teacher, student, views
-        self.plan, self.hardware, self.reporter = plan, hardware, reporter
-        self.position = Position()
-        self.budget = 60 * plan.minutes
+        self.plan, self.reporter, self._hardware = plan, reporter, hardware
+        self.descent, self.position = Descent(hardware), Position()
+        self.budget = math.inf if plan.steps else 60 * plan.minutes
         self._optimizer_state: dict[str, Any] = {}
+        # Its blocks are near their teacher's already, and the first stage's high rate would only spoil them.
+        self.skips_blocks = choose_attention(plan.attention, plan.model_kwargs).follows_softmax
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.student.state_dict(),
             "optimizer": self._optimizer_state,
             "position": asdict(self.position),
+            "scaler": self.descent.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.student.load_state_dict(state["model"])
         self._optimizer_state, self.position = state["optimizer"], Position(**state["position"])
+        if state.get("scaler"):  # only fp16 has one
+            self.descent.scaler.load_state_dict(state["scaler"])
 
-    def fit(self, save: Callable[[], None], check: Callable[[str], None]) -> None:
-        """Go on until the time is spent. `check` gets a label, and is only ever called after `save`."""
-        origin = time.monotonic() - self.position.seconds
-        with self.reporter.bar("Fitting (seconds)", math.ceil(self.budget)) as show:
+    def blocks_left(self) -> list[int]:
+        if self.skips_blocks:
+            return []
+        return [index for index in changed_blocks(self.student) if index >= self.position.blocks_fitted]
 
-            def tick() -> float:
-                self.position.seconds = time.monotonic() - origin
-                show(int(min(self.position.seconds, self.budget)))
-                return self.position.seconds
+    def may_be_kept(self) -> bool:
+        """A student with unfitted blocks is of no use, and would pass for a finished one.
 
-            if self.position.blocks_fitted < len(self.student.blocks):
-                self._fit_blocks(tick, save)
+        A run in steps chooses among the same few students, wherever it was stopped.
+        """
+        steps, done = self.plan.steps, self.position.tuning_steps
+        return not self.blocks_left() and (
+            not steps or done >= steps or done % math.ceil(steps / CHECKS) == 0
+        )
+
+    def fit(self, costs: Costs, save: Callable[[], None], check: Callable[[str], object]) -> None:
+        """Go on until the budget is spent. `check` gets a label, and is only ever called after `save`."""
+        position, steps, hardware = self.position, self.plan.steps, self._hardware
+        origin = time.monotonic() - position.seconds
+        with self.reporter.bar(*self._extent()) as show:
+
+            def clock() -> float:
+                own = round(1e6 * (time.monotonic() - origin)) * hardware.is_primary  # MPS has no fp64
+                position.seconds = hardware.sum(torch.tensor(own, device=hardware.device)).item() / 1e6
+                show(self._extent()[2])
+                return position.seconds
+
+            if self.blocks_left():
+                fitter = BlockFitter(self.teacher, self.student, self.descent, clock, costs, steps)
+                self._fit_blocks(fitter, save)
+                del fitter  # frees the pool
                 check("After the blocks")
-            self._tune(tick, save, check)
+            self._tune(clock, save, check)
 
-    def _fit_blocks(self, tick: Callable[[], float], save: Callable[[], None]) -> None:
+    def _extent(self) -> tuple[str, int, int]:
+        """The progress bar's label, total and count."""
+        position, steps = self.position, self.plan.steps
+        if not steps:
+            return "Fitting (seconds)", math.ceil(self.budget), int(min(position.seconds, self.budget))
+        if self.skips_blocks:
+            return "Fitting (steps)", steps, position.tuning_steps
+        share = position.blocks_fitted / len(self.student.blocks)
+        return "Fitting (steps of both stages)", 2 * steps, int(share * steps) + position.tuning_steps
+
+    def _fit_blocks(self, fitter: BlockFitter, save: Callable[[], None]) -> None:
         position, depth, end = self.position, len(self.student.blocks), BLOCKWISE_SHARE * self.budget
-        fitter = BlockFitter(self.teacher, self.student, self.hardware)
-        batches = self.views.batches(0, self.hardware, self.reporter.say)
-        fitter.fill_pool(batches, end - tick(), position.blocks_fitted)
+        batches = self.views.batches(0)
+        fitter.fill_pool(batches, end - fitter.clock(), position.blocks_fitted)
         del batches  # ends its workers
-        for index in range(position.blocks_fitted, depth):
-            errors = []
-            for error in fitter.fit(index, (end - tick()) / (depth - index)):
-                errors.append(error)
-                tick()
-            position.blocks_fitted, position.tuning_began = index + 1, tick()
+        while left := self.blocks_left():
+            index = left[0]
+            for unchanged in range(position.blocks_fitted, index):
+                fitter.pass_over(unchanged)
+            errors = list(fitter.fit(index, (end - fitter.clock()) / len(left)))
+            position.blocks_fitted = index + 1 if left[1:] else depth
+            position.tuning_began = fitter.clock()
             save()
             last = statistics.fmean(errors[-len(self.views.sizes) :])
             self.reporter.say(
@@ -91,31 +131,42 @@ class Fitter:
             )
 
     def _tune(
-        self, tick: Callable[[], float], save: Callable[[], None], check: Callable[[str], None]
+        self, clock: Callable[[], float], save: Callable[[], None], check: Callable[[str], object]
     ) -> None:
-        position, views = self.position, self.views
-        if tick() >= self.budget and position.tuning_steps:
-            return
-        full_batch = views.batch_size(min(views.sizes))
-        tuner = Tuner(self.teacher, self.student, self.plan.lr, full_batch, self.hardware)
-        if self._optimizer_state:
-            tuner.descent.optimizer.load_state_dict(self._optimizer_state)
+        position, views, steps = self.position, self.views, self.plan.steps
         span = max(self.budget - position.tuning_began, 1e-3)
+
+        def progress() -> float:
+            return (
+                position.tuning_steps / steps if steps else (position.seconds - position.tuning_began) / span
+            )
+
+        def is_over() -> bool:
+            return clock() >= self.budget or position.tuning_steps >= (steps or math.inf)
+
+        if is_over() and position.tuning_steps:
+            return
+        tuner = Tuner(
+            self.teacher, self.student, self.descent, self.plan.lr, views.batch_size(min(views.sizes))
+        )
+        if self._optimizer_state:
+            self.descent.optimizer.load_state_dict(self._optimizer_state)
         interval = max(span / CHECKS, min(span / 2, CHECKPOINT_SECONDS))
         saved = checked = position.seconds
-        first_step = _FIRST_TUNING_STEP + position.tuning_steps
-        for images in views.batches(first_step, self.hardware, self.reporter.say):
-            tuner.step(images, (position.seconds - position.tuning_began) / span)
+        for images in views.batches(_FIRST_TUNING_STEP + position.tuning_steps):
+            tuner.step(images, progress())
             position.tuning_steps += 1
-            position.tuning_images += len(images)
-            is_over = tick() >= self.budget
-            # A check just ahead of the last would tell nothing new.
-            is_check = is_over or checked + interval <= position.seconds <= self.budget - interval / 2
+            position.tuning_images += len(images) * self._hardware.world_size
+            is_last = is_over()
+            if steps:
+                is_check = self.may_be_kept()
+            else:  # a check just ahead of the last would tell nothing new
+                is_check = is_last or checked + interval <= position.seconds <= self.budget - interval / 2
             if is_check or position.seconds - saved >= CHECKPOINT_SECONDS:
-                self._optimizer_state, saved = tuner.descent.optimizer.state_dict(), position.seconds
+                self._optimizer_state, saved = self.descent.optimizer.state_dict(), position.seconds
                 save()
             if is_check:
                 checked = position.seconds
                 check(f"After {position.tuning_steps:,} steps of tuning")
-            if is_over:
+            if is_last:
                 break

@@ -1,38 +1,60 @@
 """The score by which a conversion chooses its weights."""
 
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from lisa_models.convert.likeness import Likeness, final_tokens, measure
-from lisa_models.convert.pictures import RandomViews, plain_batches
-from lisa_models.training.hardware import Hardware
+from torch import Tensor
+
+from lisa_models.convert.encoder import Encoder, Features
+from lisa_models.convert.likeness import Likeness, measure
+from lisa_models.convert.loader import Picture
+from lisa_models.convert.views import RandomViews
+from lisa_models.training.progress import Reporter
 
 BATCHES_PER_SIZE = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    likeness: dict[int, Likeness]
+    exact_sizes: list[int]
+    score: float  # the mean of both cosines, with each size weighted by its share of the steps
+
+    def text(self) -> str:
+        rows = self.likeness.items()
+        return "; ".join(f"{row.class_token:.3f}, {row.patches:.3f} at {size} px" for size, row in rows)
 
 
 class HeldOut:
     """A few batches at each fitted size, with the teacher's answers, which are worked out once."""
 
-    def __init__(self, teacher: Any, paths: list[Path], views: RandomViews, hardware: Hardware) -> None:
-        self.teacher, self.hardware, self.steps = teacher, hardware, Counter(views.sizes)
-        self.batches = {}
-        for size in sorted(self.steps):
-            count = views.batch_size(size)
-            batches = plain_batches(
-                paths[: BATCHES_PER_SIZE * count], views.preprocessing, size, count, hardware
-            )
-            self.batches[size] = [(images, final_tokens(teacher, images, hardware)) for images in batches]
+    def __init__(
+        self, teacher: Encoder, pictures: Sequence[Picture], views: RandomViews, reporter: Reporter
+    ) -> None:
+        self.teacher, self.views, self.reporter = teacher, views, reporter
+        self.steps = Counter(sorted(views.sizes))
+        self.pictures = {size: pictures[: BATCHES_PER_SIZE * views.batch_size(size)] for size in self.steps}
+        self._answers: dict[int, list[tuple[Tensor, Features]]] = {}
 
-    def likeness(self, student: Any) -> dict[int, Likeness]:
-        return {
-            size: measure(
-                self.teacher, student, ((t, final_tokens(student, x, self.hardware)) for x, t in batches)
-            )
-            for size, batches in self.batches.items()
-        }
+    def batches_at(self, size: int) -> int:
+        return -(-len(self.pictures[size]) // self.views.batch_size(size))
 
-    def score(self, likeness: dict[int, Likeness]) -> float:
-        """The mean of both cosines, with each size weighted by its share of the steps."""
+    def check(self, model: Any) -> Check:
+        student, likeness, exact_sizes = self.teacher.around(model), {}, []
+        for size in self.steps:
+            batches = self.reporter.track(
+                self._answered(size), f"Checking at {size} px", self.batches_at(size)
+            )
+            likeness[size], is_exact = measure((wanted, student(images)) for images, wanted in batches)
+            exact_sizes += [size] * is_exact
         total = sum(self.steps[size] * (row.class_token + row.patches) for size, row in likeness.items())
-        return total / (2 * self.steps.total())
+        return Check(likeness, exact_sizes, total / (2 * self.steps.total()))
+
+    def _answered(self, size: int) -> list[tuple[Tensor, Features]]:
+        if size not in self._answers:
+            batches = self.views.loader.plain_batches(self.pictures[size], size, self.views.batch_size(size))
+            batches = self.reporter.track(batches, f"Asking the teacher at {size} px", self.batches_at(size))
+            self._answers[size] = [(images, self.teacher(images)) for images in batches]
+        return self._answers[size]

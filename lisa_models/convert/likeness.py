@@ -1,58 +1,50 @@
-"""How alike two ViTs' outputs are: as a score, and as the losses that a conversion lowers."""
+"""How alike two ViTs' outputs are: as a score, and as the loss that a conversion lowers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.training.hardware import Hardware
+from lisa_models.convert.encoder import Features
 
 SUMMARY_WEIGHT_IN_STREAMS = 0.2
+ROUNDING = 1e-5  # of the features' length
 
 
 @dataclass(frozen=True)
 class Likeness:
-    """Mean cosines between the final features. Without a class token, the pooled patches stand in for it."""
+    """Mean cosines between the final features. Without a class token, the pooled vector stands in for it."""
 
     images: int
     class_token: float
     patches: float
-    same_class: float | None  # the share of images that both classifiers put in the same class
+    same_class: float | None  # the share of images to which both classifiers give the same labels
 
 
-@torch.no_grad()
-def final_tokens(model: Any, images: Tensor, hardware: Hardware) -> Tensor:
-    with hardware.autocast():
-        return model.forward_features(images).float()
-
-
-def summary(model: Any, tokens: Tensor) -> Tensor:
-    """One vector for each image: the class token, unless the model pools its patches."""
-    if model.global_pool.startswith("token"):
-        return tokens[:, 0]
-    return model.fc_norm(tokens[:, model.num_prefix_tokens :].mean(1))
-
-
-def cosines(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def cosines(wanted: Features, got: Features) -> tuple[Tensor, Tensor]:
     """For each image, the summaries' cosine and the patches' mean cosine."""
-    patches = F.cosine_similarity(tokens, targets, dim=-1)[:, model.num_prefix_tokens :]
-    return F.cosine_similarity(summary(model, tokens), summary(model, targets), dim=-1), patches.mean(1)
+    patches = F.cosine_similarity(wanted.patches, got.patches, dim=-1)
+    return F.cosine_similarity(wanted.summary, got.summary, dim=-1), patches.mean(1)
 
 
-@torch.no_grad()
-def measure(teacher: Any, student: Any, outputs: Iterable[tuple[Tensor, Tensor]]) -> Likeness:
-    """`outputs` gives batches of the teacher's and the student's final tokens."""
-    rows = []
-    for targets, tokens in outputs:
-        same = teacher.forward_head(targets).argmax(-1) == student.forward_head(tokens).argmax(-1)
-        rows.append(torch.stack([*cosines(teacher, tokens, targets), same.view(len(same), -1)[:, 0]], dim=1))
-    table = torch.cat(rows)
-    class_token, patches, same_class = table.mean(0).tolist()
-    is_comparable = 0 < teacher.num_classes == student.num_classes and teacher.global_pool != ""
-    return Likeness(len(table), class_token, patches, same_class if is_comparable else None)
+def is_exact(wanted: Features, got: Features) -> bool:
+    return bool((wanted.patches - got.patches).norm() <= ROUNDING * wanted.patches.norm())
+
+
+def measure(outputs: Iterable[tuple[Features, Features]]) -> tuple[Likeness, bool]:
+    """From batches of the teacher's and the student's features: their likeness, and if they are the same."""
+    alike, agreements, exact = [], [], True
+    for wanted, got in outputs:
+        alike.append(torch.stack(cosines(wanted, got), dim=1))
+        exact = exact and is_exact(wanted, got)
+        if wanted.labels is not None and got.labels is not None:
+            agreements.append((wanted.labels == got.labels).all(1))
+    table = torch.cat(alike)
+    class_token, patches = table.mean(0).tolist()
+    same_class = torch.cat(agreements).float().mean().item() if agreements else None
+    return Likeness(len(table), class_token, patches, same_class), exact
 
 
 def stream_error(tokens: Tensor, targets: Tensor, num_prefix_tokens: int) -> Tensor:

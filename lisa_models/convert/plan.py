@@ -7,37 +7,58 @@ from typing import Any
 from lisa_models.errors import InputError
 
 MAX_ADDED_SIZE = 2048
-_MAY_CHANGE = ("minutes", "batch_size", "teacher", "images")  # the last two are held to their content instead
+# The last two are held to their content instead.
+_MAY_CHANGE = ("minutes", "steps", "batch_size", "teacher", "images")
+_OF_THE_MODEL = ("attention", "model_kwargs", "blocks")
 
 
 @dataclass(frozen=True)
 class Plan:
     teacher: str
-    images: str
+    images: str | None = None
     img_size: list[int] = field(default_factory=list)  # empty for the teacher's own
     minutes: float = 60.0
+    steps: int | None = None  # in place of `minutes`
     attention: str = "lisa"
     model_kwargs: dict[str, Any] = field(default_factory=dict)
+    blocks: list[int] | None = None
     batch_size: int | None = None
     lr: float = 1e-4
     val_share: float = 0.05
     seed: int = 0
+    pixel_range: list[float] | None = None
+    own_scale: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("minutes", "lr"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise InputError(f"--{name} must be above 0, not {getattr(self, name)}.")
+        if not 0 <= self.minutes < math.inf:
+            raise InputError(f"--minutes must be above 0, or 0 for no fitting; not {self.minutes}.")
+        if not 0 < self.lr < math.inf:
+            raise InputError(f"--lr must be above 0, not {self.lr}.")
         if not 0 < self.val_share <= 0.5:
             raise InputError(f"--val-share must be above 0 and at most 0.5, not {self.val_share}.")
 
-    def resumed_with(self, options: dict[str, Any]) -> "Plan":
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.steps or self.minutes)
+
+    def resumed_with(self, options: dict[str, Any], has_begun: bool) -> "Plan":
+        """Until fitting has begun, only the model is settled."""
+        used, other = ("minutes", "steps") if self.steps is None else ("steps", "minutes")
+        if has_begun and other in options:
+            raise InputError(f"this conversion counts {used}. Give --{used}, not --{other}.")
         for name, value in options.items():
-            if name not in _MAY_CHANGE and value != getattr(self, name):
-                raise InputError(
-                    f"this conversion began with --{name.replace('_', '-')} {getattr(self, name)}, "
-                    f"not {value}. Leave that option out, or choose another --output."
+            is_settled = name not in _MAY_CHANGE if has_begun else name in _OF_THE_MODEL
+            if is_settled and value != (began := getattr(self, name)):
+                flag = f"--{name.replace('_', '-')}"
+                was = (
+                    f"without {flag}"
+                    if began is None or began is False
+                    else f"with {flag} {began}, not {value}"
                 )
-        return replace(self, **options)
+                raise InputError(
+                    f"this conversion began {was}. Leave that option out, or choose another --output."
+                )
+        return replace(self, **({"steps": None} if "minutes" in options else {}) | options)
 
     def size_cycle(self) -> list[int]:
         """The image side of each step in turn. A lone size gives a quarter of its steps to larger ones."""
@@ -45,6 +66,10 @@ class Plan:
             return self.img_size
         size = self.img_size[0]
         return [size * k if size * k <= MAX_ADDED_SIZE else size for k in (1, 1, 2, 1, 1, 1, 3, 1)]
+
+
+def own_size(preprocessing: dict[str, Any], patch: int) -> int:
+    return max(preprocessing["input_size"][1:]) // patch * patch
 
 
 def check_sizes(sizes: list[int], patch: int) -> None:

@@ -50,7 +50,8 @@ def _follow_basis(gradient: Tensor, state: dict[str, Any]) -> None:
         sample = gradient.T.to(dtype) @ gradient.to(dtype)
         state["covariance"] = state.get("covariance", sample).lerp(sample, 1 - COVARIANCE_MOMENTUM)
     if step in _EARLY_BASES or step % STEPS_PER_BASIS == 0:
-        basis = torch.linalg.eigh(state["covariance"].double()).eigenvectors.to(dtype)
+        covariance = state["covariance"].cpu() if gradient.is_mps else state["covariance"]  # it has no fp64
+        basis = torch.linalg.eigh(covariance.double()).eigenvectors.to(dtype).to(gradient.device)
         if step > 1:
             turn = state["basis"].T @ basis
             state["mean"], state["squares"] = state["mean"] @ turn, state["squares"] @ turn.square()

@@ -1,55 +1,80 @@
 """A copy of the teacher with another attention, started as near to softmax as that attention allows."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
-from lisa_models.layers.factory import ATTENTION_OPTIONS
-from lisa_models.layers.focused import FocusedLayer
+from lisa_models.layers.factory import AttentionFactory
 from lisa_models.training.classifier import create_model
 
-# On DINOv2, this fits a block more closely than the paper's 3, or 1.
-FOCUS_POWER = 2
+NOTABLE_GROWTH = 1.25
 
 
-def build_student(teacher: Teacher, plan: Plan) -> Any:
-    if unknown := [name for name in plan.model_kwargs if name not in ATTENTION_OPTIONS]:
-        raise InputError(
-            f"{unknown[0]} cannot be a model option here, as the teacher decides all but the attention's: "
-            f"{', '.join(ATTENTION_OPTIONS)}."
-        )
-    options = teacher.model.resolved_options() | {"attention": plan.attention, "img_size": plan.img_size[0]}
-    if plan.attention in ("lisa", "flatten"):
-        options["focus_power"] = FOCUS_POWER
+def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
+    """Checks the attention and its options, which needs no teacher."""
+    try:
+        factory = AttentionFactory(name, options)
+    except TypeError as error:
+        raise InputError(f"{error}. Here the teacher decides all but the attention's options.") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    factory.use_defaults_from_softmax()
+    return factory
+
+
+def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Any:
+    options = teacher.model.resolved_options() | {"img_size": plan.img_size[0], "blocks": plan.blocks}
     torch.manual_seed(plan.seed)
-    student = create_model(teacher.model.pretrained_cfg["architecture"], options | plan.model_kwargs)
-    student.load_state_dict(teacher.model.state_dict(), strict=False)
+    student = create_model(
+        teacher.model.pretrained_cfg["architecture"],
+        options | choose_attention(plan.attention, plan.model_kwargs).options,
+    )
+    weights, own = teacher.model.state_dict(), student.state_dict()
+    kept = {name: t for name, t in weights.items() if name in own and own[name].shape == t.shape}
+    student.load_state_dict(kept, strict=False)
+    if lost := sorted({_within_block(name) for name in weights.keys() - kept.keys()}):
+        say(f"Warning: {plan.attention} attention has no place for the teacher's {', '.join(lost)}.")
     student.pretrained_cfg["license"] = teacher.licence or f"that of {teacher.name}"
-    for block in student.blocks:
-        _start_near_one_hop(block.attn)
+    for index in changed_blocks(student):
+        if start := getattr(student.blocks[index].attn, "start_from_softmax", None):
+            with torch.no_grad():
+                start()
+    if warning := _growth_warning(teacher.model, student):
+        say(warning)
     return student.eval().requires_grad_(False)
 
 
-@torch.no_grad()
-def centre_keys(block: Any, tokens: Tensor) -> None:
-    """Softmax ignores an offset that all keys share, so the teacher's is arbitrary. A ReLU does not."""
-    if isinstance(block.attn, FocusedLayer):
-        weight, bias = block.attn.qkv.weight.chunk(3)[1], block.attn.qkv.bias.chunk(3)[1]
-        bias.copy_(-weight @ block.norm1(tokens).flatten(0, 1).mean(0))
+def changed_blocks(student: Any) -> list[int]:
+    return list(student.resolved_options().get("blocks") or range(len(student.blocks)))
 
 
-@torch.no_grad()
-def _start_near_one_hop(layer: Any) -> None:
-    for module in layer.modules():
-        if isinstance(module, nn.Conv2d):
-            for parameter in module.parameters():
-                parameter.zero_()
-    if getattr(layer, "gate", None) is not None:
-        layer.gate.fc2.bias[1] = 2.0
-    if isinstance(layer, FocusedLayer):  # focusing sharpens the local softmax, so q and k start shorter
-        for parameter in layer.qkv.parameters():
-            parameter[: 2 * layer.dim] *= 0.5
+def _growth_warning(teacher: Any, student: Any) -> str | None:
+    before, after = (sum(tensor.numel() for tensor in model.parameters()) for model in (teacher, student))
+    if after < NOTABLE_GROWTH * before:
+        return None
+    added: Counter[str] = Counter()
+    for name, tensor in student.named_parameters():
+        added[_within_block(name)] += tensor.numel()
+    for name, tensor in teacher.named_parameters():
+        added[_within_block(name)] -= tensor.numel()
+    name, count = added.most_common(1)[0]
+    warning = (
+        f"Warning: the student has {after / before:.1f} times its teacher's parameters, and {count:,} of them"
+    )
+    if name != "attn.key_pos":
+        return f"{warning} are in {name}."
+    size, patch = student.img_size[0], student.patch_size
+    small = patch * max(1, min(teacher.img_size[0], size // 4) // patch)
+    return (
+        f"{warning} are key tables, which grow with the smallest --img-size. Name a small size too, as in "
+        f"--img-size {small},{size}, or add --model-kwargs use_key_pos=False."
+    )
+
+
+def _within_block(name: str) -> str:
+    return name.split(".", 2)[2] if name.startswith("blocks.") else name

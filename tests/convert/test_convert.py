@@ -1,8 +1,10 @@
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import timm
@@ -12,23 +14,34 @@ import transformers
 from PIL import Image
 from timm.data import create_transform, resolve_data_config
 
-from lisa_models.convert import blockwise, pictures
+from lisa_models.convert import blockwise
 from lisa_models.convert.tuning import Tuner
-from lisa_models.layers.factory import ATTENTIONS
+from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
+from tests.convert.outputs import BRIEF, cosines, recorded
 from tests.convert.teachers import LABELS, save_timm, save_transformers, write_pictures
-from tests.training.commands import lisa, refusal, weights
+from tests.training.commands import TINY, lisa, refusal, weights
 from tests.training.folders import write_splits
 
-BRIEF = ["--minutes=0.001", "--batch-size=4", "--img-size=16,20", "--device=cpu"]
+OUTSIDE_ATTENTION = """
+import torch, lisa_models
 
+class Mean(torch.nn.Module):
+    def __init__(self, dim, num_heads, grid, num_prefix_tokens, gain=1):
+        super().__init__()
+        self.proj = torch.nn.Linear(dim, dim)
+        self.register_buffer("calls", torch.tensor([gain, 0, 0]))
 
-def cosines(log):
-    """Each check's class-token and patch cosines at the smallest size."""
-    return [tuple(map(float, pair)) for pair in re.findall(r"cosines are (\S+), (\S+) at", log)]
+    def forward(self, x, grid):
+        return self.proj(x.mean(1, keepdim=True)).expand_as(x)
 
+    def start_from_softmax(self):
+        self.calls[1] += 1
 
-def recorded(folder):
-    return json.loads((folder / "config.json").read_text())["extra"]
+    def calibrate(self, x):
+        self.calls[2] += x.shape[-1]
+
+lisa_models.register_attention("mean", Mean)
+"""
 
 
 def test_the_likeness_rises_and_is_reported(converted):
@@ -73,6 +86,7 @@ def test_the_folder_opens_everywhere_with_its_teachers_classes(converted, teache
         torch.testing.assert_close(weights(tmp_path / "run")[name], weights(folder)[name])
 
 
+@torch.no_grad()
 def test_compare_agrees_with_transformers_and_timm(converted, teacher, photos, tmp_path):
     folder, _ = converted
     options = ["--img-size=16", "--json", "--picture", tmp_path / "a.png"]
@@ -123,17 +137,51 @@ def test_compare_notices_another_teacher(converted, photos, tmp_path):
 @pytest.mark.parametrize("attention", ATTENTIONS)
 def test_every_attention_converts(attention, photos, tmp_path):
     save_transformers(tmp_path / "dino", "Dinov2WithRegistersModel")
-    options = [*BRIEF, "--attention", attention, "--output", tmp_path / "run"]
+    options = [*BRIEF, "--steps=8", "--attention", attention, "--output", tmp_path / "run"]
     first, *later = cosines(lisa("linearize", tmp_path / "dino", photos, *options).err)
-    assert first == (1, 1) if attention == "softmax" else sum(later[-1]) > sum(first)
+    if AttentionFactory(attention, {}).follows_softmax:
+        assert first == (1, 1) and not later
+    else:
+        assert sum(later[-1]) > sum(first)
     (answer,) = json.loads(lisa("predict", tmp_path / "run", photos / "0.png", "--json").out)
     assert len(answer["features"]) == 32
     assert "no classifier" in refusal("eval", tmp_path / "run", photos)
 
 
+def test_only_the_chosen_blocks_are_replaced_and_fitted(photos, tmp_path):
+    save_transformers(tmp_path / "deep", num_hidden_layers=4)
+    options = [*BRIEF, "--steps=8", "--blocks=1,3", "--output", tmp_path / "run"]
+    log = lisa("linearize", tmp_path / "deep", photos, *options).err
+    assert re.findall(r"Block (\d) of 4: .* in 8 steps", log) == ["2", "4"]
+    assert sum(cosines(log)[-1]) > sum(cosines(log)[0])
+    assert {name.split(".")[1] for name in weights(tmp_path / "run") if ".gate." in name} == {"1", "3"}
+
+
+def test_an_outside_attention_converts_through_its_own_hooks(teacher, photos, tmp_path):
+    (tmp_path / "mine.py").write_text(OUTSIDE_ATTENTION)
+    arguments = ["linearize", teacher, photos, *BRIEF, "--lr=1e-9", "--output", tmp_path / "run"]
+    arguments += ["--import=mine", "--attention=mean", "--model-kwargs=gain=3"]
+    command = [sys.executable, "-m", "lisa_models", *map(str, arguments)]
+    search = os.pathsep.join([str(tmp_path), *sys.path])
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "no place for the teacher's attn.qkv.bias, attn.qkv.weight" in result.stderr
+    assert weights(tmp_path / "run")["blocks.1.attn.calls"].tolist() == [3, 1, 32]
+
+
+def test_a_multi_label_teacher_stays_one(photos, tmp_path):
+    original = save_transformers(tmp_path / "tags", problem_type="multi_label_classification")
+    with torch.no_grad():
+        original.classifier.weight.zero_()
+        original.classifier.bias.fill_(5)
+    original.save_pretrained(tmp_path / "tags")
+    lisa("linearize", tmp_path / "tags", photos, *BRIEF, "--output", tmp_path / "run")
+    assert re.findall(r"\d+\.\d%", lisa("predict", tmp_path / "run", photos / "0.png").out) == ["99.3%"] * 3
+
+
 def test_a_teacher_without_a_class_token_converts_in_fp16(photos, tmp_path):
     save_timm(tmp_path / "pooled", class_token=False, global_pool="avg")
-    options = [*BRIEF, "--precision=fp16", "--output", tmp_path / "run"]
+    options = [*BRIEF, "--steps=12", "--precision=fp16", "--output", tmp_path / "run"]
     log = lisa("linearize", tmp_path / "pooled", photos, *options).err
     assert sum(cosines(log)[-1]) > sum(cosines(log)[0])
 
@@ -167,6 +215,18 @@ def test_a_killed_conversion_resumes(teacher, photos, tmp_path):
     assert recorded(tmp_path)["conversion"]["blocks_fitted"] == 2
 
 
+def test_a_conversion_that_the_first_release_stopped_goes_on(tmp_path):
+    """That release wrote the folder, and was interrupted after ten steps of tuning."""
+    saved = Path(__file__).with_name("stopped-format-1")
+    run, photos = shutil.copytree(saved / "run", tmp_path / "run"), write_pictures(tmp_path / "photos", 16)
+    Image.new("RGB", (20, 20)).save(photos / "unseen.jpe", "JPEG")  # a format that it did not search for
+    options = ["--resume", "--device=cpu", "--no-report", "--output", run]
+    log = lisa("linearize", saved / "teacher", photos, *options).err
+    assert cosines(log)[0] == (0.983, 0.996) and "Block" not in log and "unseen.jpe" in log
+    checkpoint = torch.load(run / "checkpoint.pt")
+    assert checkpoint["optimizer"]["state"][0]["step"] == checkpoint["position"]["tuning_steps"] > 10
+
+
 def test_resuming_needs_the_same_images_and_teacher(converted, teacher, photos, tmp_path):
     options = ["--resume", "--output", shutil.copytree(converted[0], tmp_path / "run")]
     assert "Restore the images" in refusal(
@@ -175,6 +235,24 @@ def test_resuming_needs_the_same_images_and_teacher(converted, teacher, photos, 
     save_timm(tmp_path / "other")
     assert "Restore the teacher" in refusal("linearize", tmp_path / "other", photos, *options)
     assert "another --output" in refusal("train", write_splits(tmp_path / "data"), *options)
+
+
+def test_a_damaged_checkpoint_changes_nothing(converted, teacher, photos, tmp_path):
+    run = shutil.copytree(converted[0], tmp_path / "run")
+    with (run / "checkpoint.pt").open("r+b") as file:
+        file.seek((run / "checkpoint.pt").stat().st_size // 2)
+        file.write(bytes(4096))
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    assert "checkpoint.pt" in refusal("linearize", teacher, photos, "--resume", "--output", run)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+def test_a_conversion_among_class_folders_is_no_class(teacher, tmp_path):
+    data = write_splits(tmp_path / "data") / "train"
+    classes = sorted(path.name for path in data.iterdir())
+    lisa("linearize", teacher, data, *BRIEF, "--report", "--output", data / "converted")
+    lisa("train", data, *TINY, "--epochs=1", "--output", tmp_path / "run")
+    assert json.loads((tmp_path / "run/config.json").read_text())["label_names"] == classes
 
 
 def test_a_teachers_folder_is_not_overwritten(teacher, photos):
@@ -188,6 +266,11 @@ def test_a_teachers_folder_is_not_overwritten(teacher, photos):
         (["--img-size=16x16"], "such as 224,448"),
         (["--img-size=8192"], "1 to 4,096"),
         (["--minutes=nan"], "--minutes must be above 0"),
+        (["--minutes=0"], "--attention landmark needs no fitting"),
+        (["--minutes=1", "--steps=1"], "Give one of them"),
+        (["--blocks=1-0"], "such as 0,4-11"),
+        (["--blocks=2"], "0 to 1"),
+        (["--pixel-range=9,1"], "LOW below HIGH"),
         (["--val-share=0.9"], "--val-share"),
         (["--attention=flaten"], "must be one of"),
         (["--model-kwargs=depth=1"], "the teacher decides"),
@@ -203,18 +286,11 @@ def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
     folder = write_pictures(tmp_path / "photos", 15)
     (folder / "damaged.JPG").write_bytes(b"no image")
     (folder / "notes.txt").write_text("stray")
-    arguments = ["linearize", teacher, folder, *BRIEF, "--output", folder / "run"]
+    arguments = ["linearize", teacher, folder, *BRIEF, "--report", "--output", folder / "run"]
     assert "holds 15 readable images" in refusal(*arguments)
     Image.new("CMYK", (9, 30)).save(folder / "print.JPG")
     assert "damaged.JPG" in lisa(*arguments).err
     lisa(*arguments, "--resume")  # its own picture, inside the folder, is not taken for a new image
-
-
-def test_held_out_pictures_are_seeded_and_never_fitted_on(photos):
-    paths = sorted(photos.iterdir())
-    (fitted, held), same, other = (pictures.hold_out(photos, paths, 0.2, seed, print) for seed in (0, 0, 1))
-    assert len(held) == 12 and sorted(fitted + held) == paths
-    assert same[1] == held != other[1]
 
 
 def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, photos, tmp_path, monkeypatch):
@@ -226,7 +302,7 @@ def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, phot
 
     monkeypatch.setattr(blockwise, "POOL_BYTES", 100_000)
     monkeypatch.setattr(blockwise.BlockFitter, "fill_pool", fill_without_hurry)
-    lisa("linearize", teacher, photos, *BRIEF, "--output", tmp_path)
+    lisa("linearize", teacher, photos, *BRIEF[1:], "--minutes=0.001", "--output", tmp_path)
     assert sum(held[:-1]) < 100_000 <= sum(held)
 
 

@@ -7,25 +7,53 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import AsJson, Device, PrecisionChoice, Workers
-from lisa_models.cli.teacher_options import Pictures, TeacherName, parse_sizes
-from lisa_models.errors import InputError
+from lisa_models.cli.options import (
+    AsJson,
+    Device,
+    PixelRange,
+    PrecisionChoice,
+    Workers,
+    parse_model_kwargs,
+    parse_pixel_range,
+)
+from lisa_models.cli.teacher_options import (
+    PICTURES_HELP,
+    Blocks,
+    OwnScale,
+    TeacherName,
+    parse_blocks,
+    parse_sizes,
+)
 from lisa_models.training.hardware import Precision, choose_hardware
 
 
 def command(
     teacher: TeacherName,
-    folder: Annotated[Path, typer.Argument(help="The --output of lisa linearize.")],
-    images: Pictures,
+    folder: Annotated[
+        str,
+        typer.Argument(
+            help="The --output of lisa linearize, or `landmark` for the teacher under landmark attention."
+        ),
+    ],
+    images: Annotated[Path, typer.Argument(help=PICTURES_HELP)],
     img_size: Annotated[
         list[str] | None,
         typer.Option(
-            help="Input sides in pixels.", metavar="N[,N]", show_default="those fitted, and a larger one"
+            help="Input sides in pixels.",
+            metavar="N[,N]",
+            show_default="those fitted and a larger one, or the teacher's and two large ones",
         ),
     ] = None,
     max_images: Annotated[
         int | None, typer.Option(min=1, help="Images at each size.", show_default="fewer at larger sizes")
     ] = None,
+    model_kwargs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of landmark attention, such as landmarks=32."),
+    ] = None,
+    blocks: Blocks = None,
+    own_scale: OwnScale = False,
+    pixel_range: PixelRange = None,
     labelled: Annotated[
         Path | None,
         typer.Option(
@@ -40,42 +68,25 @@ def command(
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
 ) -> None:
-    """Measure how like its teacher a converted model is, and how much faster."""
-    from lisa_models.convert.class_means import read_labelled, score_by_class_means
-    from lisa_models.convert.comparison import (
-        compare_models,
-        images_at,
-        open_student,
-        report_sizes,
-    )
-    from lisa_models.convert.feature_picture import draw_features
-    from lisa_models.convert.pictures import find_pictures, readable_sample
-    from lisa_models.convert.plan import check_sizes
-    from lisa_models.convert.teacher import load_teacher
+    """Measure how like its teacher a linear model is, and how much faster."""
+    from lisa_models.convert.compare import Request, compare
     from lisa_models.training.progress import Reporter
 
-    if picture and (picture.exists() or not picture.parent.is_dir()):
-        raise InputError(f"--picture needs a new file in a folder that exists, not {picture}.")
-    sizes, paths = parse_sizes(img_size), find_pictures(images)
-    hardware = choose_hardware(device, precision, workers)
+    request = Request(
+        teacher,
+        folder,
+        images,
+        sizes=parse_sizes(img_size),
+        max_images=max_images,
+        model_kwargs=parse_model_kwargs(model_kwargs or []),
+        blocks=parse_blocks(blocks),
+        pixel_range=parse_pixel_range(pixel_range),
+        own_scale=own_scale,
+        labelled=labelled,
+        picture=picture,
+    )
     with Reporter() as reporter:
-        splits = read_labelled(labelled, reporter) if labelled else None
-        original = load_teacher(teacher, reporter.say)
-        student, fitted = open_student(folder, original, reporter)
-        sizes = sizes or report_sizes(fitted)
-        check_sizes(sizes, student.patch_size)
-        paths = readable_sample(paths, max_images or images_at(sizes[0], student.patch_size), 0, reporter.say)
-        if not paths:
-            raise InputError(f"{images} holds no readable images. Name a folder that holds some.")
-        original.model.to(hardware.device)
-        student.to(hardware.device)
-        comparison = compare_models(original, student, paths, sizes, max_images, hardware, reporter)
-        scores = splits and score_by_class_means(original, student, splits, sizes[0], hardware, reporter)
-        if picture:
-            draw_features(original, student, paths, sizes, hardware, picture)
-    if as_json:
-        print(json.dumps(asdict(comparison) | {"class_means": asdict(scores) if scores else None}, indent=2))
-        return
-    print(typer.format_filename(comparison.text(str(images))))
-    if scores:
-        print(scores.text())
+        report = compare(request, choose_hardware(device, precision, workers), reporter)
+    print(
+        json.dumps(asdict(report), indent=2) if as_json else typer.format_filename(report.text(str(images)))
+    )

@@ -1,26 +1,43 @@
 """`lisa linearize`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import Device, PrecisionChoice, Workers, parse_model_kwargs, recipe_option
-from lisa_models.cli.teacher_options import Pictures, TeacherName, parse_sizes
+from lisa_models.cli.options import (
+    Device,
+    PixelRange,
+    PrecisionChoice,
+    Workers,
+    parse_model_kwargs,
+    parse_pixel_range,
+    recipe_option,
+)
+from lisa_models.cli.teacher_options import (
+    PICTURES_HELP,
+    Blocks,
+    OwnScale,
+    TeacherName,
+    parse_blocks,
+    parse_sizes,
+)
 from lisa_models.convert.plan import Plan
+from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS
-from lisa_models.training.hardware import Precision, choose_hardware
+from lisa_models.training.hardware import Precision, join_processes
 
 
 def command(
     teacher: TeacherName,
-    images: Pictures,
+    images: Annotated[Path | None, typer.Argument(help=f"{PICTURES_HELP} --minutes 0 needs none.")] = None,
     output: Annotated[
         Path | None,
         typer.Option(help="Where the model and its report go.", show_default="a new folder in runs/"),
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the conversion in --output, up to --minutes in all.")
+        bool, typer.Option("--resume", help="Go on with the conversion in --output, up to its budget in all.")
     ] = False,
     img_size: Annotated[
         list[str] | None,
@@ -31,7 +48,17 @@ def command(
             metavar="N[,N]",
         ),
     ] = None,
-    minutes: Annotated[float | None, recipe_option("Time to spend on fitting.", Plan.minutes)] = None,
+    minutes: Annotated[
+        float | None, recipe_option("Time to spend on fitting. Landmark attention allows 0.", Plan.minutes)
+    ] = None,
+    steps: Annotated[
+        int | None,
+        recipe_option(
+            "Steps for each block, then as many end to end. Unlike --minutes, it repeats exactly.",
+            "none",
+            min=1,
+        ),
+    ] = None,
     attention: Annotated[
         str | None, recipe_option(f"One of {', '.join(ATTENTIONS)}.", Plan.attention)
     ] = None,
@@ -41,8 +68,10 @@ def command(
             "An attention option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"
         ),
     ] = None,
+    blocks: Blocks = None,
     batch_size: Annotated[
-        int | None, recipe_option("Images per step at the smallest size.", "by size and device", min=1)
+        int | None,
+        recipe_option("Images per step at the smallest size, in each process.", "by size and device", min=1),
     ] = None,
     lr: Annotated[float | None, recipe_option("Peak learning rate of the end-to-end stage.", Plan.lr)] = None,
     val_share: Annotated[
@@ -51,32 +80,52 @@ def command(
     seed: Annotated[
         int | None, recipe_option("Seeds the views and the held-out share.", Plan.seed, min=0, max=2**32 - 1)
     ] = None,
+    own_scale: OwnScale = False,
+    pixel_range: PixelRange = None,
+    report: Annotated[bool, typer.Option(help="Compare the model with its teacher at the end.")] = True,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
 ) -> None:
-    """Turn a pretrained ViT into a LiSA model, with unlabelled pictures."""
+    """Give a pretrained ViT a linear attention, and fit it on unlabelled pictures."""
     from lisa_models.convert.conversion_folder import PICTURE_FILE, REPORT_FILE, ConversionFolder
-    from lisa_models.convert.convert import convert
+    from lisa_models.convert.convert import Conversion
     from lisa_models.training.progress import Reporter
 
+    if minutes is not None and steps is not None:
+        raise InputError("--minutes and --steps each set the budget. Give one of them.")
     given = {
         "teacher": teacher,
-        "images": str(images.resolve()),
+        "images": images and str(images.resolve()),
         "img_size": parse_sizes(img_size) or None,
         "minutes": minutes,
+        "steps": steps,
         "attention": attention,
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
+        "blocks": parse_blocks(blocks),
         "batch_size": batch_size,
         "lr": lr,
         "val_share": val_share,
         "seed": seed,
+        "pixel_range": parse_pixel_range(pixel_range),
+        "own_scale": own_scale or None,
     }
     options = {name: value for name, value in given.items() if value is not None}
-    hardware = choose_hardware(device, precision, workers)
-    run = ConversionFolder(output or ConversionFolder.numbered(Path("runs", "converted"), resume).path)
-    with Reporter() as reporter, run.claim(resume):
-        comparison = convert(options, run, hardware, reporter)
-    print(typer.format_filename(comparison.text("held-out images")))
-    print(typer.format_filename(f"The model, {REPORT_FILE} and {PICTURE_FILE} are in {run.path}"))
+    with ExitStack() as stack:
+        with join_processes(device, precision, workers) as hardware:
+            reporter = stack.enter_context(Reporter(quiet=not hardware.is_primary))
+            default = Path("runs", "converted")
+            run = ConversionFolder(
+                output or hardware.on_primary(lambda: ConversionFolder.numbered(default, resume).path)
+            )
+            hardware.on_primary(lambda: stack.enter_context(run.claim(resume)))
+            conversion = Conversion(options, run, hardware, reporter)
+            conversion.convert(report)
+        if not hardware.is_primary:
+            return
+        text = conversion.report().text("held-out images") if report and conversion.fits else None
+    if text:
+        print(typer.format_filename(text))
+    saved = f"The model, {REPORT_FILE} and {PICTURE_FILE} are" if text else "The model is"
+    print(typer.format_filename(f"{saved} in {run.path}"))
     print("The teacher's licence goes with the model.")

@@ -1,0 +1,130 @@
+"""One comparison, from a teacher's name, a student and a folder of pictures to a report."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lisa_models.convert.any_teacher import open_any_teacher, with_landmarks
+from lisa_models.convert.choosing import Chooser, find_pictures
+from lisa_models.convert.class_means import ClassMeans
+from lisa_models.convert.comparison import Comparison, images_at, report_sizes
+from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.feature_picture import FeatureSheet
+from lisa_models.convert.loader import Loader
+from lisa_models.convert.plan import check_sizes, own_size
+from lisa_models.convert.report import Report
+from lisa_models.convert.student import choose_attention
+from lisa_models.convert.teacher import load_teacher
+from lisa_models.errors import InputError
+from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.loading import Preprocessing
+from lisa_models.training.progress import Reporter
+
+LANDMARK = "landmark"
+UNFITTED_PATCHES_PER_SIDE = (64, 100)  # a student that was never fitted is meant for large pictures
+_SHARED = ("in_chans", "patch_size", "embed_dim", "num_prefix_tokens")
+
+
+@dataclass(frozen=True)
+class Request:
+    teacher: str
+    student: str  # a model folder, or `LANDMARK`
+    images: Path
+    sizes: list[int] = field(default_factory=list)
+    max_images: int | None = None
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    blocks: list[int] | None = None
+    pixel_range: list[float] | None = None
+    own_scale: bool = False
+    labelled: Path | None = None
+    picture: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Pair:
+    teacher: Encoder
+    student: Encoder
+    attention: str
+    preprocessing: Preprocessing
+    fitted_sizes: list[int]
+
+
+def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
+    picture = request.picture
+    if picture and (picture.exists() or not picture.parent.is_dir()):
+        raise InputError(f"--picture needs a new file in a folder that exists, not {picture}.")
+    paths = find_pictures(request.images, reporter.say)
+    # A model folder that happens to have this name is still that folder.
+    is_saved = request.student != LANDMARK or Path(LANDMARK, CONFIG_FILE).is_file()
+    pair = (_saved_pair if is_saved else _landmark_pair)(request, reporter.say)
+    teacher, student, patch = pair.teacher.to(hardware), pair.student.to(hardware), pair.teacher.patch_size
+    sizes = request.sizes or _default_sizes(pair)
+    check_sizes(sizes, patch)
+
+    given_range = {"pixel_range": request.pixel_range} if request.pixel_range else {}
+    loader = Loader(pair.preprocessing | given_range, request.own_scale, hardware)
+    chooser = Chooser(loader, reporter)
+    pictures = chooser.choose(request.images, paths, request.max_images or images_at(sizes[0], patch))
+    class_means = ClassMeans(request.labelled, chooser) if request.labelled else None
+
+    device, sheet = hardware.describe(training=False), FeatureSheet(sizes) if picture else None
+    comparison = Comparison(request.teacher, pair.attention, device, teacher, student, loader, reporter)
+    report = comparison.report(pictures, sizes, request.max_images, sheet, time_other_sizes=is_saved)
+    if sheet and picture:
+        sheet.save(picture)
+    return replace(report, class_means=class_means.score(teacher, student, sizes[0]) if class_means else None)
+
+
+def _default_sizes(pair: _Pair) -> list[int]:
+    if pair.fitted_sizes:
+        return report_sizes(pair.fitted_sizes)
+    patch = pair.teacher.patch_size
+    return sorted(
+        {own_size(pair.preprocessing, patch), *(patch * side for side in UNFITTED_PATCHES_PER_SIDE)}
+    )
+
+
+def _landmark_pair(request: Request, say: Callable[[str], None]) -> _Pair:
+    choose_attention(LANDMARK, request.model_kwargs)  # so that a refusal comes before the download
+    teacher, preprocessing = open_any_teacher(request.teacher, say)
+    student = with_landmarks(teacher, request.blocks, request.model_kwargs)
+    return _Pair(teacher, student, LANDMARK, preprocessing, [])
+
+
+def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
+    folder = request.student
+    if not Path(folder).exists():
+        raise InputError(
+            f"{folder} is not a model folder. Name the --output of lisa linearize, or `landmark`."
+        )
+    if request.model_kwargs or request.blocks:
+        raise InputError(
+            f"the model in {folder} has its options saved with it. Leave out --model-kwargs and --blocks."
+        )
+    if folder == LANDMARK:
+        say(f"The student is the model in {Path(folder).resolve()}, as there is a folder of that name.")
+    config, student = read_model_config(folder), load_model_folder(folder)
+    teacher, extra = load_teacher(request.teacher, say), config.get("extra", {})
+    for name in _SHARED:
+        if (own := getattr(student, name, None)) != (wanted := getattr(teacher.model, name)):
+            raise InputError(
+                f"{folder} is no student of {teacher.name}: its {name} is {own}, not {wanted}. "
+                "Name the teacher that its config.json records."
+            )
+    recorded = extra.get("teacher")
+    if recorded and recorded["sha256"] != teacher.fingerprint():
+        say(f"{folder} was converted from {recorded['name']}, whose weights are not {teacher.name}'s.")
+    original = Encoder(teacher.model, student.patch_size, teacher.multi_label)
+    # Once trained on other classes, a student's labels mean something else.
+    names = config.get("label_names") or teacher.class_names
+    original.classifies = student.num_classes == teacher.model.num_classes and names == teacher.class_names
+    saved_range = config["pretrained_cfg"].get("pixel_range")
+    return _Pair(
+        original,
+        original.around(student),
+        student.resolved_options()["attention"],
+        teacher.preprocessing | ({"pixel_range": saved_range} if saved_range else {}),
+        extra.get("conversion", {}).get("sizes", [student.img_size[0]]),
+    )

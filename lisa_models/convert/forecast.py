@@ -1,0 +1,98 @@
+"""How long a conversion will take on this machine, from one block's pass at each size."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lisa_models.convert import blockwise
+from lisa_models.convert.blockwise import PASSES_PER_STEP, Costs
+from lisa_models.convert.comparison import images_at, report_sizes
+from lisa_models.convert.fitting import CHECKS, Fitter
+from lisa_models.convert.held_out import HeldOut
+from lisa_models.convert.student import changed_blocks
+from lisa_models.training.progress import format_duration
+
+QUICK_SECONDS = 0.5  # a pass that is shorter is repeated, since the first one warms up
+NOTABLE_SECONDS = 60
+
+
+@torch.no_grad()
+def measure_costs(fitter: Fitter) -> Costs:
+    views, index, costs = fitter.views, changed_blocks(fitter.student)[0], {}
+    sizes, loader = sorted(set(views.sizes)), views.loader
+    for size in fitter.reporter.track(sizes, "Timing a block at each size", len(sizes)):
+        images = torch.randn(views.batch_size(size), loader.channels, size, size, device=loader.device)
+        inputs = fitter.teacher.embed(images)
+        with fitter.descent.autocast():
+            teacher, student = (
+                _seconds(model.blocks[index], inputs) for model in (fitter.teacher, fitter.student)
+            )
+        costs[size] = teacher, student
+    return costs
+
+
+def forecast(fitter: Fitter, held_out: HeldOut, costs: Costs, report_images: int) -> Iterator[str]:
+    """What the user should know of the time ahead. `report_images` is 0 if there is to be no report."""
+    plan, depth = fitter.plan, len(fitter.student.blocks)
+    teacher_check, student_check = (
+        depth * sum(held_out.batches_at(size) * cost[model] for size, cost in costs.items())
+        for model in (0, 1)
+    )
+    checks = 1 + bool(fitter.blocks_left()) + (CHECKS if plan.steps else 1)
+    seconds = _least_fitting(fitter, costs) + teacher_check + checks * student_check
+    left = 60 * plan.minutes - fitter.position.seconds
+    if plan.steps and seconds > NOTABLE_SECONDS:
+        yield f"These steps and their checks will take about {format_duration(seconds)}."
+    elif not plan.steps and seconds > left and (left > 0 or not fitter.position.tuning_steps):
+        needed = math.ceil((fitter.position.seconds + seconds) / 60)
+        yield (
+            f"Warning: --minutes {plan.minutes:g} cannot be kept. At these sizes the shortest fit and its "
+            f"checks take about {format_duration(seconds)} here. Give a smaller --img-size or --batch-size, "
+            f"or --minutes of at least {needed:,}."
+        )
+    if (seconds := _least_report(fitter, costs, report_images)) > NOTABLE_SECONDS:
+        yield f"The report will take at least {format_duration(seconds)} more. --no-report skips it."
+
+
+def _least_fitting(fitter: Fitter, costs: Costs) -> float:
+    steps, depth = fitter.plan.steps, len(fitter.student.blocks)
+
+    def spent(batches: int, teacher_passes: int, student_passes: int) -> float:
+        """By the first few batches, or by whole cycles of them."""
+        cycles, rest = divmod(batches, len(fitter.views.sizes))
+        each = [
+            teacher_passes * costs[size][0] + student_passes * costs[size][1] for size in fitter.views.sizes
+        ]
+        return cycles * sum(each) + sum(each[:rest])
+
+    seconds = spent(
+        max(steps - fitter.position.tuning_steps, 0) if steps else 1, depth, PASSES_PER_STEP * depth
+    )
+    if blocks := fitter.blocks_left():
+        pool = max(blockwise.MIN_BATCHES, (steps or 0) // blockwise.STEPS_PER_BATCH)
+        seconds += spent(pool, depth, depth)
+        seconds += spent(steps or blockwise.MIN_STEPS, 0, PASSES_PER_STEP * len(blocks))
+    return seconds
+
+
+def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
+    """A size that was not timed costs at least as much for each pixel as the largest that was."""
+    views, seconds = fitter.views, 0.0
+    for size in report_sizes(views.sizes):
+        timed = min(size, max(costs))
+        each = sum(costs[timed]) / views.batch_size(timed) * (size / timed) ** 2
+        seconds += min(images, images_at(size, fitter.student.patch_size)) * each
+    return seconds * len(fitter.student.blocks)
+
+
+def _seconds(block: Any, inputs: tuple) -> float:
+    best = math.inf
+    for _ in range(2):
+        start = time.perf_counter()
+        block(*inputs)[0, 0, 0].item()  # waits for a GPU
+        if (best := min(best, time.perf_counter() - start)) > QUICK_SECONDS:
+            break
+    return best

@@ -1,0 +1,87 @@
+"""From pictures to tensors on the device, as the teacher expects them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from timm.data import create_transform
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import CenterCrop, Compose
+from torchvision.transforms.functional import normalize, to_tensor
+
+from lisa_models.errors import InputError
+from lisa_models.pictures.reading import read_image
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.loading import Preprocessing
+
+CACHE_PIXELS = 2**28
+
+
+class Picture(NamedTuple):
+    """A file, or a part of one that is large enough to count as a picture."""
+
+    path: Path
+    box: tuple[int, int, int, int] | None = None  # left, top, right and bottom, once upright
+
+
+class Loader:
+    """With `own_scale`, a picture that is large enough is cropped to size, and never shrunk."""
+
+    def __init__(self, preprocessing: Preprocessing, own_scale: bool, hardware: Hardware) -> None:
+        self.preprocessing = {key: value for key, value in preprocessing.items() if key != "pixel_range"}
+        self.pixel_range, self.own_scale = preprocessing.get("pixel_range"), own_scale
+        self.channels = preprocessing["input_size"][0]
+        if self.channels not in (1, 3):
+            raise InputError(
+                f"the model takes {self.channels} channels, and image files give 3 (RGB) or 1 (grey)."
+            )
+        self.device, self._workers = hardware.device, hardware.workers
+        self._whole: dict[Path, Image.Image] = {}  # only files that are read in parts, which are few
+
+    def read(self, picture: Picture, short_side: int | None = None) -> Image.Image:
+        """`short_side` allows a larger picture to be shrunk to it."""
+        if picture.box is None:
+            return read_image(picture.path, short_side, self.pixel_range)
+        whole = self._whole.get(picture.path) or read_image(picture.path, None, self.pixel_range)
+        if sum(image.width * image.height for image in (whole, *self._whole.values())) <= CACHE_PIXELS:
+            self._whole[picture.path] = whole
+        return whole.crop(picture.box)
+
+    def to_batch(self, images: Iterable[Image.Image]) -> Tensor:
+        pixels = torch.stack([to_tensor(x.convert("L" if self.channels == 1 else "RGB")) for x in images])
+        return normalize(pixels, self.preprocessing["mean"], self.preprocessing["std"])
+
+    def to_photo(self, image: Tensor) -> Tensor:
+        """One image of a batch, as `(H, W, 3)` from 0 to 1."""
+        mean, std = (torch.tensor(self.preprocessing[key]) for key in ("mean", "std"))
+        return (image.permute(1, 2, 0).cpu() * std + mean).clamp(0, 1).expand(-1, -1, 3)
+
+    def load(self, batches: Dataset, keys: Any) -> Iterator[Any]:
+        """The items of `batches`, which workers make ahead of their use."""
+        pin = self.device.type == "cuda"
+        return iter(DataLoader(batches, None, sampler=keys, num_workers=self._workers, pin_memory=pin))
+
+    def plain_batches(self, pictures: Sequence[Picture], size: int, batch_size: int) -> Iterator[Tensor]:
+        """The pictures in order, under the teacher's evaluation transform at `size`."""
+        batches = _PlainBatches(self, pictures, size, batch_size)
+        for images in self.load(batches, range(0, len(pictures), batch_size)):
+            yield images.to(self.device, non_blocking=True)
+
+
+class _PlainBatches(Dataset):
+    def __init__(self, loader: Loader, pictures: Sequence[Picture], size: int, batch_size: int) -> None:
+        self.loader, self.pictures, self.size, self.batch_size = loader, pictures, size, batch_size
+        settings = loader.preprocessing | {"input_size": (loader.channels, size, size)}
+        self.resize_and_crop = Compose(create_transform(**settings).transforms[:-2])
+
+    def __getitem__(self, first: int) -> Tensor:
+        return self.loader.to_batch(map(self._view, self.pictures[first : first + self.batch_size]))
+
+    def _view(self, picture: Picture) -> Image.Image:
+        image = self.loader.read(picture)
+        if self.loader.own_scale and min(image.size) >= self.size:
+            return CenterCrop(self.size)(image)
+        return self.resize_and_crop(image)

@@ -1,0 +1,104 @@
+"""What reaches the teacher and the student."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lisa_models.convert import choosing
+from lisa_models.convert.loader import Loader
+from lisa_models.convert.tuning import Tuner
+from lisa_models.training.hardware import choose_hardware
+from lisa_models.training.progress import Reporter
+from tests.convert.outputs import BRIEF, compared
+from tests.convert.teachers import write_pictures
+from tests.training.commands import lisa, refusal, weights
+
+
+def hold_out(root, seed=0):
+    loader = Loader({"input_size": (3, 16, 16)}, False, choose_hardware("cpu"))
+    return choosing.Chooser(loader, Reporter()).hold_out(root, sorted(root.iterdir()), 0.2, seed, 16)
+
+
+def test_held_out_pictures_are_seeded_and_never_fitted_on(photos):
+    (fitted, held), same, other = (hold_out(photos, seed) for seed in (0, 0, 1))
+    assert len(held) == 12 and sorted(picture.path for picture in fitted + held) == sorted(photos.iterdir())
+    assert same[1] == held != other[1]
+
+
+@pytest.mark.parametrize(("count", "parts"), [(1, 20), (3, 18)])
+def test_a_few_large_pictures_are_cut_into_parts_that_share_no_pixel(count, parts, tmp_path):
+    for number in range(count):
+        Image.new("RGB", (560, 400)).save(tmp_path / f"{number}.png")
+    fitted, held = hold_out(tmp_path)
+    assert (len(fitted), len(held)) == (parts - 4, 4)
+    uses = {path: np.zeros((400, 560)) for path in tmp_path.iterdir()}
+    for path, (left, top, right, bottom) in fitted + held:
+        uses[path][top:bottom, left:right] += 1
+    assert all((used == 1).all() for used in uses.values())
+
+
+def test_crops_keep_the_pictures_own_scale_on_request(teacher, tmp_path, monkeypatch):
+    """Stripes one pixel wide survive no resizing."""
+    (photos := tmp_path / "photos").mkdir()
+    for number in range(3):
+        Image.fromarray(np.tile(np.uint8([0, 255]), (400, 280))).save(photos / f"{number}.png")
+    seen = []
+    monkeypatch.setattr(Tuner, "step", lambda tuner, images, progress: seen.append(images))
+    lisa("linearize", teacher, photos, *BRIEF, "--own-scale", "--output", tmp_path / "own")
+    lisa("linearize", teacher, photos, *BRIEF, "--output", tmp_path / "shrunk")
+    own, shrunk = (images.diff(dim=-1).abs() for images in seen)
+    assert (own == 2).all() and shrunk.max() < 0.1
+
+
+def test_too_few_pixels_are_refused(teacher, tmp_path):
+    Image.new("RGB", (80, 48)).save(tmp_path / "a.png")
+    message = refusal("linearize", teacher, tmp_path, "--output", tmp_path / "run")
+    assert "room for 16 crops of 16 pixels" in message
+
+
+def test_dim_deep_pictures_are_announced_and_a_pixel_range_gives_the_eight_bit_result(teacher, tmp_path):
+    for depth in (np.uint8, np.uint16):
+        for path in write_pictures(tmp_path / depth.__name__, 16).iterdir():
+            Image.fromarray(np.asarray(Image.open(path).convert("L")).astype(depth)).save(path)
+    clean, deep = tmp_path / "uint8", tmp_path / "uint16"
+    log = lisa("linearize", teacher, deep, *BRIEF, "--output", tmp_path / "black").err
+    assert "nearly black" in log and "--pixel-range 0,255" in log
+    assert "nearly black" in lisa("compare", teacher, "landmark", deep, "--img-size=16", "--max-images=1").err
+
+    lisa("linearize", teacher, clean, *BRIEF, "--output", tmp_path / "clean")
+    run = tmp_path / "run"
+    assert "black" not in lisa("linearize", teacher, deep, *BRIEF, "--pixel-range=0,255", "--output", run).err
+    torch.testing.assert_close(weights(run), weights(tmp_path / "clean"), rtol=0, atol=0)
+    assert json.loads((run / "config.json").read_text())["pixel_range"] == [0, 255]
+
+    def likeness(student, images, *options):
+        return compared(teacher, student, images, "--img-size=16", "--max-images=3", *options)["rows"][0][
+            "likeness"
+        ]
+
+    wanted = likeness(run, clean)
+    assert likeness(run, deep) == likeness(tmp_path / "clean", deep, "--pixel-range=0,255") == wanted
+    assert likeness(tmp_path / "clean", deep) != wanted
+
+
+@pytest.mark.parametrize("checked_bytes", [choosing.CHECKED_BYTES, 0])
+def test_every_picture_left_out_is_counted_with_its_reason(checked_bytes, teacher, tmp_path, monkeypatch):
+    """A large folder is not read ahead, so its damage shows only as the pictures are drawn."""
+    monkeypatch.setattr(choosing, "CHECKED_BYTES", checked_bytes)
+    photos = write_pictures(tmp_path / "photos", 40)
+    for number in range(25):
+        (photos / f"damaged-{number}.jpg").write_bytes(b"no image")
+    (photos / "cut.png").write_bytes((photos / "0.png").read_bytes()[:200])
+    (photos / "raw.cr2").write_bytes(b"")
+    options = [*BRIEF, "--batch-size=200", "--output", tmp_path / "run"]
+    logs = [lisa("linearize", teacher, photos, *options).err]
+    if checked_bytes:
+        assert "36 to fit on and 4 held out" in logs[0]
+        logs.append(lisa("compare", teacher, "landmark", photos, "--img-size=16", "--max-images=1").err)
+    for log in logs:
+        assert re.search(r"cannot be read: 26\n  25: .*not an image format.*\n  1: .*truncated", log)
+        assert "raw.cr2" in log
