@@ -18,11 +18,16 @@ class Layout(NamedTuple):
     places: Tensor | None = None  # (batch, H·W): where each patch now is, in a model that shuffles them
 
 
-class _PerThread(threading.local):
+class _State:
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.step: tuple[int, int] | None = None  # of the backward pass, if that is where it was set
         self.mask_is_blank = False
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.state = _State()  # what compiled code sets on a `threading.local` itself is lost when it returns
 
     def __reduce__(self) -> tuple[type, tuple]:
         return _PerThread, ()  # a copy of the model has seen no picture
@@ -31,9 +36,9 @@ class _PerThread(threading.local):
 class GridTracker:
     """Knows the layout of the tokens that this thread is working on.
 
-    That is usually the picture embedded last. But a program may embed several before it runs their blocks, and
-    gradient checkpointing runs a block again in the backward pass, perhaps in another thread. So the layout
-    is also noted on the memory of the tokens that leave and enter each block.
+    That is usually the picture embedded last. But a program may embed several before it runs their blocks,
+    and gradient checkpointing runs a block again in the backward pass, perhaps in another thread. So the
+    layout is also noted on the memory of the tokens that leave and enter each block.
     """
 
     def __init__(self) -> None:
@@ -62,7 +67,7 @@ class GridTracker:
 
     @property
     def mask_is_blank(self) -> bool:
-        return is_exported() and self._thread.mask_is_blank
+        return is_exported() and self._thread.state.mask_is_blank
 
     def detach(self) -> None:
         while self._hooks:
@@ -70,20 +75,20 @@ class GridTracker:
 
     def layout(self) -> Layout:
         step = backward_step()
-        if step is not None and step != self._thread.step:
+        if step is not None and step != self._thread.state.step:
             raise InputError(
                 "the grid of a block that is being recomputed is lost, because its input was offloaded or "
                 "copied; use gradient checkpointing without offloading"
             )
-        if self._thread.layout is None:
+        if self._thread.state.layout is None:
             raise InputError(
                 "the grid is unknown, because no picture has passed this model's patch embedding in this "
                 "thread. Run the whole model; if its patch embedding was replaced, call linearize again"
             )
-        return self._thread.layout
+        return self._thread.state.layout
 
     def _remember(self, layout: Layout | None) -> None:
-        self._thread.layout, self._thread.step = layout, backward_step()
+        self._thread.state.layout, self._thread.state.step = layout, backward_step()
 
     def _forget(self, module: nn.Module, inputs: Any) -> None:
         self._remember(None)
@@ -97,11 +102,11 @@ class GridTracker:
 
     def _note_mask(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if is_exported():
-            self._thread.mask_is_blank = len(args) <= 1 and kwargs.get("attention_mask") is None
+            self._thread.state.mask_is_blank = len(args) <= 1 and kwargs.get("attention_mask") is None
 
     def _forget_mask(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         if is_exported():
-            self._thread.mask_is_blank = False
+            self._thread.state.mask_is_blank = False
 
     # A block that is compiled on its own needs these two at each call. One graph of the whole model does not.
     @never_compiled_alone
@@ -121,14 +126,14 @@ class GridTracker:
         if backward_step() is None:
             if origin := getattr(memory, "_lisa_origin", None):
                 self._remember(origin._replace(backend=requested_backend()))
-            memory._lisa_layout = self._thread.layout
+            memory._lisa_layout = self._thread.state.layout
         elif hasattr(memory, "_lisa_layout"):
             self._remember(memory._lisa_layout)
 
     @torch.compiler.disable
     def _note_origin(self, outputs: Any) -> None:
         if (memory := _memory(outputs)) is not None:
-            memory._lisa_origin = self._thread.layout
+            memory._lisa_origin = self._thread.state.layout
 
 
 def _memory(tokens: Any) -> Any:

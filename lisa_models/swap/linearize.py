@@ -62,7 +62,7 @@ def _plan(tower: Tower, attention: str, chosen: list[int], options: dict[str, An
     if attention == "landmark" and tower.shuffles and tower.embedding.config.mask_ratio:
         raise InputError(
             f"MAE drops {tower.embedding.config.mask_ratio:.0%} of its patches, and the rest fill no grid; "
-            "load it with mask_ratio=0"
+            "load it with mask_ratio=0.0"
         )
     changes: list[Change] = []
     for index in chosen:

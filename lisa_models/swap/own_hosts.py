@@ -5,6 +5,7 @@ from typing import Any
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
+from lisa_models.swap.timm_layers import check_qkv_bias
 
 
 def plan(model: Any, attention: str, chosen: list[int], options: dict[str, Any]) -> Callable[[], None]:
@@ -18,6 +19,8 @@ def plan(model: Any, attention: str, chosen: list[int], options: dict[str, Any])
             f"landmark attention stands in for softmax, and this model's {present['attention']!r} is linear "
             "already; build it with attention='softmax' or 'landmark'"
         )
+    for index in chosen:  # or its folder would describe other weights than it holds
+        check_qkv_bias(layers[index], options.get("qkv_bias", True))
     factory = AttentionFactory(attention, options)
     factory.build(
         model.embed_dim, recorded["num_heads"], model.grids()[0], model.num_prefix_tokens, device="meta"

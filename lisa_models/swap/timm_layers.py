@@ -17,6 +17,8 @@ def build(tower: Tower, block: nn.Module, current: Any, attention: str, options:
     plain = current.timm_call.plain if is_installed(current) else current
     if lost := _what_is_lost(tower.root, plain):
         raise InputError(f"attention={attention!r} would lose {lost}")
+    if "qkv_bias" in options:
+        check_qkv_bias(current, options["qkv_bias"])
     factory = AttentionFactory(attention, options)
     has_qk_norm = not isinstance(getattr(plain, "q_norm", None), nn.Identity)
     if has_qk_norm:
@@ -43,6 +45,14 @@ def build(tower: Tower, block: nn.Module, current: Any, attention: str, options:
     kept = ("qkv", "proj", "q_norm", "k_norm") if has_qk_norm else ("qkv", "proj")
     layer.timm_call = _TimmCall(plain, kept, factory.options)  # type: ignore[assignment]
     return layer
+
+
+def check_qkv_bias(layer: Any, wanted: bool) -> None:
+    if hasattr(layer, "qkv") and wanted != (getattr(layer.qkv, "bias", None) is not None):
+        raise InputError(
+            f"the model's `qkv` is kept, and it has {'no' if wanted else 'a'} bias; "
+            f"use an attention with qkv_bias={not wanted}"
+        )
 
 
 def install(tower: Tower, plain: nn.Module, layer: Any) -> nn.Module:

@@ -14,6 +14,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
 from lisa_models.swap import in_transformers
 from lisa_models.swap.grid import GridTracker
 
@@ -115,6 +116,8 @@ def _children(module: nn.Module, paths: tuple[str, ...]) -> list[Any]:
 def _likely_cause(model: nn.Module) -> str:
     classes = " ".join({type(module).__name__ for module in model.modules()})
     tensors = " ".join(name for name, _ in model.named_parameters())
+    if any(isinstance(module, Backbone) for module in model.modules()):
+        return ": one of our pyramids gets its attention when it is created, from attention="
     if "Conv3d" in classes or "Video" in classes or "Timesformer" in classes:
         return ": it embeds video, whose tokens fill no flat grid"
     if "NaFlex" in classes or "Siglip2" in classes:

@@ -76,3 +76,34 @@ def test_has_hooks(kind, monkeypatch):
         with register(lambda *_: None):
             assert torch_internals.has_hooks(module)
         assert not torch_internals.has_hooks(module)
+
+
+def test_has_own_hooks():
+    module = nn.Identity()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not torch_internals.has_own_hooks(module)
+    with module.register_forward_hook(lambda *_: None):
+        assert torch_internals.has_own_hooks(module)
+
+
+def test_backward_step():
+    x, steps = torch.ones(2, requires_grad=True), []
+    y = x.sin()
+    z = y.sin()
+    for tensor in (y, z):
+        tensor.register_hook(lambda _: steps.append(torch_internals.backward_step()))
+    for _ in range(2):
+        z.sum().backward(retain_graph=True)
+    assert len(set(steps) - {None}) == 4 and torch_internals.backward_step() is None
+
+
+def test_never_compiled_alone():
+    @torch_internals.never_compiled_alone
+    def mark(x):
+        return x + torch.compiler.is_compiling()
+
+    def caller(x):
+        return mark(x)
+
+    assert torch.compile(mark, backend="eager")(torch.zeros(1)) == 0
+    assert torch.compile(caller, backend="eager")(torch.zeros(1)) == 1

@@ -159,10 +159,11 @@ def on_meta(build):
         (lambda: timm.create_model("naflexvit_base_patch16_gap", depth=1), "NaFlex"),
         (lambda: timm.create_model("vit_tiny_patch16_224", depth=1, attn_layer="diff"), "DiffAttention"),
         (lambda: timm.create_model("lisa_deit_tiny", depth=1), "linear already"),
+        (lambda: timm.create_model("lisa_pvt_tiny"), "when it is created"),
         (lambda: tiny.from_transformers("Siglip2VisionModel"), "NaFlex"),
         (lambda: tiny.from_transformers("VideoMAEModel"), "video"),
         (lambda: tiny.from_transformers("YolosModel", image_size=[16, 16]), "YolosModel has no attention"),
-        (lambda: tiny.from_transformers("ViTMAEModel"), "drops 75%.*mask_ratio=0"),
+        (lambda: tiny.from_transformers("ViTMAEModel"), r"drops 75%.*mask_ratio=0\.0"),
         (lambda: tiny.with_text("CLIPModel").text_model, "has no attention"),
     ],
 )

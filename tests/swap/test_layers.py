@@ -124,6 +124,12 @@ def test_what_would_be_lost_is_refused(build, attention, lost):
         linearize(build(), attention)
 
 
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "lisa_vit_tiny"])
+def test_qkv_bias_cannot_contradict_the_qkv_that_is_kept(name):
+    with pytest.raises(InputError, match="qkv_bias=True"):
+        linearize(tiny.from_timm(name), "lisa", qkv_bias=False)
+
+
 def test_an_offloaded_model_is_refused():
     with pytest.raises(InputError, match="linearize, then offload"):
         linearize(accelerate.cpu_offload(tiny.from_timm(), torch.device("cpu")), "lisa")

@@ -267,14 +267,25 @@ def test_checkpointing_that_copies_its_inputs_is_refused(model, monkeypatch):
         loss.backward()
 
 
-def test_compile_as_one_graph_with_checkpointing_inside(build, monkeypatch):
+@pytest.mark.parametrize("grids", [[TURNED], pytest.param([GRID, TURNED], marks=pytest.mark.slow)])
+def test_compile_as_one_graph_with_checkpointing_inside(build, grids, monkeypatch):
     torch.compiler.reset()
     model = build(**{"depth" if build is tiny.from_timm else "num_hidden_layers": 1})
     checkpointed(linearize(model, **OPTIONS), False, monkeypatch)
     compiled = torch.compile(lambda x: features(model, x), fullgraph=True, backend="eager", dynamic=False)
-    for x in (pictures(), pictures(TURNED)):
+    features(model, pictures())
+    for x in map(pictures, grids):
         result = compiled(x)
         close(result, features(model, x))
+
+
+def test_the_grid_outlives_a_break_in_the_graph():
+    torch.compiler.reset()
+    model, x = tiny.from_timm(depth=1), pictures()
+    wanted = expected(model, x)
+    linearize(model, **OPTIONS)(pictures(TURNED))
+    patches = torch.compile(lambda x: model.patch_embed(x), backend="eager")(x)
+    close(model.norm(model.blocks(model._pos_embed(patches))), wanted)
 
 
 @pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.slow)])
