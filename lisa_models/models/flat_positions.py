@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.layers.position import resize_table
+from lisa_models.layers.position import remembered, resize_table
 from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.precision import widened
 
@@ -15,8 +15,16 @@ def resize_flat_table(
     """A `(1, prefix + H·W, C)` table at another grid."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
         # An export would bake in the shortcut.
-        if not is_traced_or_exported() and old[0] == new[0] and old[1] == new[1]:
-            return table
+        if not is_traced_or_exported():
+            return table if old[0] == new[0] and old[1] == new[1] else _recall(table, old, new, prefix, mode)
+    return _resize(table, old, new, prefix, mode)
+
+
+def _recall(table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str) -> Tensor:
+    return remembered(table, (old, new, prefix, mode), lambda table: _resize(table, old, new, prefix, mode))
+
+
+def _resize(table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str) -> Tensor:
     cells = table[0, prefix:].unflatten(0, old)
     if mode == "bilinear":
         cells = resize_table(cells, new)

@@ -64,6 +64,15 @@ def test_the_patch_embedding_describes_itself_as_timms_does():
     assert described(ours) == described(theirs)
 
 
+@torch.no_grad()
+def test_a_remembered_position_table_follows_the_weights():
+    (ours, theirs), x = ours_and_timms(dynamic_img_size=True), torch.randn(1, 3, 160, 160)
+    for _ in range(2):
+        assert_close([ours(x), ours(x)], [theirs(x)] * 2)
+        ours.pos_embed.data.mul_(3)
+        theirs.pos_embed.data.mul_(3)
+
+
 def test_a_hybrid_is_saved_and_starts_from_either_parent(tmp_path):
     model, x = perturbed(create("deit", blocks=[-1, 0])), torch.randn(1, 3, 64, 64)
     assert kinds(model) == ["LiSA", "Softmax", "LiSA"]
