@@ -118,7 +118,8 @@ def build(
 
 def _given(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for timm, and apart from them the settings that it would refuse."""
-    given, own = _without_defaults(kwargs), {}
+    given = _without_defaults(kwargs)
+    own: dict[str, Any] = {}
     for key in ("pretrained_cfg", "pretrained_cfg_overlay"):
         if isinstance(settings := given.get(key), dict):
             own |= {name: value for name, value in settings.items() if name in OWN_SETTINGS}

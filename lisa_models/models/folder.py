@@ -97,9 +97,7 @@ def load_model_folder(folder: str | os.PathLike | Repository, **overrides: Any) 
     own = {key: config["pretrained_cfg"].pop(key) for key in OWN_SETTINGS if key in config["pretrained_cfg"]}
     source: dict[str, Any] = {"source": "local-dir", "file": str(repository)}
     if not is_ours(config):  # timm's loader looks for no damage, and takes no shards
-        stored = read_stored(repository)
-        config["model_args"] = stored.options
-        source = {"state_dict": plain_state_dict(stored.content)}
+        source = {"state_dict": plain_state_dict(read_stored(repository).content)}
     elif not repository.is_folder:
         source = {"source": "hf-hub", "hf_hub_id": str(repository)}
     size = overrides.pop("img_size", None)

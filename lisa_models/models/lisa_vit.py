@@ -19,7 +19,12 @@ _SIGLIP = _SHARED | {
     "act_layer": "gelu_tanh",
     "pos_embed_grid": 14,
 }
-_SQUASHED = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5), "crop_pct": 1.0, "crop_mode": "squash"}
+_SQUASHED: dict[str, Any] = {
+    "mean": (0.5, 0.5, 0.5),
+    "std": (0.5, 0.5, 0.5),
+    "crop_pct": 1.0,
+    "crop_mode": "squash",
+}
 
 
 def _published(repository: str, num_classes: int = 0, **preprocessing: Any) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import is_model_in_modules
 from torch import Tensor
 
 from lisa_models.errors import InputError
@@ -58,11 +57,12 @@ def read_stored(source: str | os.PathLike | Repository, cache_dir: str | Path | 
     config, content = read_model_config(repository), repository.read_weights()
     _refuse_another_models_weights(repository, config)
     options = config["model_args"]
-    is_vit = is_ours(config) or is_model_in_modules(config["architecture"], ["vision_transformer", "deit"])
-    # Its default follows the pooling, which `reset_classifier` may have changed since.
-    if is_vit and isinstance(content, Mapping) and "pos_embed" in content and "global_pool" in options:
+    if not is_ours(config):
+        return Stored(label, content, options)
+    # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
+    if isinstance(content, Mapping) and "pos_embed" in content:
         options.setdefault("fc_norm", "fc_norm.weight" in content)
-    return Stored(label, content, options, architecture=config["architecture"] if is_ours(config) else None)
+    return Stored(label, content, options, architecture=config["architecture"])
 
 
 def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> str | None:

@@ -127,12 +127,11 @@ def preprocessing_from(config: dict[str, Any], processor: dict[str, Any]) -> dic
     """timm's data settings. What the processor leaves out is as in each type's published models."""
     vision, processor = _vision_config(config), _without_nulls(processor)
     is_dino, is_vit = vision["model_type"].startswith("dinov2"), vision["model_type"] == "vit"
-    mean, std = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-    if not is_dino and vision["model_type"] != "vit_mae":
-        mean = std = (0.5,)
-    mean, std = processor.get("image_mean", mean), processor.get("image_std", std)
+    uses_imagenets = is_dino or vision["model_type"] == "vit_mae"
+    mean = processor.get("image_mean", IMAGENET_DEFAULT_MEAN if uses_imagenets else 0.5)
+    std = processor.get("image_std", IMAGENET_DEFAULT_STD if uses_imagenets else 0.5)
     if not processor.get("do_normalize", True):
-        mean, std = (0.0,), (1.0,)
+        mean, std = 0.0, 1.0
     # timm always scales pixels to [0, 1], so any other scale goes into the statistics.
     gain = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
     channels = vision.get("num_channels", 3)

@@ -10,7 +10,7 @@ from lisa_models.files import atomic_write
 from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import RunFolder, RunSettings
-from tests.training.commands import TINY, lisa, refusal
+from tests.training.commands import TINY, lisa, refusal, weights
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -77,11 +77,12 @@ def files_of(run):
     return {path.name: path.read_bytes() for path in run.iterdir() if path.name != ".lock"}
 
 
-@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.99])
-def test_a_damaged_checkpoint_replaces_nothing(trained, tmp_path, share):
+@pytest.mark.parametrize("place", ["weights", "start", "end"])
+def test_a_damaged_checkpoint_replaces_nothing(trained, tmp_path, place):
     run = shutil.copytree(trained, tmp_path / "run")
     content = bytearray((run / "checkpoint.pt").read_bytes())
-    start = int(share * (len(content) - 4096))
+    largest = max(weights(run).values(), key=torch.numel).numpy().tobytes()
+    start = {"weights": content.index(largest), "start": 0, "end": len(content) - 4096}[place]
     content[start : start + 4096] = bytes(4096)
     (run / "checkpoint.pt").write_bytes(content)
     before = files_of(run)
