@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.factors import LandmarkFactors
-from lisa_models.ops.landmark import clusters, portable
-from lisa_models.ops.landmark.attention import landmark_attention
+from lisa_models.ops.backends import settled_backend
+from lisa_models.ops.landmark import attention, clusters
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.precision import full_precision, widened
@@ -85,24 +85,14 @@ class LandmarkAttention(nn.Module):
         return self._one_hop(q, k, v, grid)
 
     def _one_hop(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
-        prefix = self.num_prefix_tokens
-        if torch.jit.is_scripting():
-            if grid[0] * grid[1] < self.exact_below:
-                return F.scaled_dot_product_attention(q, k, v)
-            members, scale = clusters.assign(k[:, :, prefix:], grid, self.landmarks), q.shape[-1] ** -0.5
-            y = portable.attend(q[:, :, prefix:], k, v, members, grid, scale, self.landmarks, self.window)
-            return torch.cat([F.scaled_dot_product_attention(q[:, :, :prefix], k, v), y], 2)
-        else:
-            return landmark_attention(
-                q,
-                k,
-                v,
-                grid,
-                prefix,
-                landmarks=self.landmarks,
-                window=self.window,
-                exact_below=self.exact_below,
+        if grid[0] * grid[1] < self.exact_below:
+            return F.scaled_dot_product_attention(q, k, v)
+        scale = q.shape[-1] ** -0.5
+        if not torch.jit.is_scripting():
+            return attention.attend_on(
+                settled_backend(self), q, k, v, grid, scale, self.landmarks, self.window
             )
+        return attention.attend(q, k, v, grid, scale, self.landmarks, self.window)
 
 
 @register_notrace_module
@@ -136,10 +126,10 @@ class LiSALandmarkAttention(LandmarkAttention):
     def _walk(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, grid: tuple[int, int]) -> Tensor:
         prefix, count = self.num_prefix_tokens, self.landmarks
         members = clusters.assign(k[:, :, prefix:], grid, count)
-        logits = q @ portable.cluster_means(k[:, :, prefix:], members, count).mT * q.shape[-1] ** -0.5
-        left = (logits + portable.cluster_sizes(members, count).to(q.dtype).log().mT).softmax(-1)
+        logits = q @ clusters.means(k[:, :, prefix:], members, count).mT * q.shape[-1] ** -0.5
+        left = (logits + clusters.sizes(members, count).to(q.dtype).log().mT).softmax(-1)
         hop, change = v, beta[..., :1] * v
         for t in range(1, self.hops):
-            hop = left @ portable.cluster_means(hop[:, :, prefix:], members, count)
+            hop = left @ clusters.means(hop[:, :, prefix:], members, count)
             change = change + (beta[..., t : t + 1] - float(t == 1)) * hop
         return self.walk_gain[:, None, None] * change

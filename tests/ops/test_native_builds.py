@@ -11,7 +11,8 @@ from lisa_models.ops.native import library
 
 ROOT = Path(__file__).parents[2]
 LEVELS = ["baseline", "avx2", "avx512"]
-AGREEMENT = ["-q", "-p", "no:cacheprovider", str(ROOT / "tests/ops/test_agreement.py"), "-k", "native"]
+FILES = ["tests/ops/test_agreement.py", "tests/ops/landmark/test_agreement.py"]
+AGREEMENT = ["-q", "-p", "no:cacheprovider", *FILES, "-k", "native"]
 
 
 def run_agreement_tests(preparation, **environment):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.backends import requested_backend
-from lisa_models.ops.landmark import clusters, portable, reference
+from lisa_models.ops.landmark import backends, clusters, reference, tiled
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.precision import full_precision
@@ -23,16 +23,86 @@ def landmark_attention(
     window: int | None = None,
     exact_below: int | None = None,
 ) -> Tensor:
-    """Nearly softmax attention, at linear cost."""
+    """Nearly `scaled_dot_product_attention(q, k, v, scale=scale)`, at linear cost.
+
+    Args:
+        q, k, v: `(batch, h, n, d)`, with the prefix tokens first and then the grid, row by row.
+        grid: its height and width.
+        num_prefix_tokens: class and register tokens, which see and are seen exactly.
+        scale: of the logits; 1/√d by default.
+        landmarks: how many clusters stand for the keys outside a query's window.
+        window: the side of the square of keys that each tile of 8×8 queries sees exactly.
+        exact_below: a grid of fewer tokens takes exact softmax.
+    """
     options = LandmarkOptions(landmarks, window, exact_below)
+    if q.ndim != 4 or not q.shape == k.shape == v.shape:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise ValueError(f"q, k and v must have one shape, (batch, heads, tokens, width); got {shapes}")
+    if num_prefix_tokens < 0:
+        raise ValueError(f"num_prefix_tokens must be 0 or more, got {num_prefix_tokens}")
     check_grid(q.shape[2], grid, num_prefix_tokens)
     if grid[0] * grid[1] < options.exact_below:
         return F.scaled_dot_product_attention(q, k, v, scale=scale)
-    prefix, scale = num_prefix_tokens, q.shape[-1] ** -0.5 if scale is None else scale
-    first = F.scaled_dot_product_attention(q[:, :, :prefix], k, v, scale=scale)
-    q, k, v = (x.to(first.dtype) for x in (q, k, v))
-    backend = reference if requested_backend() == "reference" else portable
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return attend_on(requested_backend(), q, k, v, grid, scale, options.landmarks, options.window)
+
+
+def attend_on(
+    requested: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: tuple[int, int],
+    scale: float,
+    landmarks: int,
+    window: int,
+) -> Tensor:
+    """`attend`, in the precision that softmax would take and on the backend that suits the call."""
+    if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
+        raise ValueError(
+            f"q, k and v must have one floating-point dtype; got {q.dtype}, {k.dtype}, {v.dtype}"
+        )
+    if q.shape[0] == 0:
+        return q + k + v
     with full_precision(q.device):
-        members = clusters.assign(k[:, :, prefix:], grid, options.landmarks)
-        y = backend.attend(q[:, :, prefix:], k, v, members, grid, scale, options.landmarks, options.window)
-    return torch.cat([first.transpose(1, 2), y.transpose(1, 2)], 1).transpose(1, 2)
+        return attend(q, k, v, grid, scale, landmarks, window, backends.choose(requested, q, window))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: tuple[int, int],
+    scale: float,
+    landmarks: int,
+    window: int,
+    backend: str = "portable",
+) -> Tensor:
+    prefix = q.shape[2] - grid[0] * grid[1]
+    members = clusters.assign(k[:, :, prefix:], grid, landmarks, backend)
+    y = _on_grid(q[:, :, prefix:], k, v, members, grid, scale, landmarks, window, backend)
+    if prefix == 0:
+        return y
+    first = F.scaled_dot_product_attention(q[:, :, :prefix], k, v, scale=scale)
+    return torch.cat([first.transpose(1, 2), y.transpose(1, 2)], 1).transpose(
+        1, 2
+    )  # as the projection reads it
+
+
+def _on_grid(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    members: Tensor,
+    grid: tuple[int, int],
+    scale: float,
+    landmarks: int,
+    window: int,
+    backend: str,
+) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+        if backend == "reference":
+            return reference.attend(q, k, v, members, grid, scale, landmarks, window)
+    return tiled.attend(q, k, v, members, grid, scale, landmarks, window, backend)

@@ -3,29 +3,46 @@
 import torch
 from torch import Tensor
 
-from lisa_models.ops.landmark import portable
+from lisa_models.ops.landmark import fused, layout, portable
 from lisa_models.ops.precision import widened
 
 
-def cells(grid: tuple[int, int], landmarks: int, device: torch.device) -> Tensor:
-    """`(H·W)`: at most `landmarks` cells, as near to square as the grid allows."""
-    height, width = grid
-    # In tensors, so that an exported graph works this out for each size.
-    bands = (torch.arange(1, landmarks + 1, device=device) ** 2 * width <= landmarks * height).sum()
-    bands = bands.clamp(max=height).clamp(min=1)
-    across = torch.full_like(bands, landmarks) // bands  # ONNX cannot divide a number by a tensor
-    rows, columns = torch.arange(height, device=device)[:, None], torch.arange(width, device=device)
-    return (rows * bands // height * across + columns * across // width).flatten()
-
-
-def assign(k: Tensor, grid: tuple[int, int], landmarks: int) -> Tensor:
+def assign(k: Tensor, grid: tuple[int, int], landmarks: int, backend: str = "portable") -> Tensor:
     """`(batch, h, H·W)`, from the grid's keys. Each picture and head is clustered alone."""
     keys = widened(k.detach())
-    keys = keys - keys.mean(2, keepdim=True)
-    members = cells(grid, landmarks, k.device).expand(k.shape[0], k.shape[1], -1)
-    for _ in range(2):
-        sizes = portable.cluster_sizes(members, landmarks)
-        means = portable.cluster_sums(keys, members, landmarks) / sizes.clamp_min(1)
-        offsets = (-0.5 * (means * means).sum(-1, keepdim=True)).masked_fill(sizes == 0, -float("inf"))
-        members = portable.nearest(keys, means, offsets)
-    return members
+    members = layout.cells(grid, landmarks, k.device).expand(k.shape[0], k.shape[1], -1)
+    unused = sizes(members, landmarks) == 0
+    centres = means(keys, members, landmarks, backend)
+    origin = centres[:, :, :1]  # any point among the keys: distances from it keep their digits
+    for stride in [5, 3, 3]:  # steps on a sample move the centres nearly as well, at a fraction of the cost
+        sample = keys[:, :, ::stride]
+        members = _nearest(sample, centres, origin, unused, backend)
+        moved = means(sample, members, landmarks, backend)
+        centres = torch.where(sizes(members, landmarks) > 0, moved, centres)
+    return _nearest(keys, centres, origin, unused, backend)
+
+
+def sizes(members: Tensor, landmarks: int) -> Tensor:
+    """`(batch, h, landmarks, 1)`."""
+    return portable.sums(torch.ones_like(members, dtype=torch.float32).unsqueeze(-1), members, landmarks)
+
+
+def means(x: Tensor, members: Tensor, landmarks: int, backend: str = "portable") -> Tensor:
+    """R x, in at least fp32. An empty cluster's is zero."""
+    counts = sizes(members, landmarks).clamp_min(1)
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+        if backend in fused.LAUNCHERS:
+            return fused.sums(backend, x, members, landmarks) / counts
+    return portable.sums(x, members, landmarks) / counts
+
+
+def _nearest(keys: Tensor, centres: Tensor, origin: Tensor, unused: Tensor, backend: str) -> Tensor:
+    """−½ ‖key − centre‖² is `key · direction + offset`, and a term that is the same for every centre."""
+    directions = centres - origin
+    offsets = (-0.5 * (directions * (centres + origin)).sum(-1, keepdim=True)).masked_fill(
+        unused, -float("inf")
+    )
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if backend in fused.LAUNCHERS:
+            return fused.nearest(backend, keys, directions, offsets)
+    return portable.nearest(keys, directions, offsets)

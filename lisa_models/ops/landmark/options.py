@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 TILE = 8  # the side of a square of queries that share one window
+DAMPING = 0.7  # of the first-order term, which overshoots where a query singles out one member
 MAX_LANDMARKS, MAX_WINDOW = 4096, 64
 
 

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.landmark.options import TILE
+from lisa_models.ops.landmark.options import DAMPING, TILE
+from lisa_models.ops.precision import widened
 
 
 def attend(
@@ -18,8 +19,8 @@ def attend(
     window: int,
 ) -> Tensor:
     """The result for the grid's queries `q`. `k` and `v` begin with the prefix tokens."""
-    exact, through_landmarks = shares(q, k, members, grid, scale, landmarks, window)
-    return (exact + through_landmarks) @ v
+    exact, through_landmarks = shares(widened(q), widened(k), members, grid, scale, landmarks, window)
+    return ((exact + through_landmarks) @ widened(v)).to(v.dtype)
 
 
 def shares(
@@ -36,11 +37,14 @@ def shares(
     on_tokens = scale * q @ k.mT + near.log()
     on_landmarks = scale * q @ (average @ k).mT + outside.log()
     exact, left = torch.cat([on_tokens, on_landmarks], -1).softmax(-1).split([k.shape[2], landmarks], -1)
-    return exact, left @ average
+    # To first order, a query prefers those members whose keys differ from the mean in its own direction.
+    deviations = F.pad((k - belongs.mT @ average @ k)[:, :, prefix:], (0, 0, prefix, 0))
+    preference = scale * (q - q.mean(2, keepdim=True)) @ deviations.mT / (height * width)  # rows sum to 0
+    return exact, left @ average + DAMPING * left.sum(-1, keepdim=True) * preference
 
 
 def _near(side: int, window: int) -> Tensor:
-    """Along one axis: whether a key lies in the window of a query's tile, which moves inward at the border."""
+    """Along one axis: whether a key lies in the window of a query's tile, moved inward at the border."""
     place = torch.arange(side)
     first = (place // TILE * TILE - (window - TILE) // 2).clamp(0, max(side - window, 0))[:, None]
     return (first <= place) & (place < first + window)

@@ -49,9 +49,9 @@ def describe() -> str:
     return f"{INSTRUCTION_SET}, {threads}"
 
 
-def run(entry: str, problem: Problem) -> None:
+def run(entry: str, problem: ctypes.Structure) -> None:
     assert KERNEL is not None
     if getattr(KERNEL, entry)(ctypes.byref(problem)):
         raise MemoryError(
-            "the native LiSA kernel ran out of memory; use a smaller batch, window or truncation"
+            "the native kernel ran out of memory; use a smaller batch, window or truncation"
         )

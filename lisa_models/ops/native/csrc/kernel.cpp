@@ -1,7 +1,8 @@
 // The fused CPU kernel's entry points. They return 0, or 1 when memory ran out.
 #include "backward.h"
 #include "forward.h"
-#include "landmark.h"
+#include "landmark_clusters.h"
+#include "landmark_softmax.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
