@@ -45,6 +45,13 @@ class Driver:
         self.capability, self.utils, self.timed = capability, self, 0
         self.launches: list[Launch] | None = []
         self.tuning_key = uuid.uuid4().hex
+        self._functions: list[Any] = []
+
+    def unload(self) -> None:
+        """Compiled kernels outlive this driver, and Triton would ask the real one to unload them."""
+        for function in self._functions:
+            for compiled in function.device_caches[self.capability][0].values():
+                compiled.module = compiled._run = None
 
     def get_current_device(self) -> int:
         return self.capability  # Triton keeps compiled kernels by device
@@ -59,16 +66,16 @@ class Driver:
         return {"max_shared_mem": SHARED_MEMORY[device]}
 
     def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[Any, ...]:
-        return None, Binary(cubin, shared), 0, 0, 1024
+        return name, Binary(cubin, shared), 0, 0, 1024
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         names = source.fn.arg_names
+        self._functions.append(source.fn)
 
         def launch(x: int, y: int, z: int, _stream: int, binary: Binary, *rest: Any) -> None:
-            launches = triton.runtime.driver.active.launches  # a compiled kernel outlives its driver
-            if launches is not None:
+            if self.launches is not None:
                 arguments = dict(zip(names, rest[4:], strict=True))  # after the metadata and the hooks
-                launches.append(Launch(metadata.name, x * y * z, arguments, binary))
+                self.launches.append(Launch(metadata.name, x * y * z, arguments, binary))
 
         return launch
 
@@ -94,7 +101,10 @@ def pretend_card(capability: int) -> Iterator[Driver]:
         mock.patch("lisa_models.ops.triton.plan.multiprocessors", lambda _: 132),
         mock.patch.dict("lisa_models.ops.triton.launch._plans", clear=True),
     ):
-        yield driver
+        try:
+            yield driver
+        finally:
+            driver.unload()
 
 
 @contextlib.contextmanager
