@@ -7,7 +7,7 @@ from torch import distributed
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops.backends import explain_choice
-from tests.ops.agreement import Case, assert_agree, layer_results
+from tests.ops.agreement import Case, assert_agree, check_layer, layer_results
 
 pytestmark = pytest.mark.gpu
 
@@ -17,9 +17,30 @@ def built(case):
     return layer.cuda(), x.cuda(), torch.randn(x.shape, device="cuda")
 
 
-def test_triton_is_opt_in():
-    backend, reason = explain_choice("cuda")
-    assert backend == "portable" and "LISA_BACKEND=triton" in reason
+@pytest.mark.filterwarnings("error:.*could not be proved")
+def test_auto_takes_triton():
+    case = Case((11, 19), width=32)
+    layer, x, grad_y = built(case)
+    by_default, by_name = (layer_results(layer, x, case.grid, grad_y, name) for name in ("auto", "triton"))
+    assert explain_choice("cuda")[0] == "triton"
+    assert all(torch.equal(by_default[name], by_name[name]) for name in by_name)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float32, 1e-4)], ids=str)
+@pytest.mark.parametrize("width", [72, 80, 128])
+def test_wide_heads(width, dtype, tolerance):
+    check_layer(Case((17, 18), width=width, prefix=1), "triton", "cuda", dtype, tolerance)
+
+
+def test_no_step_after_the_first_waits_for_the_card():
+    layer, x, grad_y = built(Case((11, 19), width=32))
+    layer_results(layer, x, (11, 19), grad_y, "auto")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = layer_results(layer, x[:1, :35], (5, 7), grad_y[:1, :35], "auto")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert results["x"].isfinite().all()
 
 
 @pytest.mark.parametrize("case", [Case((128, 128), 3, 64, 1, batch=1), Case((200, 336), 2, 32)], ids=str)

@@ -1,14 +1,24 @@
 """The GPU kernels' results, in Triton's interpreter, with every load and store watched."""
 
 import os
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 
-from tests.ops import test_numerics
-from tests.ops.agreement import CASES, Case, check_layer, check_operator, random_cases
+from lisa_models import use_backend
+from tests.ops import test_fused, test_numerics
+from tests.ops.agreement import (
+    CASES,
+    Case,
+    assert_agree,
+    check_layer,
+    check_operator,
+    layer_results,
+    random_cases,
+)
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -87,6 +97,23 @@ def test_interpreted_nan(part):
     test_numerics.test_a_nan_is_not_swallowed("triton", "cpu", part)
 
 
+def test_interpreted_strided_operands():
+    test_fused.test_strided_operands("triton", "cpu")
+
+
+@pytest.mark.slow
+def test_interpreted_under_torch_compile():
+    """With symbolic sizes, from which the tensors that are kept take their own."""
+    torch.compiler.reset()
+    layer, _ = Case((2, 2), heads=1).build()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for grid in [(2, 3), (4, 5)]:
+        x, grad_y = torch.randn(2, 2, grid[0] * grid[1], 8)
+        actual = layer_results(compiled, x, grid, grad_y, "triton")
+        actual = {name.removeprefix("_orig_mod."): value for name, value in actual.items()}
+        assert_agree(actual, layer_results(layer, x, grid, grad_y, "reference"), 1e-4)
+
+
 @pytest.mark.slow
 def test_interpreted_limits():
     options = {"truncation": 16, "local_window": 15, "dwc_kernel_size": 7}
@@ -101,6 +128,17 @@ def test_interpreted_random_layers():
         check_layer(replace(case, batch=1), "triton")
 
     check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_interpreted_proof_allows_for_half_precision(dtype, tmp_path, monkeypatch):
+    """Otherwise `auto` would turn every card away under autocast."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    layer, x = Case((2, 2), heads=1, width=64, prefix=1, batch=1).build()
+    with warnings.catch_warnings(), torch.autocast("cpu", dtype), use_backend("auto"):
+        warnings.filterwarnings("error", ".*could not be proved")
+        assert layer(x, (2, 2)).dtype == dtype
 
 
 def test_interpreted_traffic():

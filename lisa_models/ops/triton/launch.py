@@ -41,9 +41,9 @@ def backward(
 
 def _aligned(x: Tensor) -> Tensor:
     """Dense, and at a multiple of 16 bytes, as the kernels are compiled to expect."""
-    return (
-        x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
-    )
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _operands(
@@ -62,20 +62,15 @@ def _operands(
     if weights.hop_weights is not None:
         operands["hop_weights"] = _aligned(operands["hop_weights"])
     if weights.key_pos is not None:  # one load serves both tables, so they need one dtype
-        grid, prefix = (
-            operands["key_pos"],
-            operands["key_pos_prefix"] if sizes.prefix else operands["key_pos"],
-        )
+        grid = weights.key_pos
+        prefix = grid if weights.key_pos_prefix is None else weights.key_pos_prefix
         if grid.dtype != prefix.dtype:
             grid, prefix = grid.float(), prefix.float()
         operands["key_pos"] = _aligned(grid)
         operands["key_pos_prefix"] = _aligned(prefix) if sizes.prefix else operands["key_pos"]
-    operands.update(
-        more, qkv=_aligned(qkv), vectors=vectors, z=z, norms=norms, gate=gate, summaries=summaries
-    )
-    operands.update(
-        batch=sizes.batch, tokens=tokens, height=sizes.height, width=sizes.width, prefix=sizes.prefix
-    )
+    operands.update(more, qkv=_aligned(qkv), batch=sizes.batch, tokens=tokens)
+    operands.update(height=sizes.height, width=sizes.width, prefix=sizes.prefix)
+    operands.update(vectors=vectors, z=z, norms=norms, gate=gate, summaries=summaries)
     return operands
 
 

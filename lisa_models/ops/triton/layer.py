@@ -80,7 +80,7 @@ def _describe(constants: tuple[int, ...], present: tuple[bool, ...], bf16: bool,
         FILTERS=filters,
         BF16=bf16,
         PRECISION="tf32x3" if exact else "tf32",
-        BLOCK=64 if pad * (2 if bf16 else 4) <= 128 else 32,
+        BLOCK=min(8192 // (pad * (2 if bf16 else 4)), 64),  # 8 KB at most, for the registers' sake
         SUMMARIES=min(max(hops - 1, 0), 2),
         BIASES_AT=biases_at,
         FILTERS_AT=filters_at,
