@@ -43,17 +43,18 @@ def remembered(table: Tensor, size: Hashable, resize: Callable[[Tensor], Tensor]
     """
     if torch.compiler.is_compiling() or type(table) is not nn.Parameter or not table.is_cpu:
         return resize(table)
+    owner = table.untyped_storage()  # a weak reference to the tensor itself would stop `swap_tensors`
     if (table.requires_grad and torch.is_grad_enabled()) or is_intercepted() or is_transformed():
-        _latest.pop(table, None)
+        _latest.pop(owner, None)
         return resize(table)
     key = (size, table.dtype, torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"))
-    last_key, source, resized = _latest.get(table, (None, None, None))
+    last_key, source, resized = _latest.get(owner, (None, None, None))
     if key == last_key and torch.equal(source, table):
         return resized
-    _latest.pop(table, None)
+    _latest.pop(owner, None)
     resized = resize(table)
     if 4 * table.nbytes <= resized.nbytes <= MAX_REMEMBERED_BYTES:  # below that, comparing saves nothing
-        _latest[table] = key, table.detach().clone(), resized
+        _latest[owner] = key, table.detach().clone(), resized
     return resized
 
 

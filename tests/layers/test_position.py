@@ -40,6 +40,7 @@ def fused_step(table):
         lambda table: table.detach().numpy().fill(3),
         lambda table: setattr(table, "data", table.data.double()),
         lambda table: setattr(table, "data", table.data.view(4, 3, 2)),
+        lambda table: torch.utils.swap_tensors(table, nn.Parameter(torch.randn(3, 4, 2))),
         fused_step,
     ],
 )
