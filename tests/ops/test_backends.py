@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,6 +41,24 @@ def test_a_missing_kernel_is_explained(monkeypatch):
     backend, reason = explain_choice("cpu")
     assert backend == "portable"
     assert "install a C++ compiler" in reason
+
+
+def test_windows_is_not_told_to_install_a_compiler(monkeypatch):
+    monkeypatch.setattr(library, "INSTRUCTION_SET", "unbuilt")
+    monkeypatch.setattr(library, "sys", SimpleNamespace(platform="win32"))
+    reason = library._load()[1]
+    assert "WSL" in reason and "install" not in reason
+
+
+def test_a_block_inside_a_compiled_function_outlasts_a_graph_break():
+    def run(x):
+        with use_backend("reference"):
+            x = x + 1
+            torch._dynamo.graph_break()
+            return x + 1, requested_backend()
+
+    assert torch.compile(run, backend="eager")(QKV)[1] == "reference"
+    assert requested_backend() == "auto"
 
 
 def test_a_block_overrides_the_variable_and_ends_on_an_error(monkeypatch):

@@ -31,7 +31,7 @@ class Problem(ctypes.Structure):
 def _load() -> tuple[ctypes.CDLL | None, str | None]:
     spec = importlib.util.find_spec(f"{__package__}._kernel_{INSTRUCTION_SET}")
     if spec is None and sys.platform == "win32":
-        return None, "its kernel is written for GCC and Clang, and is not built on Windows; it is under WSL"
+        return None, "its kernel needs GCC or Clang, so it is not built on Windows; use WSL for that"
     if spec is None:
         return None, "its kernel was not built; install a C++ compiler, then reinstall lisa-models"
     try:
@@ -52,6 +52,4 @@ def describe() -> str:
 def run(entry: str, problem: ctypes.Structure) -> None:
     assert KERNEL is not None
     if getattr(KERNEL, entry)(ctypes.byref(problem)):
-        raise MemoryError(
-            "the native kernel ran out of memory; use a smaller batch, window or truncation"
-        )
+        raise MemoryError("the native kernel ran out of memory; use a smaller batch, window or truncation")
