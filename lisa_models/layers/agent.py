@@ -13,7 +13,7 @@ from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.operands import check_grid
-from lisa_models.ops.portable import depthwise_conv, merge_heads, split_heads
+from lisa_models.ops.portable import as_images, as_tokens, merge_heads, split_heads
 
 COARSE_SIDE = 7
 
@@ -86,9 +86,8 @@ class AgentAttention(nn.Module):
         merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
         q, k, v, left, right = self._operands(merged_q, merged_k, merged_v, grid)
         y = merge_heads(self._propagate(q, k, v, left, right, grid))
-        return self.proj(
-            y + depthwise_conv(merged_v, self.dwc.weight, self.dwc.bias, grid, self.num_prefix_tokens)
-        )
+        prefix = self.num_prefix_tokens
+        return self.proj(y + as_tokens(self.dwc(as_images(merged_v, grid, prefix)), prefix))
 
     def start_from_softmax(self) -> None:
         silence_convolutions(self)

@@ -18,6 +18,8 @@ MODELS = {
     "lisa": ("lisa_deit_tiny", {}),
     "flatten": ("lisa_deit_tiny", {"attention": "flatten"}),
     "lisa_angular": ("lisa_deit_tiny", {"attention": "lisa_angular"}),
+    "agent": ("lisa_deit_tiny", {"attention": "agent"}),
+    "pola": ("lisa_deit_tiny", {"attention": "pola"}),
     "biformer": ("lisa_biformer_tiny", PYRAMID),
 }
 
@@ -47,7 +49,7 @@ def test_every_lora_adapter_learns_and_merging_changes_nothing(model, images):
     y = adapted(images)
     y.square().sum().backward()
     adapters = {name: p for name, p in adapted.named_parameters() if p.requires_grad}
-    assert any("gate.fc2" in name for name in adapters) == any("gate" in key for key in keys)
+    assert any("gate.fc2" in name for name in adapters) == any(".gate." in key for key in keys)
     assert [name for name, p in adapters.items() if p.grad is None or not p.grad.any()] == []
     with adapted.disable_adapter():
         torch.testing.assert_close(adapted(images), before, rtol=1e-4, atol=1e-4)

@@ -10,7 +10,7 @@ from lisa_models.layers.peers.parts import Peer, mean_outer_product, open_gate, 
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.features import add_key_positions
 from lisa_models.ops.operands import EPSILON, check_grid
-from lisa_models.ops.portable import depthwise_conv
+from lisa_models.ops.portable import as_images, as_tokens
 from lisa_models.ops.precision import full_precision, widened
 
 
@@ -48,7 +48,8 @@ class PolaAttention(Peer):
         q, k, v = self.qkv(x).chunk(3, dim=-1)
         k = add_key_positions(k, resize_table(self.key_pos, grid), self.key_pos_prefix)
         q, k = self._signed_features(q), self._signed_features(k)
-        local = self._heads(depthwise_conv(v, self.dwc.weight, self.dwc.bias, grid, self.num_prefix_tokens))
+        prefix, heads = self.num_prefix_tokens, self.num_heads
+        local = self._heads(as_tokens(self.dwc(as_images(v, grid, prefix, heads)), prefix, heads))
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
             if v.dtype == torch.float16:  # which cannot hold the products of two powers
                 with full_precision(v.device):
