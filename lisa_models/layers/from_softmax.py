@@ -15,5 +15,5 @@ def silence_convolutions(layer: nn.Module) -> None:
 
 @torch.no_grad()
 def favour_one_hop(layer: HopMixer) -> None:
-    if layer.gate is not None:
+    if layer.gate is not None and layer.gate.fc2.bias is not None:
         layer.gate.fc2.bias[1] = 2.0

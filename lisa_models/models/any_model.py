@@ -40,7 +40,8 @@ def create_model(name: str, options: dict[str, Any]) -> Any:
             return timm.create_model(name, **options)
         settings, size = timm.get_pretrained_cfg(name), options.get("img_size")
         is_sized = settings is not None and settings.fixed_input_size
-        model: Any = timm.create_model(name, **options | {"img_size": size if is_sized else None})
+        options = {**options, "img_size": size if is_sized else None}
+        model: Any = timm.create_model(name, **options)
     except InputError:
         raise
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:

@@ -69,6 +69,12 @@ def test_the_picture_says_what_is_exact(options, point, expected):
     assert view.alphas == {i: maps.alpha for i, maps in attention_maps(model, photo, img_size=96).items()}
 
 
+@pytest.mark.parametrize("layout", ["pvt", "biformer"])
+def test_a_pyramids_last_stage_is_shown(layout):
+    (maps,) = attention_maps(create(layout, attention="landmark"), photograph()).values()
+    assert_close(maps.rows(1).mixed.sum(-1), torch.ones(2))
+
+
 def test_a_pyramid_with_no_landmark_layer_says_so():
     with pytest.raises(InputError, match="linear_stages"):
         attention_maps(create("swin", attention="landmark"), photograph())
@@ -76,4 +82,4 @@ def test_a_pyramid_with_no_landmark_layer_says_so():
 
 def test_landmarks_inside_windows_are_refused():
     with pytest.raises(InputError, match="window_size"):
-        attention_maps(create("swin_windowed", attention="landmark"), photograph())
+        attention_maps(create("swin_windowed", attention="landmark", linear_stages=[0]), photograph())

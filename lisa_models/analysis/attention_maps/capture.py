@@ -109,7 +109,7 @@ def _factored(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any,
     """α, what rows are made of, each token's window, and the sums of `take_apart`."""
     pieces, sums, members = [], [], []
     for tokens, window in _windows(site, len(x), grid):
-        factors = site.block.attn.factors(x[tokens], window)
+        factors = site.factors(x[tokens], window)
         columns, direction_sums = take_apart(factors, site.prefix)
         pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in columns])
         sums.append(direction_sums.cpu())
@@ -123,7 +123,7 @@ def _factored(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any,
 def _clustered(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any, Tensor, Tensor]:
     if isinstance(site.block, WindowedBlock):
         raise InputError("landmark attention inside Swin's windows cannot be shown. Leave out window_size.")
-    factors = site.block.attn.factors(x[None], grid)
+    factors = site.factors(x[None], grid)
     clustered = Clustered(factors, grid)
     sums = clustered.direction_sums(widened(factors.values[0]).cpu(), widened(factors.mixed[0]).cpu())
     return clustered.mean_direct_share(), clustered, torch.zeros(len(x), dtype=torch.long), sums
@@ -132,7 +132,7 @@ def _clustered(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any
 def _alpha_alone(site: Site, x: Tensor, grid: tuple[int, int]) -> float:
     sample = sample_factors(site.block, site.prefix)
     if isinstance(sample, LandmarkFactors):  # where it depends on the picture
-        return Clustered(site.block.attn.factors(x[None], grid), grid).mean_direct_share()
+        return Clustered(site.factors(x[None], grid), grid).mean_direct_share()
     return local_share(sample)
 
 

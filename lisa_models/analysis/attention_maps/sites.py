@@ -1,9 +1,9 @@
 """Finding a model's attention layers, and choosing among them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS, attention_class
@@ -16,6 +16,10 @@ class Site(NamedTuple):
     block: Block
     reduction: int
     prefix: int  # tokens ahead of the grid
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+        layer: Any = self.block.attn
+        return layer.factors(x, grid)
 
 
 def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[int, Site]:
