@@ -48,7 +48,7 @@ def test_the_branches_and_hops_equal_the_dense_formulas():
     for patch in (0, 100, 208):
         rows = maps.rows(1 + patch, hops=4)
         assert_close(rows.local, F.normalize(direct[:, patch], p=1, dim=-1))
-        assert_close(rows.walk, F.normalize(through[:, patch], p=1, dim=-1))
+        assert_close(rows.walk, through[:, patch] / through[:, patch].sum(-1, keepdim=True))
         assert_close(rows.hops[3], (hop @ hop @ hop)[:, 1 + patch])
         assert_close(maps.exact_row(1 + patch), (q @ k.mT * 8**-0.5).softmax(-1)[0, :, 1 + patch])
 

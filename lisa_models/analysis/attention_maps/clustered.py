@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.layers.factors import MAX_HOPS, LandmarkFactors
-from lisa_models.ops.landmark.options import TILE
+from lisa_models.ops.landmark.options import DAMPING, TILE
 from lisa_models.ops.precision import widened
 
 
@@ -61,7 +61,8 @@ class Clustered:
         near = self.window_of(*divmod(token - self.prefix, self.grid[1]))
         on_tokens, on_landmarks = self._softmax(self.queries[:, token, None], near)
         direct[:, torch.cat([torch.arange(self.prefix), self.prefix + near])] = on_tokens[:, 0]
-        return direct, self.spread(on_landmarks[:, 0])
+        first_order = DAMPING * on_landmarks.sum(-1) * self._preference(token)
+        return direct, self.spread(on_landmarks[:, 0]) + first_order
 
     def window_of(self, row: int, column: int) -> Tensor:
         """The patches that a patch sees exactly."""
@@ -89,6 +90,13 @@ class Clustered:
             sums.append(F.normalize(values, dim=-1, eps=1e-30).sum(1))
             v = left @ self.means(v)
         return torch.stack(sums)
+
+    def _preference(self, token: int) -> Tensor:
+        """How much more than its landmark's mean each patch's key suits `token`. It sums to zero."""
+        query = self.queries[:, token] - self.queries[:, self.prefix :].mean(1)
+        scores, of_means = (torch.einsum("hd,hnd->hn", query, keys) for keys in (self.keys, self.mean_keys))
+        deviations = scores[:, self.prefix :] - of_means.gather(1, self.members)
+        return F.pad(deviations / deviations.shape[1], (self.prefix, 0))
 
     def _softmax(self, queries: Tensor, near: Tensor) -> list[Tensor]:
         """For one tile's queries: the shares of the prefix tokens and the window, and of the landmarks."""

@@ -195,6 +195,7 @@ class _LandmarkSheet(_Sheet):
     def draw_share(self, axes: Axes, row: Tensor, title: str, high: float) -> None:
         self._note_prefix(axes, row)
         values = self.maps.on_grid(self._head(row)) * row.shape[1]
+        values = values.where(values >= 0, FAINTEST)  # the first-order term can take a weight below zero
         self._paint(axes, values, title, COLOURS, LogNorm(FAINTEST, high))
 
     def draw_clusters(self, axes: Axes) -> None:

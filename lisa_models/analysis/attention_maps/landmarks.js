@@ -29,10 +29,16 @@ function clusteredHead(layer, head) {
     members.forEach((m, patch) => (row[layer.prefix + patch] = weights[m] / sizes[m]));
     return row;
   };
+  const meanQuery = new Float64Array(layer.queries.columns);
+  for (const query of queries.slice(layer.prefix)) addTo(meanQuery, 1 / patches, query);
+  const preference = (token) => {
+    const query = meanQuery.map((mean, c) => queries[token][c] - mean), ofMeans = meanKeys.map((mean) => dot(query, mean));
+    return keys.map((key, j) => (j < layer.prefix ? 0 : (dot(query, key) - ofMeans[members[j - layer.prefix]]) / patches));
+  };
   let core;
   const step = (weights) =>
     (core ??= means(left, layer.landmarks)).reduce((total, row, m) => addTo(total, weights[m], row), new Float64Array(layer.landmarks));
-  return (layer.opened[head] = { queries, keys, members, sizes, onLandmarks, left, shared, step });
+  return (layer.opened[head] = { queries, keys, members, sizes, onLandmarks, left, shared, step, preference });
 }
 
 /** The tokens that a patch sees exactly, prefix tokens aside. */
@@ -53,13 +59,14 @@ function exactRow(layer, head, token) {
 /** What the token takes directly, and by way of the landmarks. */
 function landmarkBranches(layer, head, token) {
   if (!layer.window || token < layer.prefix) return [exactRow(layer, head, token), new Float64Array(layer.count)];
-  const { queries, keys, members, sizes, onLandmarks, shared } = clusteredHead(layer, head);
+  const { queries, keys, members, sizes, onLandmarks, shared, preference } = clusteredHead(layer, head);
   const near = windowOf(layer, token), seen = [...Array(layer.prefix).keys(), ...near], outside = [...sizes];
   for (const j of near) outside[members[j - layer.prefix]]--;
   const shares = softmax([...seen.map((j) => dot(queries[token], keys[j])), ...onLandmarks(token, outside)]);
   const direct = new Float64Array(layer.count);
   seen.forEach((j, place) => (direct[j] = shares[place]));
-  return [direct, shared(shares.slice(seen.length))];
+  const far = shares.slice(seen.length);
+  return [direct, addTo(shared(far), layer.damping * far.reduce((a, b) => a + b), preference(token))];
 }
 
 function landmarkHop(layer, head, token, t) {

@@ -124,7 +124,7 @@ class LandmarkMaps(LayerMaps):
         mixed = direct + through
         if len(beta):
             mixed += self._factors.gain[:, None] * ((beta * powers[: len(beta)]).sum(0) - powers[1])
-        walk, local = (F.normalize(row, p=1, dim=-1, eps=1e-30) for row in (through, direct))
+        walk, local = (row / row.sum(-1, keepdim=True).clamp_min(1e-30) for row in (through, direct))
         return Rows(powers[:hops], walk if through.any() else None, local, mixed)
 
     @torch.autocast("cpu", enabled=False)

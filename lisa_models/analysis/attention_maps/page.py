@@ -17,7 +17,7 @@ from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, Request, View
 from lisa_models.errors import InputError
-from lisa_models.ops.landmark.options import TILE
+from lisa_models.ops.landmark.options import DAMPING, TILE
 
 MAX_BYTES = 100_000_000
 _HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
@@ -97,6 +97,7 @@ def _clustered(clustered: Clustered) -> dict[str, Any]:
         "landmarks": clustered.landmarks,
         "window": clustered.window,
         "tile": TILE,
+        "damping": DAMPING,
         "gain": clustered.gain.tolist(),
     }
 
