@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.backends import requested_backend
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.landmark import backends, clusters, reference, tiled
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
@@ -66,6 +67,9 @@ def attend_on(
         )
     if q.shape[0] == 0:
         return q + k + v
+    if is_exported() and (heads := q.shape[1]) > 1:  # or the exporter traces each head by itself, for minutes
+        q, k, v = (x.flatten(0, 1).unsqueeze(1) for x in (q, k, v))
+        return attend(q, k, v, grid, scale, landmarks, window).squeeze(1).unflatten(0, (-1, heads))
     with full_precision(q.device):
         return attend(q, k, v, grid, scale, landmarks, window, backends.choose(requested, q, window))
 
