@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.factors import LandmarkFactors
-from lisa_models.ops.backends import settled_backend
+from lisa_models.ops.backends import explain_choice, settled_backend
 from lisa_models.ops.landmark import attention, clusters
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
@@ -70,6 +70,11 @@ class LandmarkAttention(nn.Module):
             0 if grid[0] * grid[1] < self.exact_below else self.window,
             *self._walk_weights(q, k),
         )
+
+    def explain_backend(self, device: torch.device) -> tuple[str, str]:
+        backend, reason = explain_choice(device)
+        exact = f"; exact softmax below {self.exact_below:,} patches" if self.exact_below > 1 else ""
+        return backend, reason + exact
 
     def why_one_size(self) -> str | None:
         """Why an exported graph cannot serve every size."""
