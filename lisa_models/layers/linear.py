@@ -12,4 +12,4 @@ class LinearAttention(FLattenAttention):
     option_names = tuple(name for name in option_defaults(FLattenAttention) if name not in _WITHOUT_ADD_ONS)
 
     def __init__(self, *layout: Any, **options: Any) -> None:
-        super().__init__(*layout, **options, **_WITHOUT_ADD_ONS)
+        super().__init__(*layout, **options, **_WITHOUT_ADD_ONS)  # type: ignore[misc]

@@ -40,7 +40,7 @@ def _operands(
         portable.split_heads(x, settings.num_heads) for x in (q, portable.real_only(k, settings.mask))
     ]
     if weights.alpha is not None or not settings.local_window:
-        left, right = portable.stochastic_factors(*operands)
+        left, right = portable.stochastic_factors(operands[0], operands[1])
         operands += [left, right if root is None else right / root]
     return [x.to(dtype) for x in operands]
 
