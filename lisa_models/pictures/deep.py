@@ -50,7 +50,7 @@ def _from_png(stored: Any) -> DeepPixels | None:
         return DeepPixels(grey_and_alpha.view(">u2")[..., 0], SIXTEEN_BITS, grey_and_alpha[..., 2])
     values, alpha = (np.asarray(upright(stored)), None) if layout == "I;16B" else _colour(stored)
     if (key := stored.info.get("transparency")) is not None:
-        alpha = np.atleast_3d(values != key).any(-1).astype(np.uint8) * 255
+        alpha = np.where(np.atleast_3d(values != key).any(-1), 255, 0).astype(np.uint8)
     return DeepPixels(values, SIXTEEN_BITS, alpha)
 
 

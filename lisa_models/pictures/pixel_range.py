@@ -27,7 +27,7 @@ def checked_pixel_range(value: Any) -> tuple[float, float] | None:
 def to_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
     """Eight bits, from black at the range's low end to white at its high end. NaN is black."""
     low, high = pixel_range
-    above = values.astype(np.float32 if values.itemsize <= 2 else np.float64) - low
+    above: np.ndarray = np.subtract(values, low, dtype="float32" if values.itemsize <= 2 else "float64")
     if values.dtype.kind != "f" and (count := high - low + 1) % 256 == 0:
         levels = above / (count // 256)  # equal bins, which for a whole depth are the top 8 bits
     else:
