@@ -113,8 +113,8 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
                 f"{folder} is no student of {teacher.name}: its {name} is {own}, not {wanted}. "
                 "Name the teacher that its config.json records."
             )
-    recorded = extra.get("teacher")
-    if recorded and recorded["sha256"] != teacher.fingerprint():
+    recorded = extra.get("teacher", {})  # a run from published weights records only their name
+    if "sha256" in recorded and recorded["sha256"] != teacher.fingerprint():
         say(f"{folder} was converted from {recorded['name']}, whose weights are not {teacher.name}'s.")
     original = Encoder(teacher.model, student.patch_size, teacher.multi_label)
     # Once trained on other classes, a student's labels mean something else.

@@ -17,8 +17,8 @@ from timm.data import create_transform, resolve_data_config
 from lisa_models.convert import blockwise
 from lisa_models.convert.tuning import Tuner
 from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
-from tests.convert.outputs import BRIEF, cosines, recorded
-from tests.convert.teachers import LABELS, save_timm, save_transformers, write_pictures
+from tests.convert.outputs import BRIEF, compared, cosines, recorded
+from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers, write_pictures
 from tests.training.commands import TINY, lisa, refusal, weights
 from tests.training.folders import write_splits
 
@@ -132,6 +132,13 @@ def test_compare_notices_another_teacher(converted, photos, tmp_path):
         "whose weights are not"
         in lisa("compare", tmp_path / "other", converted[0], photos, "--img-size=8").err
     )
+
+
+def test_compare_takes_a_student_that_records_only_its_teachers_name(converted, teacher, photos, tmp_path):
+    """As `lisa train` saves a model that began with published weights."""
+    folder = shutil.copytree(converted[0], tmp_path / "run")
+    edit_config(folder, extra={"teacher": {"name": "published", "license": "mit"}})
+    assert [row["size"] for row in compared(teacher, folder, photos, "--max-images=1")["rows"]] == [16, 32]
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)
