@@ -21,7 +21,7 @@ from lisa_models.convert.fitting import Fitter, Position
 from lisa_models.convert.forecast import forecast, measure_costs
 from lisa_models.convert.held_out import Check, HeldOut
 from lisa_models.convert.loader import Loader, Picture
-from lisa_models.convert.plan import Plan, check_sizes, own_size
+from lisa_models.convert.plan import GENTLE_LR, Plan, check_sizes, own_size
 from lisa_models.convert.report import Report, listed
 from lisa_models.convert.student import build_student, choose_attention
 from lisa_models.convert.teacher import load_teacher
@@ -51,7 +51,7 @@ class Conversion:
         saved: Any = hardware.on_primary(run.load_settings)
         self._checkpoint = hardware.on_primary(run.load_checkpoint) if saved else None
         is_resumed, has_begun = self._checkpoint is not None, bool(self._checkpoint)
-        plan = saved.recipe.resumed_with(options, has_begun) if is_resumed else Plan(**options)
+        plan = saved.recipe.resumed_with(options, has_begun) if is_resumed else _new_plan(options)
         self.fits = plan.has_budget or has_begun
         self.paths = self._find_pictures(plan, saved.images if has_begun else None)
         self.teacher = load_teacher(plan.teacher, reporter.say)
@@ -221,6 +221,12 @@ class Conversion:
             extra={"teacher": origin, "conversion": conversion},
             multi_label=teacher.multi_label,
         )
+
+
+def _new_plan(options: dict[str, Any]) -> Plan:
+    plan = Plan(**options)
+    starts_near = choose_attention(plan.attention, plan.model_kwargs).follows_softmax
+    return replace(plan, lr=GENTLE_LR) if starts_near and "lr" not in options else plan
 
 
 def _fingerprint(paths: list[Path], plan: Plan) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from lisa_models.errors import InputError
 
 MAX_ADDED_SIZE = 2048
+GENTLE_LR = 2e-5  # for a student that starts near its teacher, which the usual rate leaves worse off
 # The last two are held to their content instead.
 _MAY_CHANGE = ("minutes", "steps", "batch_size", "teacher", "images")
 _OF_THE_MODEL = ("attention", "model_kwargs", "blocks")

@@ -45,6 +45,17 @@ def test_a_fit_never_ends_worse_than_its_start(attention, teacher, photos, tmp_p
     torch.testing.assert_close(weights(tmp_path / "ruined"), weights(tmp_path / "start"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("options", "lr"),
+    [(["--attention=landmark"], 2e-5), (["--attention=landmark", "--lr=1e-4"], 1e-4), ([], 1e-4)],
+)
+def test_a_near_start_is_tuned_gently(options, lr, teacher, photos, tmp_path):
+    coarse = COARSE_FLAGS if options else []
+    lisa("linearize", teacher, photos, *BRIEF, "--img-size=64", *coarse, *options, "--output", tmp_path)
+    groups = torch.load(tmp_path / "checkpoint.pt")["optimizer"]["param_groups"]
+    assert min(group["peak"] for group in groups) == lr
+
+
 def test_sizes_at_which_it_is_exact_are_named(teacher, photos, tmp_path):
     arguments = ["linearize", teacher, photos, "--attention=landmark", *BRIEF]
     log = lisa(*arguments, "--output", tmp_path / "small").err

@@ -23,7 +23,7 @@ from lisa_models.cli.teacher_options import (
     parse_blocks,
     parse_sizes,
 )
-from lisa_models.convert.plan import Plan
+from lisa_models.convert.plan import GENTLE_LR, Plan
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.training.hardware import Precision, join_processes
@@ -73,7 +73,12 @@ def command(
         int | None,
         recipe_option("Images per step at the smallest size, in each process.", "by size and device", min=1),
     ] = None,
-    lr: Annotated[float | None, recipe_option("Peak learning rate of the end-to-end stage.", Plan.lr)] = None,
+    lr: Annotated[
+        float | None,
+        recipe_option(
+            "Peak learning rate of the end-to-end stage.", f"{Plan.lr}; {GENTLE_LR} from landmarks"
+        ),
+    ] = None,
     val_share: Annotated[
         float | None, recipe_option("The share held out, up to 256 images.", Plan.val_share)
     ] = None,
