@@ -33,7 +33,7 @@ def attends(module: nn.Module) -> bool:
 
 def install(module: Any, product: LandmarkProduct) -> None:
     module.landmark_product = product
-    _set_class(module, _with_landmarks(type(module)))
+    _set_class(module, _with_landmarks(module.__class__))
 
 
 def remove(module: Any) -> None:
