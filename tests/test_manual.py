@@ -4,6 +4,8 @@ import re
 import shlex
 
 import pytest
+import torch
+import transformers
 import typer
 
 from lisa_models.cli.app import build_app
@@ -47,9 +49,20 @@ def test_every_command_has_the_flags_shown():
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, words
 
 
-def test_the_readme_builds_a_model():
+def test_the_readme_builds_its_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where a folder of the same name spares the download
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    teacher, large = transformers.Dinov2Model(config).eval(), torch.randn(1, 3, 560, 560)
+    teacher.save_pretrained("facebook/dinov2-small")
     names = run_snippets("README.md")
     assert names["model"].num_classes == 10
+    found, exact = (model(large).last_hidden_state for model in (names["dino"], teacher))
+    assert 0 < (found - exact).norm() < 0.01 * exact.norm()
+
+
+def test_the_landmark_operators_example_runs():
+    names = run_snippets("docs/landmarks.md")
+    assert names["y"].shape == names["q"].shape
 
 
 def test_the_training_guide_runs(tmp_path, monkeypatch):
