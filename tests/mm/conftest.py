@@ -1,7 +1,6 @@
 import functools
 import logging
 
-import mmengine.config
 import pytest
 from mmengine import Config
 from mmengine.logging import MMLogger
@@ -10,11 +9,9 @@ from mmengine.logging import MMLogger
 @pytest.fixture(scope="package", autouse=True)
 def remembered_bases():
     """mmengine reads a toolbox's whole model index again for each `mmseg::` base, which takes a second."""
+    find = functools.cache(Config._get_cfg_path)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("_get_external_cfg_path", "is_installed"):
-            patch.setattr(
-                mmengine.config.config, name, functools.cache(getattr(mmengine.config.config, name))
-            )
+        patch.setattr(Config, "_get_cfg_path", lambda base, child: find(base, "" if "::" in base else child))
         yield
 
 
