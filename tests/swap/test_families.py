@@ -194,11 +194,16 @@ def test_published_models(name, changes, inputs, real_data):
         return features(tower, x.view(1, size[1], size[0], 3).permute(0, 3, 1, 2) / 127.5 - 1, **inputs)
 
     small, large = run((224, 224)), run((448, 336))
-    linearize(whole, exact_below=500, landmarks=64, window=16)
+    linearize(whole, exact_below=500)
     assert torch.equal(run((224, 224)), small)
-    likeness = F.cosine_similarity(run((448, 336)), large, dim=-1).mean().item()
-    print(name, likeness)
-    assert 0.9 < likeness < 0.99999
+    result = run((448, 336))
+    assert not torch.allclose(result, large, atol=1e-3)
+    assert F.cosine_similarity(result, large, dim=-1).mean() > 0.9
+    if "mae" not in name:  # the oracle knows nothing of its shuffle
+        linearize(whole, "softmax")
+        grid = (336 // tower.config.patch_size, 448 // tower.config.patch_size)
+        with by_hand(grid, prefix=result.shape[1] - grid[0] * grid[1], options={"exact_below": 0}):
+            close(result, run((448, 336)))
 
 
 @pytest.mark.slow
