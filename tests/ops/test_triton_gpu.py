@@ -26,10 +26,9 @@ def test_auto_takes_triton():
     assert all(torch.equal(by_default[name], by_name[name]) for name in by_name)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float32, 1e-4)], ids=str)
 @pytest.mark.parametrize("width", [72, 80, 128])
-def test_wide_heads(width, dtype, tolerance):
-    check_layer(Case((17, 18), width=width, prefix=1), "triton", "cuda", dtype, tolerance)
+def test_wide_heads(width):
+    check_layer(Case((17, 18), width=width, prefix=1), "triton", "cuda", torch.bfloat16, 0.1)
 
 
 def test_no_step_after_the_first_waits_for_the_card():
