@@ -74,7 +74,7 @@ class Loader:
 class _PlainBatches(Dataset):
     def __init__(self, loader: Loader, pictures: Sequence[Picture], size: int, batch_size: int) -> None:
         self.loader, self.pictures, self.size, self.batch_size = loader, pictures, size, batch_size
-        settings = loader.preprocessing | {"input_size": (loader.channels, size, size)}
+        settings: Preprocessing = loader.preprocessing | {"input_size": (loader.channels, size, size)}
         self.resize_and_crop = Compose(create_transform(**settings).transforms[:-2])
 
     def __getitem__(self, first: int) -> Tensor:

@@ -59,7 +59,8 @@ class Plan:
                 raise InputError(
                     f"this conversion began {was}. Leave that option out, or choose another --output."
                 )
-        return replace(self, **({"steps": None} if "minutes" in options else {}) | options)
+        steps = None if "minutes" in options else self.steps
+        return replace(replace(self, steps=steps), **options)
 
     def size_cycle(self) -> list[int]:
         """The image side of each step in turn. A lone size gives a quarter of its steps to larger ones."""
