@@ -9,8 +9,10 @@ from PIL import ExifTags
 
 from lisa_models.errors import InputError
 from lisa_models.mm.survey import survey, warn
+from lisa_models.pictures import tiff
 from lisa_models.pictures.deep import deep_pixels
 from lisa_models.pictures.opening import open_image, upright
+from lisa_models.pictures.survey import count_pages
 
 IGNORED = 255
 
@@ -27,7 +29,10 @@ def read_mask(path: str | Path) -> Mask:
         values = deep.values if deep else np.asarray(upright(stored))
         palette = stored.getpalette() if stored.mode in ("P", "PA") else None
         turned = stored.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+        inverted = not deep and stored.format == "TIFF" and tiff.is_inverted(stored)
     unlike_mmseg = "has an EXIF orientation" if turned else None
+    if inverted:  # as tifffile writes booleans. The labels are the stored values, and Pillow gives the shades
+        values, unlike_mmseg = ~values, "is a TIFF with white as zero"
     if values.ndim == 3:  # editors often save a grey mask as RGB or RGBA
         colours = values[..., : 3 if values.shape[-1] > 2 else 1]
         if (colours != colours[..., :1]).any():
@@ -64,6 +69,7 @@ class _Contents(NamedTuple):
     path: str
     labels: set[int]
     colours: dict[int, tuple[int, ...]]  # of the labels, in a palette
+    pages: int
 
 
 def checked_labels(dataset: Any) -> set[int]:
@@ -82,6 +88,11 @@ def checked_labels(dataset: Any) -> set[int]:
             f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
             "means 'ignore this pixel'. If it is their foreground, code it as 1"
         )
+    if stacks := [mask.path for mask in masks if mask.pages > 1]:
+        warn(
+            f"{len(stacks)} of {len(dataset)} masks, such as {stacks[0]}, hold several pages, and only the "
+            "first is read. If each page is a class, merge them into one that holds each pixel's label"
+        )
     _warn_of_mixed_palettes(masks)
     return labels
 
@@ -94,8 +105,8 @@ def _contents(classes: list[str], record: dict) -> _Contents:
         raise InputError(str(error).replace("cannot read", "cannot read the mask", 1)) from None
     if mask.unlike_mmseg and not record.get("read_by_lisa"):
         raise InputError(
-            f"{path} {mask.unlike_mmseg}, which mmseg would misread. Save it upright, with one channel "
-            "holding each pixel's label, or use MaskFolderDataset"
+            f"{path} {mask.unlike_mmseg}, which mmseg would misread. Save it as an upright PNG, with one "
+            "channel holding each pixel's label, or use MaskFolderDataset"
         )
     labels = set(np.flatnonzero(np.bincount(mask.labels.ravel())).tolist())
     shift = int(record["reduce_zero_label"])
@@ -122,7 +133,7 @@ def _contents(classes: list[str], record: dict) -> _Contents:
                 f"{path} has a palette that shows the label {moved[0]} as the grey {greys[moved[0]]}. "
                 "If the greys are the labels, save it in Pillow's mode L. If not, give it other colours"
             )
-    return _Contents(path, labels, colours)
+    return _Contents(path, labels, colours, count_pages(path))
 
 
 def _warn_of_mixed_palettes(masks: list[_Contents]) -> None:

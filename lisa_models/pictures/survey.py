@@ -17,6 +17,7 @@ from lisa_models.pictures.reading import to_rgb
 
 SAMPLE = 48  # files for each extension
 STRAY_SHARE = 0.001  # of a picture's values at either end: a hot pixel must not hide a dark picture
+MARKED_SHARE = 0.1  # at the very end of a deep range, where sensors put what they could not measure
 NARROW = 1 / 4  # of the way from black to white, as 14 bits are in 16
 BLANK = 1 / 16
 MANY = 1 / 4  # of the pictures
@@ -126,12 +127,16 @@ def _glance(path: Path) -> Glance:
             stored.draft(None, (256, 256))
             values, declared = np.asarray(to_rgb(stored)).ravel(), EIGHT_BITS
         some = values[:: values.size // 2**18 | 1]
+        for end in declared if deep and declared else ():
+            rest = some[some != end]
+            if rest.size >= (1 - MARKED_SHARE) * some.size and np.ptp(rest):  # a drawing has only the ends
+                some = rest
         middle = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
         quantiles = (values.min().item(), *middle, values.max().item())
-    return Glance(path, declared, quantiles, _count_pages(path), lost_channels)
+    return Glance(path, declared, quantiles, count_pages(path), lost_channels)
 
 
-def _count_pages(path: Path) -> int:
+def count_pages(path: str | Path) -> int:
     with suppress(InputError), open_image(path) as stored:
         if stored.format == "TIFF":
             return len(tiff.pages(stored))

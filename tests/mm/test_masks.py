@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from mmengine.dataset import Compose
 from mmengine.registry import DATASETS, DefaultScope
@@ -89,6 +90,37 @@ def test_a_label_that_a_cast_would_change_is_refused(root, value, dtype):
         checked_labels(masks_in(root))
 
 
+def with_palette(labels, palette):
+    image = Image.fromarray(labels.astype(np.uint8))
+    image.putpalette(palette)
+    return image
+
+
+WRITERS = {
+    "booleans.tif": tifffile.imwrite,  # with white as zero
+    "inverted.tif": lambda path, mask: tifffile.imwrite(path, np.uint8(mask), photometric="miniswhite"),
+    "deep.tif": lambda path, mask: tifffile.imwrite(path, np.uint16(mask), photometric="miniswhite"),
+    "bits.tif": lambda path, mask: Image.fromarray(mask).save(path, compression="group4"),
+    "palette.bmp": lambda path, mask: with_palette(mask, [0, 0, 0, 255, 255, 255]).save(path),
+}
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_the_labels_are_the_stored_values_whatever_shades_they_show(root, form):
+    (root / "annotations/validation/0.png").unlink()
+    WRITERS[form](root / f"annotations/validation/0{form[-4:]}", square(0))
+    dataset = masks_in(root)
+    assert checked_labels(dataset) == {0, 1}
+    np.testing.assert_array_equal(labels_of(dataset[0]), square(0))
+
+
+def test_a_mask_with_a_page_for_each_class_is_named(root, mm_log):
+    (root / "annotations/validation/0.png").unlink()
+    tifffile.imwrite(root / "annotations/validation/0.tif", np.uint8([~square(0), square(0)]))
+    checked_labels(masks_in(root))
+    assert re.search(r"1 of 4 masks, such as .*0\.tif, hold several pages", said(mm_log))
+
+
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 def test_a_mask_turns_with_its_photograph(root, suffix, mm_log):
     stored = {3: lambda a: a[::-1, ::-1], 2: np.fliplr, 6: np.rot90, 8: lambda a: np.rot90(a, -1)}
@@ -145,12 +177,6 @@ def test_linked_folders_are_followed_and_what_is_left_out_is_counted(root, mm_lo
     assert "3.unknown" in said(mm_log) and re.search(
         r"1 masks, such as .*3\.png, have no image", said(mm_log)
     )
-
-
-def with_palette(labels, palette):
-    image = Image.fromarray(labels.astype(np.uint8))
-    image.putpalette(palette)
-    return image
 
 
 def test_palettes_that_hide_the_labels_are_named(root, mm_log):

@@ -53,6 +53,22 @@ def test_a_hot_pixel_does_not_hide_a_dark_picture(tmp_path):
     assert "from 0 to 65535" in said and advice_in(said) == [0, 1023]
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "marker", "advice"), [(0, 1000, 65535, 1023), (29000, 31000, 0, 31000)]
+)
+def test_unmeasured_pixels_do_not_hide_a_narrow_range(tmp_path, low, high, marker, advice):
+    values = ramp(low, high)
+    values[20:24] = marker
+    path = write_png(tmp_path / "a.png", values)
+    assert advice_in(said_of([path])) == pytest.approx([low, advice], abs=2)
+    assert said_of([path], advice_in(said_of([path]))) == ""
+
+
+@pytest.mark.parametrize("ink", [0, 65535])
+def test_a_deep_drawing_passes_in_silence(tmp_path, ink):
+    assert said_of([write_png(tmp_path / "a.png", np.where(RAMP < 0.05, ink, 65535 - ink))]) == ""
+
+
 def test_a_few_deep_pictures_are_seen_among_many_others(tmp_path):
     Image.fromarray(ramp(0, 255, "u1")).save(tmp_path / "a.jpg")
     paths = [tmp_path / "a.jpg"] * 5000 + [write_tiff(tmp_path / "a.tif", ramp(0, 4095))]
