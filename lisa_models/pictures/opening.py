@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import BmpImagePlugin, ExifTags, Image, ImagePalette, PngImagePlugin, UnidentifiedImageError
 
 from lisa_models.errors import InputError
 from lisa_models.pictures import tiff
@@ -48,6 +48,8 @@ def open_stream(file: IO[bytes]) -> Any:
     stored = Image.open(file)
     if stored.format == "TIFF":
         tiff.prepare(stored)
+    elif stored.format in ("BMP", "DIB") and stored.mode in ("1", "L"):
+        _restore_palette(stored)
     if max(stored.size) > MAX_ASPECT_RATIO * min(stored.size):
         raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other; crop it")
     return stored
@@ -66,6 +68,18 @@ def upright_size(path: str | os.PathLike) -> tuple[int, int]:
         # Pillow has already swapped a TIFF's sides, unless only its XMP asks for that.
         is_swapped = stored.format == "TIFF" and ExifTags.Base.Orientation in stored.tag_v2
         return stored.size[::-1] if not is_swapped and _orientation(stored) in (5, 6, 7, 8) else stored.size
+
+
+def _restore_palette(stored: Any) -> None:
+    """Pillow drops a BMP's grey palette, and guesses the depth from its length, which can give noise."""
+    stored.fp.seek(14 if stored.format == "BMP" else 0)
+    header_size, oldest_bits, bits = struct.unpack("<I6xH2xH", stored.fp.read(16))
+    bits = oldest_bits if header_size == 12 else bits
+    if bits != (1 if stored.mode == "1" else 8):
+        greys = (0, 255) if stored.mode == "1" else range(2**bits)
+        stored.palette = ImagePalette.raw("RGB", bytes(grey for grey in greys for _ in "RGB"))
+        stored._mode, layout = BmpImagePlugin.BIT2MODE[bits]
+        tiff.set_raw_modes(stored, [layout])
 
 
 def _orientation(stored: Image.Image) -> int:

@@ -310,3 +310,19 @@ def test_bulky_or_damaged_metadata_does_not_stop_the_reading(tmp_path):
 def test_a_range_is_two_rising_numbers(value):
     with pytest.raises(InputError, match="two numbers"):
         read_image("a.png", pixel_range=value)
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "dib"])
+def test_a_bitmap_of_two_colours_may_spend_eight_bits_on_each(suffix, tmp_path):
+    image = Image.fromarray(GREY // 128)
+    image.putpalette([0, 0, 0, 255, 255, 255])
+    for form in (image, image.convert("1")):
+        form.save(tmp_path / f"a.{suffix}")
+        assert_reads_as(tmp_path / f"a.{suffix}", GREY // 128 * 255)
+
+
+def test_a_bitmap_of_sixteen_greys_keeps_its_four_bits(tmp_path):
+    header = struct.pack("<IiiHH24x", 40, 8, 1, 1, 4)
+    palette = bytes(np.repeat(np.arange(16, dtype=np.uint8), 4))
+    (tmp_path / "a.dib").write_bytes(header + palette + bytes.fromhex("0123cdef"))
+    assert_reads_as(tmp_path / "a.dib", np.array([[0, 1, 2, 3, 12, 13, 14, 15]]))
