@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,8 @@ def load_model_folder(folder: str | os.PathLike | Repository, **overrides: Any) 
     own = {key: config["pretrained_cfg"].pop(key) for key in OWN_SETTINGS if key in config["pretrained_cfg"]}
     source: dict[str, Any] = {"source": "local-dir", "file": str(repository)}
     if not is_ours(config):  # timm's loader looks for no damage, and takes no shards
-        source = {"state_dict": plain_state_dict(read_stored(repository).content)}
+        stored = read_stored(repository)
+        source, config["model_args"] = {"state_dict": plain_state_dict(stored.content)}, stored.options
     elif not repository.is_folder:
         source = {"source": "hf-hub", "hf_hub_id": str(repository)}
     size = overrides.pop("img_size", None)
@@ -141,7 +143,11 @@ def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, An
     if not (isinstance(config["crop_pct"], int | float) and 0.1 <= config["crop_pct"] <= 2):
         raise InputError(f"the model's crop_pct is {config['crop_pct']!r}, not a share such as 0.875")
     if pixel_range := pretrained_cfg.get("pixel_range"):
-        config["pixel_range"] = tuple(pixel_range)
+        match pixel_range:
+            case [Real() as low, Real() as high] if -math.inf < float(low) < float(high) < math.inf:
+                config["pixel_range"] = (low, high)
+            case _:
+                raise InputError(f"the model's pixel_range is {pixel_range!r}, not a pair such as [0, 4095]")
     return config
 
 

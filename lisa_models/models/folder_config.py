@@ -54,6 +54,8 @@ def read_model_config(folder: str | os.PathLike | Repository) -> dict[str, Any]:
                 f"{path} disagrees with itself: {key} is {config[key]!r}, and {options[key]!r} in "
                 "model_args. Restore it, or make the two the same."
             )
+    if "global_pool" in config:  # transformers' wrapper may leave a stale one beside that in model_args
+        options.setdefault("global_pool", config["global_pool"])
     _settle_settings(config, path)
     return config
 

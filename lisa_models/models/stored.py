@@ -13,6 +13,7 @@ from torch import Tensor
 from lisa_models.errors import InputError
 from lisa_models.models.folder_config import is_ours, read_model_config
 from lisa_models.models.repository import CONFIG_FILE, PICKLED_FILE, WEIGHTS_FILE, Repository
+from lisa_models.models.state_dicts import plain_state_dict
 from lisa_models.models.transformers_format import import_transformers
 from lisa_models.models.weight_files import read_checkpoint, read_seal
 
@@ -57,12 +58,12 @@ def read_stored(source: str | os.PathLike | Repository, cache_dir: str | Path | 
     config, content = read_model_config(repository), repository.read_weights()
     _refuse_another_models_weights(repository, config)
     options = config["model_args"]
-    if not is_ours(config):
-        return Stored(label, content, options)
-    # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
-    if isinstance(content, Mapping) and "pos_embed" in content:
-        options.setdefault("fc_norm", "fc_norm.weight" in content)
-    return Stored(label, content, options, architecture=config["architecture"])
+    architecture, state = config["architecture"], plain_state_dict(content)
+    is_timms_vit = timm.models.is_model_in_modules(architecture, ["vision_transformer", "deit"])
+    if "pos_embed" in state and (is_ours(config) or is_timms_vit):
+        # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
+        options.setdefault("fc_norm", "fc_norm.weight" in state)
+    return Stored(label, content, options, architecture=architecture if is_ours(config) else None)
 
 
 def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> str | None:

@@ -107,6 +107,12 @@ def test_senseless_preprocessing_is_named(change, folder, picture):
     assert f"the model's {next(iter(change))} is" in refusal("predict", folder, picture)
 
 
+@pytest.mark.parametrize("value", [4095, "0,4095", [4095, 0]], ids=str)
+def test_a_senseless_pixel_range_is_named(value, folder, picture):
+    edit_config(folder, lambda config: config.update(pixel_range=value))
+    assert "the model's pixel_range is" in refusal("predict", folder, picture)
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
 def test_zeros_inside_the_weights_are_noticed(name, model, folder):
     if name.endswith(".bin"):
@@ -150,6 +156,15 @@ def test_timms_export_after_a_change_of_pooling(family, built, pool, tmp_path, x
     timm.models.save_for_hf(perturbed(model), tmp_path)
     for route in ROUTES[:2]:
         assert torch.equal(route(tmp_path).eval()(x), model(x))
+
+
+@pytest.mark.parametrize(("built", "pool"), [("token", "avg"), ("avg", "avg"), ("avg", "token")])
+def test_an_older_export_of_timms_own_vit_keeps_its_pooling(built, pool, tmp_path):
+    model, x = timm.create_model("test_vit", global_pool=built).eval(), torch.randn(1, 3, 160, 160)
+    model.reset_classifier(4, pool)
+    timm.models.save_for_hf(model, tmp_path)
+    edit_config(tmp_path, lambda config: config.pop("model_args", None))  # timm writes these from 1.0.32
+    assert torch.equal(load_model_folder(tmp_path)(x), model(x))
 
 
 def test_independent_labels_are_scored_each_by_itself(model, tmp_path, picture):
