@@ -131,6 +131,12 @@ def read_evaluation_set(
                 "Give it one folder per class; they are numbered in sorted order."
             )
         class_names = list(images)
+    class_names = [unicodedata.normalize("NFC", name) for name in class_names]  # as the folders' names are
+    if shared := [name for name in images if class_names.count(name) > 1]:
+        raise InputError(
+            f"the model has several classes named {listed(shared)}, so a folder cannot say which it holds. "
+            "Tell them apart in the label_names of its config.json, and name the folders after those."
+        )
     if unknown := images.keys() - class_names:
         raise InputError(
             f"{folder} has classes that the model lacks: {listed(unknown)}. "

@@ -89,6 +89,14 @@ def test_evaluation_labels_by_name_even_when_classes_are_absent(tmp_path):
         read_evaluation_set(tmp_path, ["red", "green"], 2, print)
 
 
+def test_a_name_that_two_classes_share_gives_no_image_two_labels(tmp_path):
+    write_classes(tmp_path, 1, ["crane", "é"])
+    with pytest.raises(InputError, match="several classes named 'crane'"):
+        read_evaluation_set(tmp_path, ["crane", "é", "crane"], 3, print)
+    names = ["crane (bird)", "e\u0301", "crane", "unused", "unused"]
+    assert read_evaluation_set(tmp_path, names, 5, print).labels == [1, 2]
+
+
 def test_evaluation_of_unnamed_classes_needs_them_all(tmp_path):
     write_classes(tmp_path, 1)
     assert read_evaluation_set(tmp_path, None, 3, print).labels == [0, 1, 2]
