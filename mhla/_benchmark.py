@@ -61,8 +61,6 @@ def compare(width: int, samples: int, methods: list[str]) -> Iterator[Timing]:
 
 def stream(width: int, samples: int) -> Timing:
     """`partial_fit` on fresh batches. The time leaves out drawing them; the memory is the whole process's."""
-    import resource
-
     rng = np.random.default_rng(0)
     teacher, regressor, seconds = MHLA.random(width, 2, seed=rng), MHLARegressor(), 0.0
     for done in range(0, samples, _BATCH):
@@ -71,11 +69,18 @@ def stream(width: int, samples: int) -> Timing:
         started = time.process_time()
         regressor.partial_fit(X, y)
         seconds += time.process_time() - started
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
     error = _relative_error(regressor.model_, teacher)
-    return Timing(width, regressor.n_samples_seen_, "qr, streamed", seconds, error, peak_bytes / 1e6)
+    return Timing(width, regressor.n_samples_seen_, "qr, streamed", seconds, error, _peak_mb())
+
+
+def _peak_mb() -> float | None:
+    try:
+        import resource
+    except ImportError:  # Windows has none
+        return None
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    )
 
 
 def _relative_error(model: MHLA, teacher: MHLA) -> float:

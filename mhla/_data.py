@@ -12,6 +12,7 @@ Dataset = np.ndarray | Iterable[ArrayLike]
 Statistics = tuple[np.ndarray, np.ndarray]  # S = Σ z zᵀ (N, d, d) and the last token (N, d)
 
 HALF = np.finfo(np.float16)
+NARROW_TYPES = {2**-7: "bfloat16", 2**-10: "float16", 2**-23: "float32"}  # by their epsilon
 _CHUNK_ROWS = 1024
 _CHUNK_NUMBERS = 2**22
 
@@ -101,6 +102,14 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def apparent_epsilon(self) -> float:
+        """That of the narrower type whose digits the first sequences fill exactly, or else their own."""
+        values = np.concatenate([tokens[-64:].ravel() for tokens in self.items[:64]], dtype=np.float64)
+        digits = int(np.bitwise_or.reduce(values.view(np.uint64))) % 2**52
+        finest = (digits & -digits) / 2**52
+        is_rounded = finest in NARROW_TYPES and (values % 1).any()  # whole numbers are taken as exact
+        return max(self.epsilon, finest * bool(is_rounded))
 
     def statistics(self, numbers_per_row: int) -> Iterator[tuple[slice, Statistics]]:
         """Chunk by chunk, in float64. `numbers_per_row` is the size of what the caller makes of each row."""

@@ -64,6 +64,8 @@ class Summary(ABC):
     `columns` restricts F to the features that the caller knows to be the only non-zero ones.
     """
 
+    apparent_epsilon = _EPSILON  # above `data_epsilon` if the data look cast from a narrower type
+
     def __init__(self, width: int, outputs: int, columns: np.ndarray | None = None) -> None:
         self.width = width
         self.columns = np.arange(feature_count(width)) if columns is None else columns
@@ -78,6 +80,8 @@ class Summary(ABC):
 
     def add_sequences(self, sequences: Sequences, labels: np.ndarray | None = None) -> None:
         self.data_epsilon = max(self.data_epsilon, sequences.epsilon)
+        if len(sequences):
+            self.apparent_epsilon = max(self.apparent_epsilon, sequences.apparent_epsilon())
         with np.errstate(over="ignore", invalid="ignore"):
             for rows, statistics in sequences.statistics(feature_count(self.width)):
                 self.add(*statistics, None if labels is None else labels[rows])
@@ -114,14 +118,14 @@ class Summary(ABC):
         factor = self._triangular_factor() if scales.all() else None
         if factor is not None:
             triangle, labels = factor
-            if _condition_bound(triangle / scales) < 1 / self._threshold(_EPSILON):  # full rank, with no SVD
+            if _condition_bound(triangle / scales) < 1 / self.threshold(_EPSILON):  # full rank, with no SVD
                 coefficients = np.zeros((self.outputs, feature_count(self.width)))
                 coefficients[:, self.columns] = lapack.dtrtrs(triangle, labels)[0].T
                 return coefficients
         return self.spectrum(_EPSILON).shortest_solution(self.width)
 
     def spectrum(self, data_epsilon: float) -> Spectrum:
-        scales, threshold = self._scales(), self._threshold(data_epsilon)
+        scales, threshold = self._scales(), self.threshold(data_epsilon)
         used = np.flatnonzero((scales > 0) & self._upper[:, : self.size].any(axis=0))
         singular, directions, labels = self._decompose(used, scales[used])
         rank = np.count_nonzero(singular > threshold * singular.max(initial=0))
@@ -135,7 +139,8 @@ class Summary(ABC):
         scales = feature_scales(*self.coordinate_scales())[self.columns]
         return np.hypot(scales, np.sqrt(self._ridge / max(self.count, 1)))
 
-    def _threshold(self, data_epsilon: float) -> float:
+    def threshold(self, data_epsilon: float) -> float:
+        """The share of σ_max up to which a singular value counts as zero."""
         if data_epsilon < HALF.eps:
             # Rounding the data moves F by a few ε ‖F‖_F ≤ ε √ψ σ_max, however many rows it has.
             return max(self._arithmetic_threshold(), 4 * self.size**0.5 * data_epsilon)

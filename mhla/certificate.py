@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ._data import HALF, Dataset, Sequences
+from ._data import HALF, NARROW_TYPES, Dataset, Sequences
 from ._features import feature_count, feature_scales, features
 from ._solver import DEFAULT_MEMORY_LIMIT_GB, Summary, new_summary
 from .errors import InputError
@@ -39,6 +39,9 @@ class Certificate:
         self._spectrum = spectrum = summary.spectrum(summary.data_epsilon)
         self._coordinate_scales = summary.coordinate_scales()
         self._data_epsilon = summary.data_epsilon
+        self._narrow_type = NARROW_TYPES.get(summary.apparent_epsilon)
+        noise = summary.threshold(summary.apparent_epsilon) * spectrum.singular.max(initial=0)
+        self._narrow_rank = np.count_nonzero(spectrum.singular > noise)
         self.width = summary.width
         self.n_samples = summary.count
         self.psi = feature_count(self.width)
@@ -57,7 +60,13 @@ class Certificate:
     def reason(self) -> str:
         """The verdict in words."""
         if self.identifiable:
-            return "The features have full rank, so all exact fits are the same function."
+            reason = "The features have full rank, so all exact fits are the same function."
+            if self._narrow_type and self._narrow_rank < self.psi:
+                reason += (
+                    f" But the values look cast from {self._narrow_type}, in which only {self._narrow_rank}"
+                    f" of the {self.psi} dimensions stand out from rounding. Trust this only if they are exact."
+                )
+            return reason
         if self.n_samples < self.psi:
             return f"Too few samples: width {self.width} needs at least {self.psi}, not {self.n_samples}."
         token_scale, last_scale = self._coordinate_scales

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 from mhla import MHLA, InputError, MHLARegressor, certify
@@ -134,3 +135,19 @@ def test_error_bound_is_the_formula_and_holds(rng, case):
     inverse = np.linalg.pinv(design(X).T @ design(X) / len(X), rcond=1e-10)
     assert_allclose(bound**2, gap * np.sum(design(unseen) @ inverse * design(unseen), axis=1))
     assert (np.linalg.norm(regressor.predict(unseen) - label(teacher, unseen), axis=1) <= bound).all()
+
+
+@pytest.mark.parametrize("narrow", ["bfloat16", "float16", "float32"])
+def test_a_pass_that_rests_on_a_narrower_types_rounding_says_so(rng, narrow):
+    def widened(X):
+        return torch.tensor(X).to(getattr(torch, narrow)).double().numpy()
+
+    X = rng.standard_normal((300, 6, 4))
+    direction = np.full(4, 0.5)
+    flat = X - (1 - {"bfloat16": 2e-3, "float16": 2e-4, "float32": 0}[narrow]) * X @ np.outer(
+        *[direction] * 2
+    )
+    report = certify(list(widened(flat)))
+    assert report.identifiable and f"cast from {narrow}, in which only 18 of the 40" in report.reason
+    for sound in (widened(X), np.round(5 * X + 200)):
+        assert certify(sound).reason.endswith("the same function.")

@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -92,3 +93,9 @@ def test_benchmarked_methods_all_recover_the_teacher(monkeypatch):
     timings = [*_benchmark.compare(3, 100, list(_benchmark.METHODS)), _benchmark.stream(2, 15_000)]
     assert [timing.error < 1e-7 for timing in timings] == [True] * 5
     assert timings[-1].samples == 15_000
+
+
+def test_the_benchmark_leaves_out_memory_on_windows(monkeypatch):
+    monkeypatch.setitem(sys.modules, "resource", None)
+    timing = _benchmark.stream(2, 100)
+    assert timing.peak_mb is None and timing.error < 1e-7
