@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
-from lisa_models import LiSAAttention
+from lisa_models import LiSAAttention, linearize
 from lisa_models.analysis.bench import meters, report
 from lisa_models.analysis.bench.runner import Measurement, Result, Runner
 from lisa_models.analysis.bench.workloads import RIVALS, Case, Workload
@@ -109,11 +109,27 @@ def test_timms_own_models_are_subjects(tmp_path):
     assert found["mlla"]["parameters"] - found["as-is"]["parameters"] == 64 * 10  # its convolution
 
 
+def test_a_rivals_option_passes_the_unchanged_subject_by(tmp_path):
+    save_model_folder(model := create("deit", img_size=32, attention="rala"), tmp_path)
+    both = ["--rival=as-is", "--rival=lisa", "--model-kwargs=truncation=5"]
+    found = measured(tmp_path / "a", "--subject", tmp_path, *both)
+    assert found["as-is"]["parameters"] == parameters(model)
+    assert found["lisa"]["parameters"] == parameters(create("deit", img_size=32, truncation=5))
+
+    options = [f"--model-kwargs={pair}" for pair in ("depth=2", "qk_norm=True", "blocks=[0]")]
+    found = measured(tmp_path / "b", "--subject=test_vit", *both, "--rival=softmax", *options)
+    plain = timm.create_model("test_vit", img_size=32, depth=2, qk_norm=True)
+    assert found["as-is"]["parameters"] == found["softmax"]["parameters"] == parameters(plain)
+    assert found["lisa"]["parameters"] == parameters(linearize(plain, "lisa", blocks=[0], truncation=5))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--subject=test_resnet", "--rival=lisa"], "--rival as-is"),
         (["--rival=softmax", "--model-kwargs=truncation=5"], "none of these rivals"),
+        (["--subject=test_vit", "--model-kwargs=truncation=5"], "none of these rivals"),
+        (["--subject=test_vit", "--model-kwargs=blocks=[0]"], "none of these rivals"),
         (["--model-kwargs=hops=5"], "unknown model option 'hops'"),
         (["--model-kwargs=truncation=0"], "truncation"),
         (["--subject=test_vit", "--model-kwargs=img_size=64"], "use --size"),

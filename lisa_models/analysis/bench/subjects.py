@@ -30,12 +30,14 @@ _DECIDED_ELSEWHERE = {
     "features_only": "give num_classes=0",
     **dict.fromkeys(LOADING_OPTIONS, "the weights are random"),
 }
+_TIMMS_TOO = ("qkv_bias", "qk_norm")  # our attentions' options that are also those of timm's ViTs
 
 
 class Subject:
     """`stride`, `prefix` and `heads` describe its first attention. Its weights are random, like its input."""
 
     is_layer = False
+    own_attention: str | None = "lisa"  # what it has as it is; None in one of timm's models
     has_rivals = True  # whether, unasked, it is timed under several attentions
     stride: int
     prefix: int
@@ -62,8 +64,9 @@ class Subject:
 
     def own_options(self, attention: str | None) -> dict[str, Any]:
         """The options that `attention` takes. Those of its rivals pass it by."""
+        attention = attention or self.own_attention
         if attention is None:
-            return {name: value for name, value in self.options.items() if name in ATTENTION_OPTIONS}
+            return {}
         layer_class = attention_class(attention)
         taken = self.options if takes_any_option(layer_class) else option_defaults(layer_class)
         return {name: value for name, value in self.options.items() if name in taken}
@@ -73,7 +76,10 @@ class Subject:
         return [name for name in self.options if name not in used]
 
     def _host_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name not in ATTENTION_OPTIONS}
+        shared = () if self.own_attention else _TIMMS_TOO
+        return {
+            name: v for name, v in self.options.items() if name in shared or name not in ATTENTION_OPTIONS
+        }
 
 
 class Layer(Subject):
@@ -104,8 +110,12 @@ class Model(Subject):
                 "or a saved model's folder; `lisa list` shows ours"
             )
         self.has_rivals = model == self.name and is_our_name(model)
+        if not is_our_name(self.name):
+            self.own_attention = None
         with torch.device("meta"):
             sample = create_model(self.name, self.saved | self._layout_options())
+        if self.own_attention:
+            self.own_attention = sample.resolved_options()["attention"]
         first = getattr(sample, "feature_info", None)
         patch = getattr(getattr(sample, "patch_embed", None), "patch_size", None)
         self.stride = to_2tuple(patch)[0] if patch else first[0]["reduction"] if first else 1
@@ -126,9 +136,9 @@ class Model(Subject):
             if attention == "softmax":  # in every block, and in every stage
                 options |= {name: None for name in ("blocks", "linear_stages") if name in options}
             return create_model(self.name, options | {"img_size": size})
-        if attention is None:
-            return create_model(self.name, self.saved | self.options | {"img_size": size})
         model = create_model(self.name, self.saved | self._layout_options() | {"img_size": size})
+        if attention is None:
+            return model
         own = {
             name: value for name, value in self.own_options(attention).items() if name in ATTENTION_OPTIONS
         }
@@ -136,6 +146,10 @@ class Model(Subject):
             return linearize(model, attention, blocks=self.options.get("blocks"), **own)
         except InputError as error:
             raise InputError(f"{error}. --rival as-is times the model unchanged") from None
+
+    def unused_options(self, attentions: list[str | None]) -> list[str]:
+        is_idle = "blocks" in self.options and not (self.own_attention or any(attentions))
+        return super().unused_options(attentions) + ["blocks"] * is_idle
 
     def _layout_options(self) -> dict[str, Any]:
         return {name: value for name, value in self._host_options().items() if name != "blocks"}

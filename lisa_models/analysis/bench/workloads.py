@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lisa_models.analysis.bench.subjects import Layer, Subject, open_subject
 from lisa_models.analysis.counts import Counts, count, count_model
 from lisa_models.errors import InputError
-from lisa_models.layers.registry import attention_names
+from lisa_models.layers.registry import attention_class, attention_names
 from lisa_models.ops.backends import use_backend
 
 
@@ -46,6 +46,8 @@ def find_rival(name: str) -> Rival:
             f"--rival {name!r} is not available; choose from {', '.join(attention_names())}, {AS_IS}, any of "
             "them with -compiled or -portable, softmax-matrix or all. For your own, add --import MODULE"
         )
+    if base != AS_IS:
+        attention_class(base)  # an entry point's options are known only once it is loaded
     context = RIVALS["lisa-portable"].context if name.endswith("-portable") else contextlib.nullcontext
     return Rival(None if base == AS_IS else base, context, compiled=name.endswith("-compiled"))
 
@@ -125,7 +127,9 @@ class Workload:
         self.autocast_dtype = dtype if training and dtype != torch.float32 else None
         self.stored = torch.float32 if training else dtype
         with device:
-            self.module = case.build(rival).to(self.stored).train(training)
+            self.module = case.build(rival).train(training)
+        if self.stored != torch.float32:  # a needless cast would still make a complex buffer real
+            self.module.to(self.stored)
         self.runner = torch.compile(self.module, dynamic=False) if rival.compiled else self.module
         self.grad_y: Tensor | None = None
 
