@@ -20,14 +20,20 @@ def is_plain_gate(gate: Any) -> bool:
     for part, kind in zip(parts, _GATE, strict=True):
         if not _is_just(part, kind) or (kind is nn.Dropout and part.p):
             return False
-    return _has_plain_tensors(parts[0]) and _has_plain_tensors(parts[4])
+    fc1, fc2 = parts[0], parts[4]
+    return fc1.in_features == 2 * fc1.out_features and _has_plain_tensors(fc1) and _has_plain_tensors(fc2)
 
 
 def is_plain_convolution(conv: Any) -> bool:
+    if not _is_just(conv, nn.Conv2d):
+        return False
+    reach = conv.kernel_size[0] // 2
     return (
-        _is_just(conv, nn.Conv2d)
+        conv.groups == conv.in_channels == conv.out_channels
+        and conv.kernel_size == (2 * reach + 1, 2 * reach + 1)
+        and conv.padding == (reach, reach)
         and conv.padding_mode == "zeros"
-        and conv.dilation == (1, 1)
+        and conv.stride == conv.dilation == (1, 1)
         and _has_plain_tensors(conv)
     )
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import timm
 import torch
+from timm.layers import Mlp
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -115,6 +116,10 @@ def test_a_hook_sees_its_module_and_can_change_the_result(name, backend):
         assert not torch.allclose(layer(x, case.grid), expected["y"], atol=1e-4)
 
 
+def convolution(layer, *arguments, **options):
+    return nn.Conv2d(layer.dwc.groups, layer.dwc.groups, *arguments, **options)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -122,6 +127,9 @@ def test_a_hook_sees_its_module_and_can_change_the_result(name, backend):
         lambda layer: setattr(layer.gate.drop1, "p", 1.0),
         lambda layer: setattr(layer.gate.fc2, "bias", None),
         lambda layer: setattr(layer.dwc, "padding_mode", "circular"),
+        lambda layer: setattr(layer, "dwc", convolution(layer, 3, padding=1)),
+        lambda layer: setattr(layer, "dwc", convolution(layer, (1, 5), 1, (0, 2), groups=layer.dwc.groups)),
+        lambda layer: setattr(layer, "gate", Mlp(layer.gate.fc1.in_features, 7, 3, act_layer=nn.ReLU)),
         lambda layer: parametrizations.orthogonal(layer.gate.fc1),
     ],
 )
