@@ -35,6 +35,11 @@ def create_model(name: str, options: dict[str, Any]) -> Any:
         close = difflib.get_close_matches(str(name), timm.list_models(), n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows ours, and timm's work too.")
+    if options.get("attention") is not None and not is_our_name(name):  # some of timm's would ignore it
+        raise InputError(
+            f"{name} is one of timm's own models, which take no attention=. Leave it out for a baseline, "
+            "or use a model from `lisa list`; `lisa linearize` converts a trained ViT."
+        )
     try:
         if is_our_name(name):
             return timm.create_model(name, **options)

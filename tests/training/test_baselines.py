@@ -46,6 +46,10 @@ def test_another_models_weights_are_refused(photos, tmp_path):
     assert "does not fit test_resnet" in refusal("train", photos, *options, *QUICK)
 
 
+def test_a_baseline_never_passes_for_another_attention():
+    assert "take no attention=" in refusal("info", "test_vit", "--model-kwargs=attention=lisa")
+
+
 @pytest.mark.slow
 def test_a_name_with_published_weights_starts_from_them(photos, tmp_path):
     name = "lisa_vit_small_patch14_dinov2"
