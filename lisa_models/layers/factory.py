@@ -59,6 +59,9 @@ class AttentionFactory:
                 raise TypeError(f"unknown model option {unknown[0]!r}; {takes}")
             refuse_given(takes, **{name: options[name] for name in options if name not in self._defaults})
         self._given = {name: value for name, value in options.items() if value is not None}
+        for name, value in self._given.items():
+            if isinstance(value, list) and isinstance(self._defaults.get(name), tuple):
+                self._given[name] = tuple(value)  # JSON has no tuples
         self._resolved: dict[str, Any] = {}
 
     @property
@@ -99,18 +102,30 @@ class AttentionFactory:
         dtype: torch.dtype | None = None,
     ) -> nn.Module:
         options = dict(self._given)
-        if "lepe" in inspect.signature(self.layer_class).parameters:
-            options["lepe"] = lepe
+        if lepe and "lepe" in inspect.signature(self.layer_class).parameters:
+            options["lepe"] = True
         if isinstance(options.get("num_agents"), list | tuple):
             if stage >= len(options["num_agents"]):
                 raise ValueError(f"num_agents={options['num_agents']} has no entry for stage {stage}")
             options["num_agents"] = options["num_agents"][stage]
         with nullcontext() if device is None else torch.device(device):  # so a layer need not take `device`
             layer = self.layer_class(dim, num_heads, grid, num_prefix_tokens, **options)
-        resolved = getattr(layer, "options", self._defaults)
-        self._resolved = {
-            name: value
-            for name, value in resolved.items()
-            if name in self._defaults and isinstance(value, str | int | float | None)  # what JSON can hold
-        }
-        return layer if dtype is None else layer.to(dtype)
+        self._record(getattr(layer, "options", self._defaults))
+        # A needless cast would still drop the imaginary part of a complex buffer.
+        return layer if dtype in (None, torch.get_default_dtype()) else layer.to(dtype)
+
+    def _record(self, resolved: dict[str, Any]) -> None:
+        """A value that differs among the layers, as one derived from the width does, stays at its default."""
+        for name, value in resolved.items():
+            if (
+                name in self._defaults
+                and _fits_json(value)
+                and self._resolved.setdefault(name, value) != value
+            ):
+                default = self._defaults[name]
+                self._resolved[name] = default if _fits_json(default) else None
+
+
+def _fits_json(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(part, str | int | float | None) for part in parts)

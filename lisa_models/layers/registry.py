@@ -7,9 +7,20 @@ from typing import Any
 from timm.layers import register_notrace_module
 from torch import nn
 
+from lisa_models.errors import InputError
+
 ENTRY_POINTS = "lisa_models.attentions"
 _LAYOUT = ("dim", "num_heads", "grid", "num_prefix_tokens")
 _SET_BY_THE_HOST = ("device", "dtype", "lepe")
+# A model's keywords hold its attention's too, so a layer would never be given one of these.
+HOST_OPTIONS = (
+    *("attention", "blocks", "linear_stages", "img_size", "in_chans", "num_classes", "global_pool"),
+    *("patch_size", "embed_dim", "embed_dims", "depth", "depths", "num_heads", "mlp_ratio", "mlp_ratios"),
+    *("init_values", "class_token", "reg_tokens", "no_embed_class", "fc_norm", "final_norm", "norm_eps"),
+    *("act_layer", "pos_embed_resize", "pos_embed_grid", "dynamic_img_size", "dynamic_img_pad"),
+    *("window_size", "n_win", "drop_rate", "drop_path_rate"),
+    *("pretrained", "features_only", "out_indices", "output_stride"),
+)
 
 _LAYERS: dict[str, type[nn.Module]] = {}
 _OPTIONS: dict[str, None] = {}
@@ -37,11 +48,17 @@ def register_attention(name: str, layer_class: type[nn.Module]) -> None:
             f"{layer_class.__name__} must take (dim, num_heads, grid, num_prefix_tokens), "
             f"and have a default for every option: {error}"
         ) from None
+    options = option_defaults(layer_class)
+    if clashes := [option for option in options if option in HOST_OPTIONS]:
+        raise InputError(
+            f"{layer_class.__name__}'s option {clashes[0]} is also a model's own, and would never reach the "
+            f"layer; rename it, as in {name}_{clashes[0]}"
+        )
     # A notebook's cell may define the same class again.
     if name in _LAYERS and _full_name(_LAYERS[name]) != _full_name(layer_class):
         raise ValueError(f"attention {name!r} is taken by {_full_name(_LAYERS[name])}; choose another name")
     _LAYERS[name] = register_notrace_module(layer_class)
-    _OPTIONS.update(dict.fromkeys(option_defaults(layer_class)))
+    _OPTIONS.update(dict.fromkeys(options))
 
 
 def attention_class(name: str) -> Any:
@@ -65,7 +82,7 @@ def attention_names() -> list[str]:
 
 
 def option_defaults(layer_class: type) -> dict[str, Any]:
-    """The options that the constructor names, or those in `option_names` where it has `**options`."""
+    """The options that the constructor names, and those in `option_names` where it has `**options`."""
     signature = inspect.signature(layer_class)
     taken = [*signature.bind(*_LAYOUT).arguments, *_SET_BY_THE_HOST]
     named = {
@@ -73,7 +90,7 @@ def option_defaults(layer_class: type) -> dict[str, Any]:
         for name, parameter in signature.parameters.items()
         if name not in taken and parameter.default is not parameter.empty
     }
-    return {name: named.get(name) for name in getattr(layer_class, "option_names", named)}
+    return dict.fromkeys(getattr(layer_class, "option_names", ())) | named
 
 
 def takes_any_option(layer_class: type) -> bool:

@@ -12,6 +12,7 @@ from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
 from lisa_models.layers.options import number, whole_number
+from lisa_models.layers.registry import attention_class
 from lisa_models.models.blocks import Block, to_map, to_tokens
 
 ImageSize = int | Sequence[int]
@@ -184,6 +185,7 @@ class Backbone(nn.Module):
                 _init_linear(module)
             elif reset := getattr(module, "reset_parameters", None):
                 reset()
+        self._reset_attentions()
 
     def init_non_persistent_buffers(self) -> None:
         """There are none to rebuild: masks and indices are made in each forward pass, for its own size."""
@@ -233,6 +235,14 @@ class Backbone(nn.Module):
         default_pool = "token" if self.has_cls_token else "avg"
         self.reset_classifier(num_classes, default_pool if global_pool is None else global_pool)
         self._record(options)
+        self._reset_attentions()
+
+    def _reset_attentions(self) -> None:
+        """A layer has the last word on its own linear layers, such as a gate that starts at zero."""
+        layer_class = attention_class(self._options["attention"])
+        for module in self.modules():
+            if isinstance(module, layer_class) and (reset := getattr(module, "reset_parameters", None)):
+                reset()
 
     def _record(self, options: dict[str, Any]) -> None:
         self._options = options

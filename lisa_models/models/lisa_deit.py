@@ -172,6 +172,8 @@ class VisionTransformer(Backbone):
                 "to return some blocks to softmax, name the attention and the blocks that keep it"
             )
         chosen, like = chosen_blocks(factory, blocks, len(self.blocks)), self.pos_embed
+        if like.is_meta and hasattr(self, "_hf_hook"):
+            raise InputError("this model is offloaded; change its attention first, and then offload")
         layers = [
             self._attention_layer(
                 factory, chosen is None or i in chosen, device=like.device, dtype=like.dtype
@@ -179,9 +181,11 @@ class VisionTransformer(Backbone):
             for i in range(len(self.blocks))
         ]
         for layer in (*layers, *(block.attn for block in self.blocks)):
-            if not (hasattr(layer, "qkv") and hasattr(layer, "proj")):
+            widths = [getattr(getattr(layer, name, None), "out_features", None) for name in ("qkv", "proj")]
+            if widths != [3 * self.embed_dim, self.embed_dim]:
                 raise InputError(
-                    f"{type(layer).__name__} has no qkv and proj, so their weights would be lost"
+                    f"{type(layer).__name__} lacks timm's qkv and proj, so their weights would be lost; "
+                    "give it `qkv = nn.Linear(dim, 3 * dim)` and `proj = nn.Linear(dim, dim)`"
                 )
         if _qkv_biases(layers) != _qkv_biases(block.attn for block in self.blocks):
             raise InputError("every block keeps its qkv, so qkv_bias must stay as the model was built")

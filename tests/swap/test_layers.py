@@ -130,9 +130,10 @@ def test_qkv_bias_cannot_contradict_the_qkv_that_is_kept(name):
         linearize(tiny.from_timm(name), "lisa", qkv_bias=False)
 
 
-def test_an_offloaded_model_is_refused():
-    with pytest.raises(InputError, match="linearize, then offload"):
-        linearize(accelerate.cpu_offload(tiny.from_timm(), torch.device("cpu")), "lisa")
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "lisa_vit_tiny"])
+def test_an_offloaded_model_is_refused(name):
+    with pytest.raises(InputError, match="then offload"):
+        linearize(accelerate.cpu_offload(tiny.from_timm(name), torch.device("cpu")), "flatten")
 
 
 def test_a_mask_is_refused():
