@@ -5,12 +5,11 @@ import io
 import pkgutil
 import sys
 
-import torch
 import typer
 
 from lisa_models.cli import commands
 from lisa_models.cli.importing import with_imports
-from lisa_models.errors import InputError
+from lisa_models.errors import InputError, is_out_of_memory
 
 
 def build_app() -> typer.Typer:
@@ -32,10 +31,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the encoding lacks costs no result
     try:
         build_app()(prog_name="lisa")
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        # Only torch's GPU allocator has an exception type of its own.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+    except (InputError, OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
             sys.exit("error: out of memory. Use a smaller batch, image size or model.")
+        if isinstance(error, InputError | OSError):
+            sys.exit(f"error: {error}")
         raise

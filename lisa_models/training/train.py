@@ -12,7 +12,7 @@ from typing import Any
 import timm
 import torch
 
-from lisa_models.errors import InputError
+from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.files import atomic_write
 from lisa_models.models.any_model import create_model
 from lisa_models.models.folder import read_model_config, save_model_folder
@@ -152,7 +152,7 @@ def _restore(trainer: Trainer, checkpoint: dict[str, Any], identity: dict[str, s
         trainer.load_state_dict(checkpoint)
         belongs = checkpoint.get("run", {}).items() <= identity.items()
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         belongs = False
     if not belongs or trainer.position.step > trainer.batches.total_steps:
