@@ -41,7 +41,7 @@ def read_dataset(
 
 
 def _is_zero(tokens: np.ndarray) -> np.ndarray:
-    return ~tokens.any(axis=1)
+    return np.logical_not(tokens.any(axis=1))
 
 
 def _filler(X: np.ndarray) -> float | None:
@@ -49,7 +49,7 @@ def _filler(X: np.ndarray) -> float | None:
     last = X[:, -1]
     numbers, counts = np.unique(last[last.min(axis=1) == last.max(axis=1), 0], return_counts=True)
     filler = numbers[counts.argmax()] if len(numbers) else np.nan
-    filled = (np.isnan(X) if np.isnan(filler) else filler == X).all(axis=2)
+    filled = (np.isnan(X) if np.isnan(filler) else np.equal(X, filler)).all(axis=2)
     runs = filled.sum(axis=1)
     only_at_ends = (filled[:, 1:] >= filled[:, :-1]).all()
     return float(filler) if only_at_ends and runs.min() < runs.max() > 1 else None

@@ -64,7 +64,7 @@ class Certificate:
             if self._narrow_type and self._narrow_rank < self.psi:
                 reason += (
                     f" But the values look cast from {self._narrow_type}, in which only {self._narrow_rank}"
-                    f" of the {self.psi} dimensions stand out from rounding. Trust this only if they are exact."
+                    f" of the {self.psi} dimensions stand out from rounding. Trust it only if they are exact."
                 )
             return reason
         if self.n_samples < self.psi:

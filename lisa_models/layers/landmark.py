@@ -102,7 +102,7 @@ class LandmarkAttention(nn.Module):
 
 @register_notrace_module
 class LiSALandmarkAttention(LandmarkAttention):
-    """Adds `walk_gain · (Σₜ βₜ Sᵗ v − S v)`, where S = L R runs over the landmarks. The gain starts at zero."""
+    """Adds `walk_gain · (Σₜ βₜ Sᵗ v − S v)`, where S = L R runs over the landmarks. The gain starts at 0."""
 
     option_names = ("truncation", "landmarks", "window", "exact_below")
 

@@ -171,6 +171,7 @@ class LiSABackbone(BaseModule):
         if self.frozen_stages < 0:
             return []
         levels = self._levels()
+        stem: list[Any]
         if isinstance(self.model, Backbone):
             stem = [self.model.patch_embed if hasattr(self.model, "patch_embed") else levels[0].downsample]
         else:  # with a first norm or learned rotary positions, if it has them

@@ -69,7 +69,7 @@ def orientation(stored: Image.Image) -> int:
     """As far as the header tells. Looking further would decode a PNG."""
     if stored.format == "PNG" and "exif" not in stored.info:
         return 1
-    found = stored.getexif().get(ExifTags.Base.Orientation)
+    found: Any = stored.getexif().get(ExifTags.Base.Orientation)
     return found if found in range(2, 9) else 1
 
 
@@ -84,7 +84,7 @@ def upright_size(path: str | Path, expected: tuple[int, int] | None = None) -> t
 def check_pictures(dataset: Any, training: bool) -> None:
     """Load pictures by the pipeline's own first step: each must decode, fit its mask and show something."""
     for part in _parts(dataset):
-        load = next(iter(part.pipeline.transforms), None)
+        load: Any = next(iter(part.pipeline.transforms), None)
         if type(load) is not LoadImageFromFile or load.backend_args:
             continue
         indices = range(0, len(part), -(-len(part) // MOST_CHECKED))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.files import atomic_write
