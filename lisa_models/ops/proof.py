@@ -46,7 +46,7 @@ def failure(
         probe: raises if they fail; see `compare`. It draws its numbers from a generator of its own.
         case: all that the compiled code depends on, as constants with a stable `repr`. No image size.
     """
-    key = (name, device, case, torch.backends.cuda.matmul.fp32_precision)
+    key = (name, device, case, _modes())
     if key in _verdicts:
         return _verdicts[key]
     if _reports:
@@ -143,6 +143,11 @@ def compare(
         check(f"the gradient of {name}", found, list(truth))
 
 
+def _modes() -> tuple[str, bool]:
+    """PyTorch's settings under which other code runs. Deterministic mode takes untimed candidates."""
+    return torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+
+
 def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -173,8 +178,9 @@ def _warn_once(name: str, device: torch.device, cause: str) -> None:
 
 def _record(name: str, sources: str, device: torch.device, case: tuple) -> Path:
     """A file for each verdict, so that ranks that start together cannot undo each other's work."""
-    precision = torch.backends.cuda.matmul.fp32_precision
-    facts = (name, case, precision, _card(device), _versions(), _fingerprint(sources))
+    # With another cache Triton compiles and tunes again, which may fail or choose other code.
+    binaries = os.environ.get("TRITON_CACHE_DIR"), os.environ.get("TRITON_HOME")
+    facts = (name, case, _modes(), binaries, _card(device), _versions(), _fingerprint(sources))
     return _folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 

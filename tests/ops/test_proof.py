@@ -136,6 +136,30 @@ def test_an_unwritable_cache_costs_only_a_proof_in_each_process(card):
     assert card.grids == [triton.PROBE_GRID, CASE.grid, CASE.grid]
 
 
+@pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TRITON_HOME"])
+def test_a_pass_on_record_does_not_vouch_for_another_of_tritons_caches(card, monkeypatch, variable):
+    def forward(*_):
+        raise PermissionError(13, "Permission denied")
+
+    assert warnings_on_the_way_to_right_results(CASE) == []
+    monkeypatch.setenv(variable, str(card.cache / "read-only"))
+    card.forward = forward
+    start_again()
+    (message,) = warnings_on_the_way_to_right_results(CASE)
+    assert "TRITON_CACHE_DIR" in message
+
+
+def test_the_untimed_choices_of_deterministic_mode_are_proved_too(card):
+    assert warnings_on_the_way_to_right_results(CASE) == []
+    spoil_the_last_token(card)
+    torch.use_deterministic_algorithms(True)
+    try:
+        (message,) = warnings_on_the_way_to_right_results(CASE)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "the output differs" in message
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("options", [{}, {"feature_map": "elu", "hop_weighting": "geometric", "alpha": 0.3}])
 def test_the_probe_ignores_the_callers_modes_and_leaves_random_state_alone(card, dtype, options):
