@@ -22,6 +22,7 @@ class _State:
     def __init__(self) -> None:
         self.layout: Layout | None = None
         self.step: tuple[int, int] | None = None  # of the backward pass, if that is where it was set
+        self.is_fresh = False  # whether a picture was embedded since the last one got its positions
         self.mask_is_blank = False
 
 
@@ -60,6 +61,14 @@ class GridTracker:
         self._hooks += [module.register_forward_pre_hook(self._enter, prepend=True) for module in entered]
         self._hooks += [module.register_forward_hook(self._leave) for module in left]
 
+    def watch_for_a_new_embedding(self, root: Any, in_timm: bool) -> None:
+        """One that has taken the place of ours has no hook, so the last picture's grid would stand."""
+        if in_timm:  # `forward_features` passes no hook of the root's
+            hook = root.pos_drop.register_forward_pre_hook(self._forget_unless_fresh, prepend=True)
+        else:
+            hook = root.register_forward_pre_hook(self._forget)
+        self._hooks.append(hook)
+
     def watch_mask(self, root: nn.Module) -> None:
         """Under export, transformers makes a mask that hides nothing where it was given none."""
         self._hooks.append(root.register_forward_pre_hook(self._note_mask, with_kwargs=True))
@@ -93,7 +102,13 @@ class GridTracker:
     def _forget(self, module: nn.Module, inputs: Any) -> None:
         self._remember(None)
 
+    def _forget_unless_fresh(self, module: nn.Module, inputs: Any) -> None:
+        if not self._thread.state.is_fresh:
+            self._remember(None)
+        self._thread.state.is_fresh = False
+
     def _read_grid(self, module: nn.Module, inputs: Any, patches: Tensor) -> None:
+        self._thread.state.is_fresh = True
         self._remember(Layout((patches.shape[2], patches.shape[3]), requested_backend()))
 
     def _read_shuffle(self, module: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:

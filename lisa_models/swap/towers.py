@@ -60,6 +60,7 @@ class Tower:
         entrances = [module for block in self.blocks for module in _children(block, _ENTRANCES)]
         self.tracker.watch_embedding(self.embedding, self.patches, self.shuffles)
         self.tracker.watch_tokens(entered=steps + entrances, left=steps)
+        self.tracker.watch_for_a_new_embedding(self.root, self.in_timm)
         if type(self.root).__module__.startswith("transformers."):  # a subclass may make masks of its own
             self.tracker.watch_mask(self.root)
 

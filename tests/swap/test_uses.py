@@ -237,6 +237,24 @@ def test_a_new_patch_layer_does_not_inherit_the_last_grid():
     assert torch.equal(linearize(model, **OPTIONS)(x), wanted)
 
 
+def test_a_new_embedding_does_not_inherit_the_last_grid(model):
+    name, x = "patch_embed" if hasattr(model, "blocks") else "embeddings", pictures()
+    wanted, new = expected(model, x), copy.deepcopy(getattr(model, name))
+    features(linearize(model, **OPTIONS), pictures(TURNED))
+    setattr(model, name, new)
+    with pytest.raises(InputError, match="call linearize again"):
+        features(model, x)
+    close(features(linearize(model, **OPTIONS), x), wanted)
+
+
+def test_an_embedding_that_peft_has_copied_does_not_inherit_the_last_grid():
+    model = linearize(tiny.from_timm(), **OPTIONS)
+    model(pictures(TURNED))
+    config = peft.LoraConfig(target_modules=["qkv"], modules_to_save=["patch_embed"])
+    with pytest.raises(InputError, match="the grid is unknown"):
+        peft.get_peft_model(model, config)(pictures())
+
+
 def test_checkpointing_recomputes_on_the_backend_that_has_ended(model, monkeypatch):
     x = pictures()
     with use_backend("reference"):
