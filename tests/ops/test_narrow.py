@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops.backends import plain
-from tests.ops.agreement import CASES, Case, check_layer
+from tests.ops.agreement import CASES, Case, check_layer, layer_results
 
 HALVES = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float16, 0.002), (torch.bfloat16, 0.015)], ids=["fp16", "bf16"]
@@ -84,3 +84,13 @@ def test_it_compiles_in_one_graph():
     with use_backend("portable"):
         expected = layer.half()(x.half())
         torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x.half()), expected)
+
+
+@pytest.mark.parametrize("case", [CASES[1], CASES[-1], INFINITE], ids=str)
+def test_a_step_reads_nothing_back_from_the_card(case):
+    """Each of these would wait for the card, and end the capture of a CUDA graph."""
+    layer, x = case.build()
+    layer, x = layer.bfloat16(), x.bfloat16()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer_results(layer, x, case.grid, x, "portable")
+    assert not {event.name for event in profile.events()} & {"aten::nonzero", "aten::_linalg_check_errors"}
