@@ -4,6 +4,7 @@ import threading
 from typing import Any, NamedTuple
 
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -64,7 +65,9 @@ class GridTracker:
     def watch_for_a_new_embedding(self, root: Any, in_timm: bool) -> None:
         """One that has taken the place of ours has no hook, so the last picture's grid would stand."""
         if in_timm:  # `forward_features` passes no hook of the root's
-            hook = root.pos_drop.register_forward_pre_hook(self._forget_unless_fresh, prepend=True)
+            skips_pos_drop = isinstance(root, VisionTransformer) and root.pos_embed is None
+            step = root.norm_pre if skips_pos_drop else root.pos_drop
+            hook = step.register_forward_pre_hook(self._forget_unless_fresh, prepend=True)
         else:
             hook = root.register_forward_pre_hook(self._forget)
         self._hooks.append(hook)

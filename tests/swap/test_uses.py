@@ -247,6 +247,17 @@ def test_a_new_embedding_does_not_inherit_the_last_grid(model):
     close(features(linearize(model, **OPTIONS), x), wanted)
 
 
+def test_a_new_embedding_is_noticed_without_a_position_table():
+    model, x = tiny.from_timm(pos_embed="none"), pictures()
+    wanted, new = expected(model, x), copy.deepcopy(model.patch_embed)
+    close(features(linearize(model, **OPTIONS), x), wanted)
+    model(pictures(TURNED))
+    model.patch_embed = new
+    with pytest.raises(InputError, match="call linearize again"):
+        model(x)
+    close(features(linearize(model, **OPTIONS), x), wanted)
+
+
 def test_an_embedding_that_peft_has_copied_does_not_inherit_the_last_grid():
     model = linearize(tiny.from_timm(), **OPTIONS)
     model(pictures(TURNED))
