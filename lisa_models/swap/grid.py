@@ -95,7 +95,8 @@ class GridTracker:
         if self._thread.state.layout is None:
             raise InputError(
                 "the grid is unknown, because no picture has passed this model's patch embedding in this "
-                "thread. Run the whole model; if its patch embedding was replaced, call linearize again"
+                "thread. Run the whole model, or in timm call patch_embed before each _pos_embed; if the "
+                "patch embedding was replaced, call linearize again"
             )
         return self._thread.state.layout
 

@@ -225,6 +225,14 @@ def test_pictures_that_are_embedded_first_and_then_take_turns(model):
     close([norm(x) for x in tokens], wanted)
 
 
+def test_patches_that_get_their_positions_twice_are_told_the_remedy():
+    model = linearize(tiny.from_timm(), **OPTIONS)
+    patches = model.patch_embed(pictures())
+    model.blocks(model._pos_embed(patches))
+    with pytest.raises(InputError, match="patch_embed before each _pos_embed"):
+        model.blocks(model._pos_embed(patches))
+
+
 def test_a_new_patch_layer_does_not_inherit_the_last_grid():
     model, x = linearize(tiny.from_timm(), **OPTIONS), pictures()
     wanted = model(x)
