@@ -109,11 +109,10 @@ def check_layer(case, backend, device="cpu", dtype=torch.float32, tolerance=1e-4
     layer, x = case.build()
     layer, x, grad_y = layer.to(device, dtype), x.to(device, dtype), torch.randn_like(x).to(device, dtype)
     exact = copy.deepcopy(layer).double()
-    if dtype == torch.float32:
-        # A query whose only positive channel is near zero magnifies the projection's rounding a thousandfold,
-        # on any backend. So the oracle starts from the same rounded qkv.
-        rounded = layer.qkv(x).detach()
-        exact.qkv.register_forward_hook(lambda _, __, qkv: qkv + (rounded - qkv.detach()))
+    # On any backend, the projection's rounding flips the gate's ReLUs, and a query whose only positive
+    # channel is near zero magnifies it a thousandfold. So the oracle starts from the same rounded qkv.
+    rounded = layer.qkv(x).detach()
+    exact.qkv.register_forward_hook(lambda _, __, qkv: qkv + (rounded - qkv.detach()))
     expected = layer_results(exact, x.double(), case.grid, grad_y, "reference")
     if dtype != torch.float32:  # one token's gradient, which a single ReLU flipped by rounding can swing
         expected.pop("key_pos_prefix", None)

@@ -67,6 +67,13 @@ def test_half_precision(backend, device, case, dtype, tolerance):
     check_layer(case, backend, device, dtype, tolerance)
 
 
+@targets("native", "triton")
+@pytest.mark.parametrize("width", [72, 80, 128])
+def test_wide_heads(backend, device, width):
+    """In bf16, in which they fit every card."""
+    check_layer(Case((17, 18), width=width, prefix=1), backend, device, torch.bfloat16, 0.1)
+
+
 def test_infinite_walk():
     options = {"truncation": "inf", "hop_weighting": "geometric", "beta": 0.8}
     check_layer(Case((5, 6), prefix=1, options=options), "portable")

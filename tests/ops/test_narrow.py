@@ -22,7 +22,7 @@ def narrow_on_the_cpu(monkeypatch):
 @HALVES
 @pytest.mark.parametrize("case", [CASES[1], *CASES[5:], INFINITE], ids=str)
 def test_it_agrees_with_the_dense_formulas(case, dtype, tolerance):
-    """The bound is the gate's, where the projection's rounding flips a ReLU on any backend."""
+    """The bound is the gate's, where rounding flips a few ReLUs."""
     check_layer(case, "portable", "cpu", dtype, 0.1)
     layer, x = case.build()
     layer, x = layer.to(dtype), x.to(dtype)

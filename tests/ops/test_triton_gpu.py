@@ -7,7 +7,7 @@ from torch import distributed
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops.backends import explain_choice
-from tests.ops.agreement import Case, assert_agree, check_layer, layer_results
+from tests.ops.agreement import Case, assert_agree, layer_results
 
 pytestmark = pytest.mark.gpu
 
@@ -24,11 +24,6 @@ def test_auto_takes_triton():
     by_default, by_name = (layer_results(layer, x, case.grid, grad_y, name) for name in ("auto", "triton"))
     assert explain_choice("cuda")[0] == "triton"
     assert all(torch.equal(by_default[name], by_name[name]) for name in by_name)
-
-
-@pytest.mark.parametrize("width", [72, 80, 128])
-def test_wide_heads(width):
-    check_layer(Case((17, 18), width=width, prefix=1), "triton", "cuda", torch.bfloat16, 0.1)
 
 
 def test_no_step_after_the_first_waits_for_the_card():
