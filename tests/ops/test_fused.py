@@ -129,7 +129,7 @@ def test_compiled_code_keeps_the_fused_kernel(backend, device):
     compiled = torch.compile(
         layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
     )
-    with use_backend("auto" if backend == "native" else backend):
+    with use_backend("auto"):
         compiled(x, CASE.grid)
     assert f"lisa_models.attend('{backend}'" in graphs[0]
 

@@ -6,10 +6,19 @@ import torch
 from torch import distributed
 
 from lisa_models import LiSAAttention, use_backend
+from lisa_models.ops import proof
 from lisa_models.ops.backends import explain_choice
 from tests.ops.agreement import Case, assert_agree, layer_results
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*could not be proved")]
+
+
+@pytest.fixture(autouse=True)
+def unproved(monkeypatch, tmp_path):
+    """A verdict on record would skip the proof, and an earlier warning would hide a turn to `portable`."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(proof, "_verdicts", {})
+    monkeypatch.setattr(proof, "_warned", set())
 
 
 def built(case):
@@ -17,8 +26,15 @@ def built(case):
     return layer.cuda(), x.cuda(), torch.randn(x.shape, device="cuda")
 
 
-@pytest.mark.filterwarnings("error:.*could not be proved")
-def test_auto_takes_triton():
+@pytest.fixture(params=["ieee", "tf32"])
+def each_fp32_precision(request):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, request.param
+    yield
+    matmul.fp32_precision = before
+
+
+def test_auto_takes_triton(each_fp32_precision):
     case = Case((11, 19), width=32)
     layer, x, grad_y = built(case)
     by_default, by_name = (layer_results(layer, x, case.grid, grad_y, name) for name in ("auto", "triton"))
@@ -100,9 +116,9 @@ def test_cuda_graphs():
     graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side_stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side_stream):
-        layer_results(layer, x, case.grid, grad_y, "triton")
+        layer_results(layer, x, case.grid, grad_y, "auto")
     with torch.cuda.graph(graph, stream=side_stream):
-        captured = layer_results(layer, x, case.grid, grad_y, "triton")
+        captured = layer_results(layer, x, case.grid, grad_y, "auto")
     x.normal_()
     graph.replay()
     assert_agree(captured, layer_results(layer, x, case.grid, grad_y, "triton"), 1e-5)
@@ -126,8 +142,6 @@ def test_models_train_under_ddp_autocast_and_checkpointing(name, tmp_path):
     try:
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         for _ in range(2):  # DDP reports unused parameters on the second step
-            assert (
-                torch.cosine_similarity(gradient(wrapped, "triton", torch.bfloat16), expected, dim=0) > 0.99
-            )
+            assert torch.cosine_similarity(gradient(wrapped, "auto", torch.bfloat16), expected, dim=0) > 0.99
     finally:
         distributed.destroy_process_group()
