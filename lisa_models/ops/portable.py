@@ -133,7 +133,8 @@ def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float, root: Ten
             return (1 - beta) * v + beta * (left @ half_safe.geometric_series(core, summary, beta))
     core, summary = widened(core), widened(summary)
     identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
-    series = (1 - beta) * torch.linalg.solve(identity - beta * core, summary)
+    # With β < 1 this is never singular, and `solve` would wait for the card to check that.
+    series = (1 - beta) * torch.linalg.solve_ex(identity - beta * core, summary)[0]
     return (1 - beta) * v + beta * (left @ series.to(v.dtype))
 
 
