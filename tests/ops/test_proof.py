@@ -19,6 +19,7 @@ from lisa_models.ops.native import launch
 from tests.ops.agreement import Case, assert_agree, layer_results
 
 CASE = Case((5, 6), prefix=1, table=(3, 4))
+PROBES = triton.PROBE_GRIDS
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def card(monkeypatch, tmp_path):
         launch.forward(qkv, weights, sizes, *outputs)
 
     card = SimpleNamespace(forward=forward, backward=launch.backward, grids=[], cache=tmp_path / "cache")
-    card.probes = lambda: card.grids.count(triton.PROBE_GRID)
+    card.probes = lambda: card.grids.count(PROBES[0])
     monkeypatch.setattr(fused, "_launcher", lambda name: card if name == "triton" else launch)
     monkeypatch.setattr(triton.TritonBackend, "device_obstacle", lambda *_: None)
     monkeypatch.setattr(triton.TritonBackend, "reads_alpha_logit", False)
@@ -62,7 +63,7 @@ def test_right_kernels_are_proved_once_for_all_sizes_and_processes(card):
     assert warnings_on_the_way_to_right_results(CASE, Case((9, 2), prefix=1, batch=3)) == []
     start_again()
     assert warnings_on_the_way_to_right_results(CASE) == []
-    assert card.grids == [triton.PROBE_GRID, (5, 6), (9, 2), (5, 6)]
+    assert card.grids == [*PROBES, (5, 6), (9, 2), (5, 6)]
 
 
 def test_other_shapes_versions_and_sources_are_proved_anew(card, monkeypatch, tmp_path):
@@ -99,7 +100,18 @@ def test_a_wrong_kernel_is_passed_over_with_one_warning(card):
         start_again()
         (message,) = warnings_on_the_way_to_right_results(CASE, CASE, Case((5, 6), width=12))
         assert "the output differs" in message
-        assert card.grids == [triton.PROBE_GRID] * 2
+        assert card.grids == [PROBES[0]] * 2
+
+
+def test_a_kernel_that_is_wrong_only_where_sums_are_not_split_is_passed_over(card):
+    def forward(qkv, weights, sizes, y, *kept):
+        launch.forward(qkv, weights, sizes, y, *kept)
+        if sizes.tokens <= 256:
+            y[-1, -1] = 0
+
+    card.forward = forward
+    (message,) = warnings_on_the_way_to_right_results(CASE)
+    assert "the output differs" in message
 
 
 @pytest.mark.parametrize("name", ["scale", "fc1_weight", "fc2_bias", "alpha", "conv_weight"])
@@ -133,7 +145,7 @@ def test_a_kernel_that_does_not_compile_is_passed_over_and_tried_by_the_next_pro
 def test_an_unwritable_cache_costs_only_a_proof_in_each_process(card):
     card.cache.write_text("a file, where even root cannot make a folder")
     assert warnings_on_the_way_to_right_results(CASE, CASE) == []
-    assert card.grids == [triton.PROBE_GRID, CASE.grid, CASE.grid]
+    assert card.grids == [*PROBES, CASE.grid, CASE.grid]
 
 
 @pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TRITON_HOME"])
@@ -167,14 +179,14 @@ def test_the_probe_ignores_the_callers_modes_and_leaves_random_state_alone(card,
     before = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu", dtype):
         layer(x, (5, 6))
-    assert card.grids == [triton.PROBE_GRID, (5, 6)]
+    assert card.grids == [*PROBES, (5, 6)]
     assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_first_call_under_checkpointing(card):
     layer, x = CASE.build()
     checkpoint(layer, x, CASE.grid, use_reentrant=False).sum().backward()
-    assert card.grids == [triton.PROBE_GRID, CASE.grid, CASE.grid]
+    assert card.grids == [*PROBES, CASE.grid, CASE.grid]
 
 
 @pytest.mark.parametrize("wrong", [False, True])
@@ -185,7 +197,7 @@ def test_a_first_call_under_torch_compile(card, wrong):
     torch.compiler.reset()
     layer, x = CASE.build()
     y = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(x, CASE.grid)
-    assert card.grids == [triton.PROBE_GRID] + [CASE.grid] * (not wrong)
+    assert card.grids == ([PROBES[0]] if wrong else [*PROBES, CASE.grid])
     with use_backend("reference"):
         torch.testing.assert_close(y, layer(x, CASE.grid))
 
@@ -197,7 +209,7 @@ def test_no_probe_runs_inside_a_graph_capture(card, monkeypatch):
     assert "before capturing" in message
     assert card.grids == []
     warnings_on_the_way_to_right_results(CASE)
-    assert card.grids == [triton.PROBE_GRID, CASE.grid]
+    assert card.grids == [*PROBES, CASE.grid]
 
 
 def test_eight_ranks_that_finish_together_leave_one_whole_record(card):

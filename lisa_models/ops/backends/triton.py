@@ -17,7 +17,8 @@ from lisa_models.ops.triton import limits
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-PROBE_BATCH, PROBE_GRID = 2, (13, 21)  # more than one tile, and a ragged one, along every axis
+# The first has more than one tile, and a ragged one, along every axis. The second's sums are not split.
+PROBE_BATCH, PROBE_GRIDS = 2, ((13, 21), (7, 9))
 _KERNELS, _SOURCES = "LiSA's Triton kernels", str(Path(limits.__file__).parent)
 
 
@@ -64,7 +65,7 @@ TRITON = TritonBackend()
 def _case(qkv: Tensor, weights: Weights, settings: Settings) -> tuple:
     """A call without its batch and grid. `index` makes `torch.compile` settle on a size."""
     sizes = read_sizes(qkv, weights, layout_of(settings))
-    probed = Sizes(PROBE_BATCH, sizes.heads, sizes.head_width, *PROBE_GRID, *sizes[5:])
+    probed = Sizes(PROBE_BATCH, sizes.heads, sizes.head_width, *PROBE_GRIDS[0], *sizes[5:])
     dtypes = tuple([None if x is None else x.dtype for x in weights])
     feature_map = "elu" if maps_features_ahead(weights, settings) else "relu"
     return qkv.dtype, tuple([operator.index(size) for size in probed]), dtypes, feature_map
@@ -73,8 +74,13 @@ def _case(qkv: Tensor, weights: Weights, settings: Settings) -> tuple:
 def _probe(
     device: torch.device, dtype: torch.dtype, numbers: tuple[int, ...], dtypes: tuple, feature_map: str
 ) -> None:
-    sizes, generator = Sizes(*numbers), torch.Generator().manual_seed(0)
-    elu = feature_map == "elu"
+    for height, width in PROBE_GRIDS:
+        sizes = Sizes(*numbers)._replace(height=height, width=width)
+        _compare(device, dtype, sizes, dtypes, elu=feature_map == "elu")
+
+
+def _compare(device: torch.device, dtype: torch.dtype, sizes: Sizes, dtypes: tuple, elu: bool) -> None:
+    generator = torch.Generator().manual_seed(0)
     settings = Settings(sizes.heads, sizes.height, sizes.width, sizes.prefix, sizes.window, sizes.power, elu)
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
