@@ -1,5 +1,6 @@
 """Weights as they are stored, with whatever their folder says of them."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,8 @@ def read_stored(source: str | os.PathLike | Repository, cache_dir: str | Path | 
     if "pos_embed" in state and (is_ours(config) or is_timms_vit):
         # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
         options.setdefault("fc_norm", "fc_norm.weight" in state)
+        if is_timms_vit and "img_size" not in options and (size := _table_size(state, config)):
+            options["img_size"] = size  # or timm would resample the table to its default size
     return Stored(label, content, options, architecture=architecture if is_ours(config) else None)
 
 
@@ -79,6 +82,19 @@ def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> s
             return f"{name} is {'missing' if name in wanted else 'no part of that model'}"
         if state[name].shape != wanted[name].shape:
             return f"{name} has shape {list(state[name].shape)}, not {list(wanted[name].shape)}"
+    return None
+
+
+def _table_size(state: Mapping[str, Tensor], config: dict[str, Any]) -> tuple[int, int] | None:
+    """The picture that a ViT's position table was made for: the recorded one, or else a square."""
+    if "patch_embed.proj.weight" not in state:
+        return None
+    patch, length = state["patch_embed.proj.weight"].shape[-1], state["pos_embed"].shape[1]
+    prefix = sum(state[name].shape[1] for name in ("cls_token", "dist_token", "reg_token") if name in state)
+    square = (math.isqrt(length) * patch,) * 2
+    for height, width in (config["pretrained_cfg"].get("input_size", square)[-2:], square):
+        if length - (height // patch) * (width // patch) in (0, prefix):
+            return height, width
     return None
 
 

@@ -167,6 +167,14 @@ def test_an_older_export_of_timms_own_vit_keeps_its_pooling(built, pool, tmp_pat
     assert torch.equal(load_model_folder(tmp_path)(x), model(x))
 
 
+def test_an_older_export_of_timms_own_vit_keeps_the_size_it_was_tuned_at(tmp_path):
+    model, x = timm.create_model("test_vit", img_size=96).eval(), torch.randn(1, 3, 96, 96)
+    timm.models.save_for_hf(model, tmp_path)
+    edit_config(tmp_path, lambda config: config.pop("model_args", None))
+    edit_config(tmp_path, lambda config: config["pretrained_cfg"].update(input_size=[3, 160, 160]))
+    assert torch.equal(load_model_folder(tmp_path)(x), model(x))
+
+
 def test_independent_labels_are_scored_each_by_itself(model, tmp_path, picture):
     with torch.no_grad():
         model.head.weight.zero_()
