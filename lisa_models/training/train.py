@@ -2,10 +2,8 @@
 
 import csv
 import io
-import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +67,6 @@ def train(
     paths = train_images.paths + val_images.paths
     _refuse_output_among(paths, root, run.path)
     images = fingerprints(root, *splits)
-    identity = _identity(recipe, images)
 
     class_names = train_images.class_names
     if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
@@ -101,12 +98,12 @@ def train(
             plot_curves(history, model.pretrained_cfg["architecture"], run.path / CURVES_FILE)
 
     def save() -> None:
-        run.save_checkpoint(trainer.state_dict() | {"run": identity})
+        run.save_checkpoint(trainer.state_dict())
         if trainer.between_epochs:
             publish()
 
     if checkpoint:
-        _restore(trainer, checkpoint, identity, run)
+        _restore(trainer, checkpoint, run)
         del checkpoint
         if trainer.between_epochs:
             hardware.on_primary(publish)  # the kill may have come just after the checkpoint
@@ -139,22 +136,16 @@ def _origin(init: str | None, model: str | None) -> dict[str, Any]:
     return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}
 
 
-def _identity(recipe: Recipe, images: dict[str, str]) -> dict[str, str]:
-    """What tells one run's checkpoint from another's. Folders may move, so they play no part."""
-    settings = asdict(recipe) | {"data": images, "init": bool(recipe.init)}
-    return {name: json.dumps(value, sort_keys=True) for name, value in settings.items()}
-
-
-def _restore(trainer: Trainer, checkpoint: dict[str, Any], identity: dict[str, str], run: RunFolder) -> None:
-    """Another run's checkpoint would replace this run's model. The first release's carry no identity."""
+def _restore(trainer: Trainer, checkpoint: dict[str, Any], run: RunFolder) -> None:
+    """The first release's checkpoints do not name their run, so another run's shows only by not fitting."""
     try:
         trainer.load_state_dict(checkpoint)
-        belongs = checkpoint.get("run", {}).items() <= identity.items()
+        belongs = trainer.position.step <= trainer.batches.total_steps
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         belongs = False
-    if not belongs or trainer.position.step > trainer.batches.total_steps:
+    if not belongs:
         raise InputError(
             f"{run.path / CHECKPOINT_FILE} is not from the run that {run.settings_file} describes. Restore "
             f"them, or carry the model into a new run with --init {run.path} and another --output."

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from lisa_models.training import loading, loop
 from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal
@@ -92,5 +93,11 @@ def test_another_runs_checkpoint_does_not_replace_the_model(trained, colours, tm
     lisa("train", colours, *TINY, "--epochs=1", difference, "--output", tmp_path / "other")
     run = shutil.copytree(trained, tmp_path / "run")
     shutil.copy(tmp_path / "other/checkpoint.pt", run)
-    assert "is not from the run" in refusal("train", "--resume", "--output", run, "--device=cpu")
+    assert "is from another run" in refusal("train", "--resume", "--output", run, "--device=cpu")
     assert_same_run(run, trained)
+    if "embed_dims" in difference:  # as the first release wrote it
+        state = torch.load(run / "checkpoint.pt")
+        del state["run_id"]
+        torch.save(state, run / "checkpoint.pt")
+        assert "is not from the run" in refusal("train", "--resume", "--output", run, "--device=cpu")
+        assert_same_run(run, trained)
