@@ -160,8 +160,10 @@ def test_the_colours_and_the_readout_show_those_numbers(show, photo):
 def test_file_and_class_names_stay_text(show):
     name = "<img src=x onerror=alert(1)> &amp; 猫.png"
     label = '</script><b id="bold">"/* script */ /* data */ <!--<script>\\'
-    page = show(create("deit", num_classes=1), name=name, class_names=[label])
-    assert page.text_content("#title") == page.title() == f"{name}, seen by lisa_deit_tiny: {label} (100%)"
+    model = create("deit", num_classes=1)
+    torch.nn.init.zeros_(model.head.weight)
+    page = show(model, name=name, class_names=[label])
+    assert page.text_content("#title") == page.title() == f"{name}, seen by lisa_deit_tiny: {label} (50%)"
     assert page.locator("#bold, #title *").count() == 0
     assert page.inner_text("#status").startswith("Row 4")  # the script ran to its end
 

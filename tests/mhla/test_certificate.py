@@ -137,17 +137,19 @@ def test_error_bound_is_the_formula_and_holds(rng, case):
     assert (np.linalg.norm(regressor.predict(unseen) - label(teacher, unseen), axis=1) <= bound).all()
 
 
-@pytest.mark.parametrize("narrow", ["bfloat16", "float16", "float32"])
-def test_a_pass_that_rests_on_a_narrower_types_rounding_says_so(rng, narrow):
+@pytest.mark.parametrize(
+    ("narrow", "thickness", "rank"), [("bfloat16", 2e-3, 18), ("float16", 2e-4, 18), ("float32", 5e-4, 33)]
+)
+def test_a_pass_that_rests_on_a_narrower_types_rounding_says_so(rng, narrow, thickness, rank):
+    """Of the 40 features, 18 are free of the thin direction, and 15 more are linear in it."""
+
     def widened(X):
         return torch.tensor(X).to(getattr(torch, narrow)).double().numpy()
 
     X = rng.standard_normal((300, 6, 4))
     direction = np.full(4, 0.5)
-    flat = X - (1 - {"bfloat16": 2e-3, "float16": 2e-4, "float32": 0}[narrow]) * X @ np.outer(
-        *[direction] * 2
-    )
+    flat = X - (1 - thickness) * X @ np.outer(direction, direction)
     report = certify(list(widened(flat)))
-    assert report.identifiable and f"cast from {narrow}, in which only 18 of the 40" in report.reason
+    assert report.identifiable and f"cast from {narrow}, in which only {rank} of the 40" in report.reason
     for sound in (widened(X), np.round(5 * X + 200)):
         assert certify(sound).reason.endswith("the same function.")
