@@ -35,7 +35,7 @@ def test_auto_trains_on_the_triton_kernels_with_natives_losses(real_data, tmp_pa
     monkeypatch.delenv("LISA_BACKEND", raising=False)
     with quick_calls():
         lisa("train", tmp_path / "data", *RECIPE, "--output", tmp_path / "auto")
-    assert backends == ["triton"] * 4  # the proof, then three steps
+    assert backends == ["triton"] * 5  # the proof's two grids, then three steps
 
     monkeypatch.setenv("LISA_BACKEND", "native")
     lisa("train", tmp_path / "data", *RECIPE, "--output", tmp_path / "native")
