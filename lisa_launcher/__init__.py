@@ -1,10 +1,14 @@
 """What the `lisa` and `mhla` commands do before they import anything heavy."""
 
 import importlib
+import itertools
 import sys
 
 from lisa_launcher.heartbeat import start_heartbeat
 from lisa_launcher.threads import leave_room_beside_blas, shorten_spinning
+
+# A short spin slows a rival's many small operators more than our one fused kernel, which would flatter LiSA.
+TIME_RIVALS = ("bench", "doctor")
 
 
 def lisa() -> None:
@@ -22,7 +26,9 @@ def prepare_if_main(package: str) -> None:
 
 
 def _prepare(package: str) -> None:
-    shorten_spinning()
+    words = (word for before, word in itertools.pairwise(sys.argv) if before != "--import")
+    if next((word for word in words if not word.startswith("-")), None) not in TIME_RIVALS:
+        shorten_spinning()
     if package == "mhla":  # its solvers run in NumPy and SciPy
         leave_room_beside_blas()
     start_heartbeat()

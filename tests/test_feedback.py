@@ -62,6 +62,9 @@ def at_first_import(arguments, folder, **variables):
         (console_script("mhla"), OPENMP + OPENBLAS),
         (["-m", "lisa_models"], OPENMP),
         (["-u", "-mlisa_models", "train", "--demo"], OPENMP),
+        (["-m", "lisa_models", "train", "bench"], OPENMP),
+        (["-m", "lisa_models", "--import", "mine", "bench"], []),
+        ([*console_script("lisa"), "doctor"], []),
         (["-m", "mhla", "--help"], OPENMP + OPENBLAS),
     ],
 )
