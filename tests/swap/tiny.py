@@ -14,6 +14,7 @@ OPTIONS = {"landmarks": 4, "window": 8, "exact_below": 0}
 GRID, PATCH = (10, 18), 2  # neither square nor a multiple of the tile
 TEXT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = TEXT | {"image_size": 16, "patch_size": PATCH}
+TURNED = GRID[::-1]  # as many tokens, so that a stale grid raises no error
 
 
 def pictures(grid=GRID, batch=2):
@@ -95,3 +96,7 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: tensor.grad.clone() for name, tensor in model.named_parameters() if tensor.grad is not None}
+
+
+def blocks_of(model):
+    return model.blocks if hasattr(model, "blocks") else model.encoder.layer
