@@ -22,9 +22,11 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, read_model_config
+from lisa_models.models.repository import Repository
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
 FOLDER_PREFIX = "local-dir:"
+_HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 
 
 @mmseg.registry.MODELS.register_module()
@@ -41,6 +43,7 @@ class LiSABackbone(BaseModule):
         out_norm: give each output a LayerNorm over its channels.
         sync_bn: share BatchNorm's statistics among GPUs.
         init_cfg: `dict(type="Pretrained", checkpoint=...)` takes a model folder, a checkpoint file or a URL.
+            `model=NAME` in place of `checkpoint` takes that model's published weights, once training starts.
         pretrained: `True` loads the publisher's weights, unless `init_cfg` names others. With
             `local-dir:FOLDER`, `False` takes its options without its weights.
         linearize: take one of timm's own ViTs, and replace its attention: by `"landmark"`, unless
@@ -70,7 +73,7 @@ class LiSABackbone(BaseModule):
         if linearize and not model_options.get("attention"):
             model_options["attention"] = "landmark"
         self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
-        self._folder_weights = None
+        own_weights: dict[str, str] = {}  # those that the name brings
         if str(model_name).startswith(FOLDER_PREFIX):
             folder = Path(model_name.removeprefix(FOLDER_PREFIX)).expanduser()
             saved = read_model_config(folder)
@@ -81,11 +84,17 @@ class LiSABackbone(BaseModule):
             else:
                 model_options = options | model_options
             model_options.pop("num_classes", None)
-            self._folder_weights, pretrained = None if pretrained is False else folder, None
-        self._is_pretrained = bool(pretrained) and not self._checkpoints()
+            if pretrained is not False:
+                own_weights = {"checkpoint": str(folder.absolute())}
+        elif pretrained:
+            own_weights = {"model": model_name}
+        self._is_pretrained = "model" in own_weights and not self._sources()
+        if own_weights and not self._sources():
+            self.init_cfg = _with_source(self._steps(), own_weights)
         model, self._added = _create(model_name, self._is_pretrained, linearize, model_options)
         if self._is_pretrained:
             self.folder_settings = model.pretrained_cfg
+        self._model_name, self._linearize, self._model_options = model_name, linearize, model_options
 
         levels = range(len(model.feature_info))
         if out_indices is None:
@@ -132,15 +141,15 @@ class LiSABackbone(BaseModule):
         if self._is_init:
             return
         initialize(self, [step for step in self._steps() if not _loads(step)])
-        checkpoints = self._checkpoints()
-        if self._folder_weights and not checkpoints:
-            checkpoints = [{"checkpoint": self._folder_weights}]
-        for step in checkpoints:
-            self._load(str(step["checkpoint"]), step.get("prefix") or "", step.get("use_ema", True))
         logger, name = MMLogger.get_current_instance(), self.model.pretrained_cfg["architecture"]
-        if self._is_pretrained:
+        for step in self._sources():
+            if step.get("checkpoint"):
+                self._load(str(step["checkpoint"]), step.get("prefix") or "", step.get("use_ema", True))
+                continue
+            if not self._is_pretrained:
+                self._load_published(step["model"])
             logger.info(f"LiSABackbone starts from the published weights of {name}")
-        elif not checkpoints:
+        if not self._sources():
             remedy = (
                 f"The published recipes start from an ImageNet classifier: name one in {CHECKPOINT_SETTING}"
             )
@@ -150,6 +159,15 @@ class LiSABackbone(BaseModule):
                 f"LiSABackbone has no pretrained weights, so a new run starts from scratch. {remedy}"
             )
         self._is_init = True
+
+    def standalone_settings(self) -> dict[str, Any]:
+        """Arguments that build this backbone with no folder and no download, which only a new run needs."""
+        name, options = self._model_name, self._model_options
+        if name.startswith(_HUB_PREFIXES):
+            saved = read_model_config(Repository(name.partition(":")[2]))
+            name, options = saved["architecture"], saved["model_args"] | options
+            options.pop("num_classes", None)
+        return {**options, "model_name": name, "pretrained": None, "init_cfg": self.init_cfg}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -161,8 +179,8 @@ class LiSABackbone(BaseModule):
     def _steps(self) -> list[dict]:
         return [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
 
-    def _checkpoints(self) -> list[dict]:
-        return [step for step in self._steps() if _loads(step) and step.get("checkpoint")]
+    def _sources(self) -> list[dict]:
+        return [s for s in self._steps() if _loads(s) and (s.get("checkpoint") or s.get("model"))]
 
     def _levels(self) -> Any:
         return self.model.levels() if isinstance(self.model, Backbone) else self.model.blocks
@@ -180,6 +198,12 @@ class LiSABackbone(BaseModule):
             norm for i, norm in zip(self.out_indices, self.out_norms, strict=True) if i < self.frozen_stages
         ]
         return [*stem, *list(levels)[: self.frozen_stages], *norms]
+
+    def _load_published(self, name: str) -> None:
+        published, _ = _create(name, True, self._linearize, self._model_options)
+        state = published.state_dict()
+        self.model.load_state_dict({key: state[key] for key in self.model.state_dict()})
+        self.folder_settings = published.pretrained_cfg
 
     def _load(self, checkpoint: str, prefix: str, use_ema: bool) -> None:
         logger, path = MMLogger.get_current_instance(), Path(checkpoint).expanduser()
@@ -205,10 +229,16 @@ def _loads(step: dict) -> bool:
     return step.get("type", "Pretrained") == "Pretrained"
 
 
+def _with_source(steps: list[dict], source: dict[str, str]) -> dict | list[dict]:
+    """A lone step stays out of a list, so that `--cfg-options` can reach into it."""
+    others, step = [step for step in steps if not _loads(step)], {"type": "Pretrained", **source}
+    return [*others, step] if others else step
+
+
 def _create(name: str, pretrained: bool, linearize: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
     """The model, and the tensors in it that are foreign to timm's."""
     name = str(name)
-    if not name.startswith("lisa_") and (name.startswith(("hf-hub:", "hf_hub:")) or timm.is_model(name)):
+    if not name.startswith("lisa_") and (name.startswith(_HUB_PREFIXES) or timm.is_model(name)):
         if not linearize:
             raise InputError(
                 f"{name} is not one of our models. For one of timm's ViTs, set linearize=True, "

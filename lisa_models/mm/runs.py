@@ -1,0 +1,131 @@
+"""Opening what mmseg or mmdet has trained. A checkpoint brings its config, which is read and never run."""
+
+import ast
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mmdet.models  # noqa: F401
+import mmseg.models  # noqa: F401
+from matplotlib import colormaps
+from mmengine import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+
+from lisa_models.errors import InputError
+from lisa_models.mm.checkpoints import checkpoint_globals
+from lisa_models.models.mm_runs import checkpoint_of
+from lisa_models.models.weight_files import read_checkpoint
+
+TOOLBOXES = ("mmseg", "mmdet")
+_SETTINGS = ("default_scope", "model", "test_pipeline", "test_dataloader")
+# Given any other dotted name, a registry would import and call it.
+_REGISTERED_NAME = re.compile(r"((mmseg|mmdet|mmcv|mmengine)\.)?\w+")
+
+Colour = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Run:
+    checkpoint: Path
+    toolbox: str
+    model: Any  # the toolbox's own, on the CPU and in eval mode
+    config: Config
+    classes: list[str]
+    palette: list[Colour]
+
+
+def load_run(path: str | os.PathLike) -> Run:
+    """`path` is a work directory, for its last checkpoint, or a checkpoint."""
+    checkpoint = checkpoint_of(Path(path))
+    with checkpoint_globals():
+        content = read_checkpoint(checkpoint)
+    meta = content.get("meta") if isinstance(content, dict) else None
+    if not isinstance(meta, dict) or not meta.get("cfg") or "state_dict" not in content:
+        raise InputError(
+            f"{checkpoint} is not a checkpoint of mmseg or mmdet: it holds no config. "
+            "Name the --work-dir of their train.py, or a saved model's folder"
+        )
+    config = _read_config(meta["cfg"], checkpoint)
+    if config.get("default_scope") not in TOOLBOXES:
+        raise InputError(f"{checkpoint} is from {config.get('default_scope')}, not from mmseg or mmdet")
+    model = _build(config, checkpoint)
+    _fill(model, content["state_dict"], checkpoint)
+    dataset = meta.get("dataset_meta") or {}
+    if not (classes := [str(name) for name in dataset.get("classes") or ()]):
+        raise InputError(f"{checkpoint} names no classes. Train with a dataset whose metainfo has them")
+    return Run(checkpoint, config.default_scope, model.eval(), config, classes, _palette(dataset, classes))
+
+
+def _read_config(text: str, checkpoint: Path) -> Config:
+    try:
+        settings = {
+            target.id: _literal(statement.value)
+            for statement in ast.parse(text).body
+            if isinstance(statement, ast.Assign)
+            and isinstance(target := statement.targets[0], ast.Name)
+            and target.id in _SETTINGS
+        }
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise InputError(
+            f"the config in {checkpoint} holds more than plain values and registered types ({error}). "
+            "If you trust it, open it with the toolbox's own inferencer"
+        ) from None
+    return Config(settings)
+
+
+def _literal(node: ast.expr) -> Any:
+    """As `ast.literal_eval`, with the `dict(...)` that mmengine writes."""
+    match node:
+        case ast.Call(func=ast.Name(id="dict"), args=arguments, keywords=keywords):
+            return _checked(dict(*map(_literal, arguments)) | {k.arg: _literal(k.value) for k in keywords})
+        case ast.Dict(keys=keys, values=values):
+            return _checked({key and _literal(key): _literal(v) for key, v in zip(keys, values, strict=True)})
+        case ast.List(elts=items):
+            return [_literal(item) for item in items]
+        case ast.Tuple(elts=items):
+            return tuple(_literal(item) for item in items)
+        case ast.Name(id="inf"):
+            return float("inf")
+        case ast.Call():
+            raise ValueError(ast.unparse(node))
+    return ast.literal_eval(node)
+
+
+def _checked(settings: dict) -> dict:
+    if not _REGISTERED_NAME.fullmatch(str(settings.get("type"))):
+        raise ValueError(f"type={settings['type']!r}")
+    return settings
+
+
+def _build(config: Config, checkpoint: Path) -> Any:
+    backbone = config.model.get("backbone", {})
+    if backbone.get("type") == "LiSABackbone":
+        backbone["pretrained"] = False  # the first release's runs would fetch weights that are replaced
+    try:
+        with DefaultScope.overwrite_default_scope(config.default_scope):
+            return revert_sync_batchnorm(MODELS.build(config.model))
+    except (KeyError, InputError) as error:
+        raise InputError(
+            f"cannot build the model of {checkpoint}: {str(error).partition(' Please')[0]} "
+            "If the config has custom_imports of your own, give each to --import"
+        ) from None
+
+
+def _fill(model: Any, state: dict[str, Any], checkpoint: Path) -> None:
+    """mmengine's loader would only warn, and leave the rest random."""
+    try:
+        model.load_state_dict({name.removeprefix("module."): tensor for name, tensor in state.items()})
+    except RuntimeError as error:
+        fault = " ".join(str(error).split())[:300]
+        raise InputError(f"the weights in {checkpoint} do not fit its config. Restore it. {fault}") from None
+
+
+def _palette(dataset: dict[str, Any], classes: list[str]) -> list[Colour]:
+    own = dataset.get("palette")
+    if not isinstance(own, list | tuple) or len(own) < len(classes):
+        distinct = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)], bytes=True)
+        own = [distinct[index % len(distinct)] for index in range(len(classes))]
+    return [(int(colour[0]), int(colour[1]), int(colour[2])) for colour in own[: len(classes)]]

@@ -1,0 +1,30 @@
+# A check of what pretrained DINOv2-S brings, sized for a CPU: CamVid's 480x360 frames are enlarged to
+# 896x672, trained on in crops and tested whole. Its score is no benchmark result.
+_base_ = "./template_pretrained-vit.py"
+
+classes = ["sky", "building", "pole", "road", "pavement", "tree", "sign_symbol", "fence", "car"]
+classes += ["pedestrian", "bicyclist"]
+scale, crop, iterations = 896 / 480, 336, 600
+
+model = dict(
+    data_preprocessor=dict(size=(crop, crop)),
+    backbone=dict(frozen_stages=8),
+    decode_head=dict(num_classes=len(classes)),
+)
+
+train_pipeline = _base_.train_pipeline
+train_pipeline[2].update(crop_size=(crop, crop), ratio_range=(0.7 * scale, 1.4 * scale))
+test_pipeline = _base_.test_pipeline
+test_pipeline[1].update(scale_factor=scale)
+dataset = dict(data_root="data/camvid", metainfo=dict(classes=classes), reduce_zero_label=True)
+train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))
+
+optim_wrapper = dict(optimizer=dict(fused=True))
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.02, end=30, by_epoch=False),
+    dict(type="PolyLR", power=1.0, eta_min=0.0, begin=iterations // 2, end=iterations, by_epoch=False),
+]
+train_cfg = dict(max_iters=iterations, val_interval=iterations)
+default_hooks = dict(checkpoint=dict(interval=iterations, max_keep_ckpts=1))
+randomness = dict(seed=0)
