@@ -10,17 +10,19 @@ import typer
 
 from lisa_models.errors import InputError
 from lisa_models.pictures.pixel_range import checked_pixel_range
+from lisa_models.pictures.sizes import Size, compact
 from lisa_models.training.hardware import Precision
 
 HARDWARE = "Hardware"
 MAX_IMAGE_SIDE = 4096
+SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"
 
 SavedModel = Annotated[
     Path, typer.Argument(help="A saved model's folder, such as the --output of lisa train.")
 ]
 ImageSize = Annotated[
-    int | None,
-    typer.Option(min=1, max=MAX_IMAGE_SIDE, help="Input side in pixels.", show_default="the model's"),
+    str | None,
+    typer.Option(metavar="N|HxW", help=f"{SIZE_HELP}.", show_default="the model's"),
 ]
 PixelRange = Annotated[
     str | None,
@@ -30,7 +32,9 @@ PixelRange = Annotated[
         show_default="the model's, or else each file's whole depth",
     ),
 ]
-BatchSize = Annotated[int, typer.Option(min=1, help="Images at a time.")]
+BatchSize = Annotated[
+    int | None, typer.Option(min=1, help="Images at a time.", show_default="by their pixels, up to 64")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[
     str,
@@ -98,3 +102,8 @@ def parse_size(text: str, option: str = "--img-size", sides: range = range(1, 65
             f"{option} {text!r} must look like 224 or 800x1344, with sides from {sides[0]} to {sides[-1]}"
         )
     return height, width
+
+
+def parse_image_size(text: str | None) -> Size | None:
+    """The `--img-size` of a command that reads pictures."""
+    return None if text is None else compact(parse_size(text.strip(), sides=range(1, MAX_IMAGE_SIDE + 1)))

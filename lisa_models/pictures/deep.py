@@ -22,6 +22,11 @@ class DeepPixels:
     inverted: bool = False
     lacks_low_bytes: bool = False
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+        return self.values.shape[1], self.values.shape[0]
+
     def measured(self) -> np.ndarray:
         """The values but for NaN, infinities, and the ±3.4e38 with which maps mark missing data."""
         is_float = self.values.dtype.kind == "f"

@@ -65,9 +65,14 @@ def upright(stored: Image.Image) -> Image.Image:
 def upright_size(path: str | os.PathLike) -> tuple[int, int]:
     """Width and height. Only a PNG is decoded, as its orientation may follow its pixels."""
     with open_image(path) as stored:
-        # Pillow has already swapped a TIFF's sides, unless only its XMP asks for that.
-        is_swapped = stored.format == "TIFF" and ExifTags.Base.Orientation in stored.tag_v2
-        return stored.size[::-1] if not is_swapped and _orientation(stored) in (5, 6, 7, 8) else stored.size
+        return turned_size(stored)
+
+
+def turned_size(stored: Any) -> tuple[int, int]:
+    """`upright_size` of a picture that was just opened."""
+    # Pillow has already swapped a TIFF's sides, unless only its XMP asks for that.
+    is_swapped = stored.format == "TIFF" and ExifTags.Base.Orientation in stored.tag_v2
+    return stored.size[::-1] if not is_swapped and _orientation(stored) in (5, 6, 7, 8) else stored.size
 
 
 def _restore_palette(stored: Any) -> None:

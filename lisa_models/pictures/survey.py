@@ -1,17 +1,18 @@
 """A look at a sample of a data set, for what would reach the model as less than the files hold."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from lisa_models.errors import InputError
 from lisa_models.pictures import tiff
 from lisa_models.pictures.deep import deep_pixels
-from lisa_models.pictures.opening import open_image
+from lisa_models.pictures.opening import open_image, turned_size
 from lisa_models.pictures.pixel_range import OPTION, number, range_to_suggest, spelled
 from lisa_models.pictures.reading import to_rgb
 
@@ -23,10 +24,13 @@ BLANK = 1 / 16
 MANY = 1 / 4  # of the pictures
 EIGHT_BITS = (0, 255)
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class Glance:
     path: Path
+    size: tuple[int, int]  # width and height, once upright
     declared: tuple[int, int] | None
     quantiles: tuple[float, ...]  # the least value, the least but for strays, the median, and so up
     pages: int
@@ -44,7 +48,30 @@ def survey(
     option: str = OPTION,
 ) -> None:
     """Warn of pictures that come out nearly blank, or lose a part. Unreadable files are passed over."""
-    glances = list(_glance_at_sample(paths))
+    warn_of(list(glance_at_sample(paths)), pixel_range, say, option)
+
+
+def survey_alongside(
+    results: Iterable[Item], paths: Sequence[str | Path], conclude: Callable[[list[Glance]], None]
+) -> Iterator[Item]:
+    """Yield a result for each path, with one glance after each, so that none waits for the whole sample."""
+    remaining, glances = iter(results), []
+    pending = glance_at_sample(paths)
+    for result in remaining:
+        yield result
+        if not (glance := next(pending, None)):
+            break
+        glances.append(glance)
+    conclude(glances)
+    yield from remaining
+
+
+def warn_of(
+    glances: Sequence[Glance],
+    pixel_range: Sequence[float] | None,
+    say: Callable[[str], None],
+    option: str = OPTION,
+) -> None:
     by_depth: dict[tuple[int, int] | None, list[Glance]] = {}
     for glance in glances:
         by_depth.setdefault(glance.declared, []).append(glance)
@@ -106,7 +133,7 @@ def _together(group: list[Glance]) -> tuple[float, ...]:
     return min(least), min(low), float(np.median(median)), max(high), max(most)
 
 
-def _glance_at_sample(paths: Sequence[str | Path]) -> Iterator[Glance]:
+def glance_at_sample(paths: Sequence[str | Path]) -> Iterator[Glance]:
     """By extension, so that a few TIFFs among many JPEGs are seen."""
     by_extension: dict[str, list[str | Path]] = {}
     for path in paths:
@@ -122,8 +149,9 @@ def _glance(path: Path) -> Glance:
     with open_image(path) as stored:
         lost_channels = tiff.other_channels(stored) if stored.format == "TIFF" else 0
         if deep := deep_pixels(stored):
-            values, declared = deep.measured(), deep.declared
+            size, values, declared = deep.size, deep.measured(), deep.declared
         else:
+            size = turned_size(stored)
             stored.draft(None, (256, 256))
             values, declared = np.asarray(to_rgb(stored)).ravel(), EIGHT_BITS
         some = values[:: values.size // 2**18 | 1]
@@ -133,7 +161,7 @@ def _glance(path: Path) -> Glance:
                 some = rest
         middle = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
         quantiles = (values.min().item(), *middle, values.max().item())
-    return Glance(path, declared, quantiles, count_pages(path), lost_channels)
+    return Glance(path, size, declared, quantiles, count_pages(path), lost_channels)
 
 
 def count_pages(path: str | Path) -> int:

@@ -16,6 +16,7 @@ from lisa_models.cli.options import (
     PrecisionChoice,
     SavedModel,
     Workers,
+    parse_image_size,
     parse_pixel_range,
 )
 from lisa_models.training.hardware import Precision, choose_hardware
@@ -25,7 +26,7 @@ def command(
     model: SavedModel,
     data: Annotated[Path, typer.Argument(help="Holds a folder per class, or a val/ that does.")],
     img_size: ImageSize = None,
-    batch_size: BatchSize = 64,
+    batch_size: BatchSize = None,
     pixel_range: PixelRange = None,
     as_json: AsJson = False,
     device: Device = "auto",
@@ -36,9 +37,9 @@ def command(
     from lisa_models.training.progress import Reporter
     from lisa_models.training.saved_classifier import SavedClassifier
 
-    hardware = choose_hardware(device, precision, workers)
+    hardware, size = choose_hardware(device, precision, workers), parse_image_size(img_size)
     with Reporter() as reporter:
-        classifier = SavedClassifier.load(model, hardware, img_size, parse_pixel_range(pixel_range))
+        classifier = SavedClassifier.load(model, hardware, size, parse_pixel_range(pixel_range))
         scores = classifier.score(data, batch_size, reporter)
     if as_json:
         print(json.dumps(asdict(scores), indent=2))

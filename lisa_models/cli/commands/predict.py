@@ -1,8 +1,8 @@
 """`lisa predict`."""
 
-import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,10 +15,16 @@ from lisa_models.cli.options import (
     PrecisionChoice,
     SavedModel,
     Workers,
+    parse_image_size,
     parse_pixel_range,
 )
+from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Precision, choose_hardware
+from lisa_models.training.progress import Reporter
+
+if TYPE_CHECKING:
+    from lisa_models.training.saved_classifier import SavedClassifier
 
 
 def command(
@@ -26,7 +32,7 @@ def command(
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
     top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,
     img_size: ImageSize = None,
-    batch_size: BatchSize = 64,
+    batch_size: BatchSize = None,
     pixel_range: PixelRange = None,
     as_json: AsJson = False,
     device: Device = "auto",
@@ -35,41 +41,41 @@ def command(
 ) -> None:
     """Name the likeliest classes of each image, or give its features if the model has no classifier."""
     from lisa_models.pictures.finding import gather_images
-    from lisa_models.pictures.survey import survey
-    from lisa_models.training.progress import Reporter
     from lisa_models.training.saved_classifier import SavedClassifier
 
     hardware, reporter = choose_hardware(device, precision, workers), Reporter()
-    classifier = SavedClassifier.load(model, hardware, img_size, parse_pixel_range(pixel_range))
-    paths = gather_images(images, reporter.say)
-    survey(paths, classifier.preprocessing.get("pixel_range"), reporter.say)
-    has_classes = classifier.model.num_classes > 0
-    answers = (
-        classifier.predict(paths, top_k, batch_size)
-        if has_classes
-        else classifier.features(paths, batch_size)
+    classifier = SavedClassifier.load(
+        model, hardware, parse_image_size(img_size), parse_pixel_range(pixel_range)
     )
-    with reporter:
-        results: list[Any] = list(reporter.track(answers, "Predicting", len(paths)))
-    if not has_classes:
-        reporter.say(f"{model} has no classifier, so these are features. `lisa train --init` adds one.")
-
-    records: list[dict] = []
-    for path, guesses in zip(paths, results, strict=True):
-        if isinstance(guesses, InputError):
-            reporter.say(f"error: {guesses}")
-            records.append({"path": str(path), "error": str(guesses)})
-        elif not has_classes:
-            records.append({"path": str(path), "features": guesses})
-            if not as_json:
-                print(typer.format_filename(f"{path}: {' '.join(f'{value:.4g}' for value in guesses)}"))
-        elif as_json:
-            classes = [{"class": name, "probability": probability} for name, probability in guesses]
-            records.append({"path": str(path), "predictions": classes})
-        else:
-            listed = ", ".join(f"{name} {probability:.1%}" for name, probability in guesses)
-            print(typer.format_filename(f"{path}: {listed}"))  # names need not be valid Unicode
-    if as_json:
-        print(json.dumps(records, indent=2))
-    if any("error" in record for record in records):
+    paths = gather_images(images, reporter.say)
+    results = _results(classifier, paths, top_k, batch_size)
+    failures = print_results(paths, classifier.with_notes(results, paths, reporter.say), as_json, reporter)
+    if not classifier.model.num_classes:
+        reporter.say(
+            f"{model} has no classifier, so these are features, pooled over the crop that --img-size HxW "
+            "sets. `lisa features` saves every patch's, and `lisa train --init` adds a classifier."
+        )
+    if failures:
         raise typer.Exit(1)
+
+
+def _results(
+    classifier: "SavedClassifier", paths: Sequence[Path], top_k: int, batch_size: int | None
+) -> Iterator[Result | InputError]:
+    if classifier.model.num_classes:
+        for guesses in classifier.predict(paths, top_k, batch_size):
+            yield guesses if isinstance(guesses, InputError) else _classes(guesses)
+    else:
+        for values in classifier.features(paths, batch_size):
+            yield values if isinstance(values, InputError) else _features(values)
+
+
+def _classes(guesses: list[tuple[str, float]]) -> Result:
+    return Result(
+        ", ".join(f"{name} {probability:.1%}" for name, probability in guesses),
+        {"predictions": [{"class": name, "probability": probability} for name, probability in guesses]},
+    )
+
+
+def _features(values: list[float]) -> Result:
+    return Result(" ".join(f"{value:.4g}" for value in values), {"features": values})

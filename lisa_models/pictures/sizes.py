@@ -1,0 +1,36 @@
+"""Input sizes, and how many pictures of a size go through a model at once."""
+
+from collections.abc import Sequence
+
+Size = int | tuple[int, int]  # a square's side, or height and width
+
+MAX_BATCH_SIZE = 64
+PIXELS_PER_BATCH = {"cpu": 2**19, "mps": 2**19, "cuda": 2**22}  # only a GPU gains from larger batches
+
+
+def sides(size: int | Sequence[int]) -> tuple[int, int]:
+    """Height and width."""
+    height, width = (size, size) if isinstance(size, int) else size
+    return height, width
+
+
+def compact(size: int | Sequence[int]) -> Size:
+    """The one form in which sizes are saved and compared: a square is its side."""
+    height, width = sides(size)
+    return height if height == width else (height, width)
+
+
+def area(size: int | Sequence[int]) -> int:
+    height, width = sides(size)
+    return height * width
+
+
+def size_text(size: int | Sequence[int], grouped: bool = False) -> str:
+    """As `--img-size` takes it; or, if `grouped`, with a square's thousands set apart."""
+    height, width = sides(size)
+    return f"{height}x{width}" if height != width else f"{height:,}" if grouped else str(height)
+
+
+def batch_size_for(size: int | Sequence[int], device_type: str) -> int:
+    """For a pass without gradients."""
+    return min(max(PIXELS_PER_BATCH[device_type] // area(size), 1), MAX_BATCH_SIZE)

@@ -1,0 +1,48 @@
+"""How timm's evaluation transform frames a picture. Pictures' sizes are width and height, as in Pillow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lisa_models.pictures.survey import Glance
+
+MUCH = 1 / 3  # of a picture's area
+SIMILAR_SHAPES = 0.9  # the ratio of two aspect ratios, above which a change of shape would gain little
+
+
+def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[int, int]:
+    """The size to which a picture is resized, before its centre is cut out."""
+    height, width = (math.floor(side / preprocessing["crop_pct"]) for side in preprocessing["input_size"][1:])
+    mode = preprocessing["crop_mode"]
+    if mode == "squash":
+        return width, height
+    if mode == "center" and width == height:  # torchvision rounds down
+        return width * size[0] // min(size), height * size[1] // min(size)
+    shrink = (max if mode == "border" else min)(size[0] / width, size[1] / height)
+    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+
+
+def share_cropped(preprocessing: dict[str, Any], size: tuple[int, int]) -> float:
+    (_, height, width), resized = preprocessing["input_size"], resized_size(preprocessing, size)
+    return 1 - min(1, width / resized[0]) * min(1, height / resized[1])
+
+
+def crop_note(preprocessing: dict[str, Any], glances: Sequence[Glance], step: int) -> str | None:
+    """On a typical one of the pictures that lose much. The size that it suggests is in whole `step`s."""
+    _, height, width = preprocessing["input_size"]
+
+    def loses_much(glance: Glance) -> bool:
+        ratio = glance.size[0] * height / (glance.size[1] * width)
+        return min(ratio, 1 / ratio) < SIMILAR_SHAPES and share_cropped(preprocessing, glance.size) > MUCH
+
+    cropped = sorted(filter(loses_much, glances), key=lambda glance: glance.size[0] / glance.size[1])
+    if not cropped or preprocessing["crop_mode"] != "center":
+        return None
+    typical = cropped[len(cropped) // 2]
+    zoom = min(height, width) / min(typical.size)
+    across, down = (step * max(1, round(side * zoom / step)) for side in typical.size)
+    example = f", such as {down}x{across}," if (down, across) != (height, width) else ""
+    return (
+        f"Note: the {height}x{width} crop leaves out {share_cropped(preprocessing, typical.size):.0%} of "
+        f"{typical.path}. --img-size HxW{example} can follow its shape, and `lisa features` takes it whole."
+    )
