@@ -1,5 +1,5 @@
-# Semantic FPN on a pretrained ViT, or one from `lisa linearize`, for your own images and masks. Copy this
-# file anywhere and edit the first block. The data's layout is that of template_own-masks.py.
+# Semantic FPN on a ViT, at a reduced size. For new work, template_pretrained-vit.py is simpler: it takes one
+# name, and keeps pictures whole. The data's layout is that of template_own-masks.py.
 _base_ = [
     "mmseg::_base_/models/fpn_r50.py",
     "mmseg::_base_/default_runtime.py",

@@ -1,11 +1,13 @@
 """Opening what mmseg or mmdet has trained. A checkpoint brings its config, which is read and never run."""
 
 import ast
+import copy
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 import mmdet.models  # noqa: F401
 import mmseg.models  # noqa: F401
@@ -101,12 +103,14 @@ def _checked(settings: dict) -> dict:
 
 
 def _build(config: Config, checkpoint: Path) -> Any:
-    backbone = config.model.get("backbone", {})
+    settings = copy.deepcopy(config.model)
+    backbone = settings.get("backbone", {})
     if backbone.get("type") == "LiSABackbone":
         backbone["pretrained"] = False  # the first release's runs would fetch weights that are replaced
     try:
-        with DefaultScope.overwrite_default_scope(config.default_scope):
-            return revert_sync_batchnorm(MODELS.build(config.model))
+        # mmseg warns of its losses, which only training uses.
+        with DefaultScope.overwrite_default_scope(config.default_scope), catch_warnings(action="ignore"):
+            return revert_sync_batchnorm(MODELS.build(settings))
     except (KeyError, InputError) as error:
         raise InputError(
             f"cannot build the model of {checkpoint}: {str(error).partition(' Please')[0]} "

@@ -1,6 +1,7 @@
 """Recognising what mmengine has saved, without importing it."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
 from lisa_models.errors import InputError
@@ -16,6 +17,11 @@ def is_run(path: str | os.PathLike) -> bool:
     if path.is_file():
         return path.suffix == ".pth"
     return not (path / CONFIG_FILE).exists() and ((path / _MARK).is_file() or bool(_checkpoints(path)))
+
+
+def require_toolboxes(run: str | os.PathLike) -> None:
+    if missing := [name for name in ("mmengine", "mmcv", "mmseg", "mmdet") if not find_spec(name)]:
+        raise InputError(f"{run} is from mmseg or mmdet, and {missing[0]} is missing. Run: lisa mm install")
 
 
 def last_checkpoint(folder: Path) -> Path | None:

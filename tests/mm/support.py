@@ -13,13 +13,16 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import timm
 from PIL import Image, ImageDraw
 
 from lisa_models.cli.commands.mm import Toolbox, tools_folder
+from lisa_models.models.folder import save_model_folder
 from lisa_models.shipped_configs import config_folder
 
 SEG_CONFIGS, DET_CONFIGS = config_folder("mmseg"), config_folder("mmdet")
 SEG_TEMPLATE = SEG_CONFIGS / "template_own-masks.py"
+VIT_TEMPLATE = SEG_CONFIGS / "template_pretrained-vit.py"
 DET_TEMPLATE = DET_CONFIGS / "template_own-coco.py"
 SPLITS = ("training", "validation")
 SLIM = {"model.backbone.depths": (1, 1, 1, 1), "model.backbone.img_size": 64}
@@ -31,6 +34,12 @@ def picture(index):
     image = Image.new("RGB", (80, 64), (20, 20, 20))
     ImageDraw.Draw(image).rectangle((x, y, x + 31, y + 31), fill=(230, 230, 230))
     return image, (x, y, x + 32, y + 32)
+
+
+def save_vit(folder, **options):
+    """A small landmark ViT with patches of 8 pixels."""
+    shape = {"embed_dim": 24, "depth": 2, "patch_size": 8, "img_size": 32, "attention": "landmark"}
+    save_model_folder(timm.create_model("lisa_vit_tiny", **shape | options), folder)
 
 
 def write_masks(root, background=0, foreground=1):

@@ -13,22 +13,27 @@ from lisa_models.cli.options import (
     ImageSize,
     PixelRange,
     PrecisionChoice,
-    SavedModel,
     Workers,
     parse_image_size,
     parse_pixel_range,
 )
 from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
+from lisa_models.pictures.finding import gather_images
+from lisa_models.pictures.sizes import sides
 from lisa_models.training.hardware import Precision, choose_hardware
 from lisa_models.training.progress import Reporter
 
 if TYPE_CHECKING:
     from lisa_models.training.saved_classifier import SavedClassifier
 
+DENSE = "Segmentors and detectors"
+
 
 def command(
-    model: SavedModel,
+    model: Annotated[
+        Path, typer.Argument(help="A saved model's folder, or the work directory of mmseg or mmdet.")
+    ],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
     top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,
     img_size: ImageSize = None,
@@ -38,23 +43,48 @@ def command(
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A folder for drawn pictures, and masks.", rich_help_panel=DENSE)
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what is drawn there.", rich_help_panel=DENSE)
+    ] = False,
+    min_score: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, help="Leave out less likely objects.", show_default="0.3", rich_help_panel=DENSE
+        ),
+    ] = None,
 ) -> None:
-    """Name the likeliest classes of each image, or give its features if the model has no classifier."""
-    from lisa_models.pictures.finding import gather_images
-    from lisa_models.training.saved_classifier import SavedClassifier
+    """Name each image's likeliest classes; or, with a segmentor or detector, draw its mask or boxes."""
+    from lisa_models.models.mm_runs import is_run, require_toolboxes
 
     hardware, reporter = choose_hardware(device, precision, workers), Reporter()
-    classifier = SavedClassifier.load(
-        model, hardware, parse_image_size(img_size), parse_pixel_range(pixel_range)
-    )
-    paths = gather_images(images, reporter.say)
-    results = _results(classifier, paths, top_k, batch_size)
-    failures = print_results(paths, classifier.with_notes(results, paths, reporter.say), as_json, reporter)
-    if not classifier.model.num_classes:
-        reporter.say(
-            f"{model} has no classifier, so these are features, pooled over the crop that --img-size HxW "
-            "sets. `lisa features` saves every patch's, and `lisa train --init` adds a classifier."
-        )
+    size, value_range = parse_image_size(img_size), parse_pixel_range(pixel_range)
+    if is_run(model):
+        require_toolboxes(model)
+        from lisa_models.cli.predict_run import Request, predict_with_run
+
+        both = None if size is None else sides(size)
+        request = Request(model, images, output, overwrite, min_score, both, value_range, as_json)
+        failures = predict_with_run(request, hardware, reporter)
+    else:
+        from lisa_models.training.saved_classifier import SavedClassifier
+
+        classifier = SavedClassifier.load(model, hardware, size, value_range)
+        if output or min_score is not None:
+            raise InputError(
+                f"--output and --min-score are for a segmentor or a detector, and {model} is neither. "
+                "Leave them out; `lisa features` and `lisa show` draw what it sees."
+            )
+        paths = gather_images(images, reporter.say)
+        results = classifier.with_notes(_results(classifier, paths, top_k, batch_size), paths, reporter.say)
+        failures = print_results(paths, results, as_json, reporter)
+        if not classifier.model.num_classes:
+            reporter.say(
+                f"{model} has no classifier, so these are features, pooled over the crop that --img-size HxW "
+                "sets. `lisa features` saves every patch's, and `lisa train --init` adds a classifier."
+            )
     if failures:
         raise typer.Exit(1)
 

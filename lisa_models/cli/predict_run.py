@@ -1,0 +1,119 @@
+"""`lisa predict` on what mmseg or mmdet has trained."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lisa_models.cli.results import Result, print_results
+from lisa_models.errors import InputError
+from lisa_models.files import atomic_write
+from lisa_models.mm import drawing
+from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
+from lisa_models.mm.runs import load_run
+from lisa_models.pictures.finding import gather_images
+from lisa_models.pictures.mirroring import mirrored_pictures
+from lisa_models.pictures.survey import survey_alongside, warn_of
+from lisa_models.training.hardware import Hardware
+from lisa_models.training.progress import Reporter
+
+ENDINGS = {"drawn": "-drawn.jpg", "mask": "-mask.png"}
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Path
+    images: Sequence[Path]
+    output: Path | None
+    overwrite: bool
+    min_score: float | None
+    size: tuple[int, int] | None
+    pixel_range: list[float] | None
+    as_json: bool
+
+
+def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -> int:
+    """Returns the number of files that failed."""
+    jobs = _jobs(request, reporter)
+    run = load_run(request.run)
+    if run.toolbox == "mmseg" and request.min_score is not None:
+        raise InputError(f"--min-score is for a detector, and {request.run} is a segmentor. Leave it out.")
+    predictor = Predictor(run, hardware.device, request.size, request.pixel_range)
+    hint = "" if request.output else " Give --output FOLDER to have each picture drawn."
+    reporter.say(f"Predicting with {run.checkpoint} ({hardware.describe(training=False)}).{hint}")
+
+    def results() -> Iterator[Result | InputError]:
+        for path, stem in jobs:
+            try:
+                with hardware.autocast():
+                    if run.toolbox == "mmseg":
+                        result = _segment(predictor, path, stem)
+                    else:
+                        min_score = MIN_SCORE if request.min_score is None else request.min_score
+                        result = _detect(predictor, path, stem, min_score)
+                yield result._replace(text=" ".join(result.text.splitlines()))
+            except InputError as error:
+                yield error
+
+    paths = [path for path, _ in jobs]
+    watched = survey_alongside(
+        results(), paths, lambda glances: warn_of(glances, predictor.pixel_range, reporter.say)
+    )
+    return print_results(paths, watched, request.as_json, reporter)
+
+
+def _jobs(request: Request, reporter: Reporter) -> list[tuple[Path, Path | None]]:
+    """Each picture, and the start of its files' names."""
+    if request.output is None:
+        return [(path, None) for path in gather_images(request.images, reporter.say)]
+    pictures = mirrored_pictures(request.images, request.output, tuple(ENDINGS.values()), reporter.say)
+    targets = (request.output / (name + ending) for name in pictures for ending in ENDINGS.values())
+    if not request.overwrite and (taken := next(filter(Path.exists, targets), None)):
+        raise InputError(f"{taken} already exists. Give --overwrite to replace it, or another --output.")
+    return [(path, request.output / name) for name, path in pictures.items()]
+
+
+def _segment(predictor: Predictor, path: Path, stem: Path | None) -> Result:
+    run, picture = predictor.run, predictor.read(path)
+    labels = predictor.segment(path, picture)
+    counts = Counter(dict(enumerate(Image.fromarray(labels).histogram())))
+    shares = {label: count / labels.size for label, count in counts.most_common() if count}
+    fields: dict[str, Any] = {
+        "classes": [{"class": run.classes[i], "label": i, "share": share} for i, share in shares.items()]
+    }
+    if stem:
+        fields |= _save(stem, "mask", drawing.mask_image(labels, run.palette))
+        fields |= _save(stem, "drawn", drawing.draw_mask(picture, labels, list(shares), run))
+    return Result(", ".join(f"{run.classes[i]} {share:.1%}" for i, share in shares.items()), fields)
+
+
+def _detect(predictor: Predictor, path: Path, stem: Path | None, min_score: float) -> Result:
+    run, picture = predictor.run, predictor.read(path)
+    objects = predictor.detect(path, picture, min_score)
+    fields: dict[str, Any] = {"objects": [_record(found, run.classes) for found in objects]}
+    if stem:
+        fields |= _save(stem, "drawn", drawing.draw_objects(picture, objects, run))
+    named = [f"{run.classes[one.label]} {one.score:.0%} at {list(map(round, one.box))}" for one in objects]
+    return Result(", ".join(named) or f"nothing scores {min_score:.0%} or more", fields)
+
+
+def _record(found: Found, classes: Sequence[str]) -> dict[str, Any]:
+    from pycocotools.mask import encode
+
+    record = {"class": classes[found.label], "label": found.label, "score": found.score, "box": found.box}
+    if found.mask is not None:
+        runs = encode(np.asfortranarray(found.mask, np.uint8))
+        record["mask"] = {"size": runs["size"], "counts": runs["counts"].decode()}
+    return record
+
+
+def _save(stem: Path, kind: str, image: Image.Image) -> dict[str, str]:
+    path = stem.with_name(stem.name + ENDINGS[kind])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        image.save(file, Image.registered_extensions()[path.suffix], quality=92)
+    return {kind: str(path)}

@@ -1,0 +1,70 @@
+"""Masks and boxes over their picture. Upstream draws through matplotlib, which is slow on large ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.font_manager import findfont
+from PIL import Image, ImageDraw, ImageFont
+
+from lisa_models.mm.predicting import Found
+from lisa_models.mm.runs import Colour, Run
+
+OPACITY = 0.5
+LINES_PER_PICTURE = 40  # of text, down a square picture
+
+
+def mask_image(labels: np.ndarray, palette: Sequence[Colour]) -> Image.Image:
+    """Its values are the labels, and a viewer shows them in their colours."""
+    mask = Image.fromarray(labels)
+    mask.putpalette([channel for colour in palette for channel in colour])
+    return mask
+
+
+def draw_mask(picture: Image.Image, labels: np.ndarray, shown: Sequence[int], run: Run) -> Image.Image:
+    """With a key to the classes `shown` beneath it."""
+    font = _font(picture)
+    line, places, (left, top) = round(1.5 * font.size), [], (0, picture.height)
+    for label in shown:
+        width = round(font.getlength(_one_line(run.classes[label])) + font.size)
+        if left and left + width > picture.width:
+            left, top = 0, top + line
+        places.append((left, top))
+        left += width
+    sheet = Image.new("RGB", (picture.width, top + line), "white")
+    sheet.paste(Image.blend(picture, mask_image(labels, run.palette).convert("RGB"), OPACITY))
+    for label, place in zip(shown, places, strict=True):
+        _tag(sheet, place, run.classes[label], run.palette[label], font)
+    return sheet
+
+
+def draw_objects(picture: Image.Image, objects: Sequence[Found], run: Run) -> Image.Image:
+    sheet, font = picture.copy(), _font(picture)
+    for found in objects:
+        if found.mask is not None:
+            cover = Image.fromarray(found.mask * np.uint8(255 * OPACITY))
+            sheet.paste(run.palette[found.label], mask=cover)
+    for found in reversed(objects):  # the likeliest ends on top
+        colour, text = run.palette[found.label], f"{run.classes[found.label]} {found.score:.0%}"
+        ImageDraw.Draw(sheet).rectangle(found.box, outline=colour, width=max(2, round(font.size / 6)))
+        left = max(0, min(found.box[0], sheet.width - font.getlength(_one_line(text)) - font.size))
+        _tag(sheet, (left, max(0, found.box[1] - 1.5 * font.size)), text, colour, font)
+    return sheet
+
+
+def _font(picture: Image.Image) -> ImageFont.FreeTypeFont:
+    size = (picture.width * picture.height) ** 0.5 / LINES_PER_PICTURE
+    return ImageFont.truetype(findfont("DejaVu Sans"), max(10, round(size)))
+
+
+def _tag(
+    sheet: Image.Image, corner: tuple[float, float], text: str, colour: Colour, font: ImageFont.FreeTypeFont
+) -> None:
+    (left, top), text, draw = corner, _one_line(text), ImageDraw.Draw(sheet)
+    draw.rectangle((left, top, left + font.getlength(text) + font.size, top + 1.5 * font.size), fill=colour)
+    is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 140
+    middle = (left + font.size / 2, top + 0.75 * font.size)
+    draw.text(middle, text, "black" if is_light else "white", font, anchor="lm")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,143 @@
+"""A trained segmentor's mask or a detector's objects, for one picture at its own size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from mmengine.dataset import Compose, pseudo_collate
+from mmengine.registry import DefaultScope
+from PIL import Image
+from torch import Tensor
+
+from lisa_models.errors import InputError
+from lisa_models.mm.runs import Run
+from lisa_models.pictures.reading import read_image
+
+MAX_PIXELS = 2**25  # through the network at once, or under a detector's masks
+MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
+MIN_SCORE = 0.3
+
+
+@dataclass(frozen=True)
+class Found:
+    label: int
+    score: float
+    box: list[float]  # left, top, right and bottom, in the picture's pixels
+    mask: np.ndarray | None
+
+
+class Predictor:
+    """Runs the pipeline that the run was tested with. `size`, as height and width, replaces its resizing."""
+
+    def __init__(
+        self,
+        run: Run,
+        device: torch.device,
+        size: tuple[int, int] | None = None,
+        pixel_range: Sequence[float] | None = None,
+    ) -> None:
+        self.run, self._model = run, run.model.to(device)
+        load, *steps = _test_pipeline(run)
+        self.pixel_range = pixel_range or load.get("pixel_range")
+        self._dtype = np.float32 if load.get("to_float32") else np.uint8
+        steps = [step for step in steps if _kind(step) != "LoadAnnotations"]
+        if size:
+            resize = {"type": "Resize", "scale": size[::-1], "backend": "pillow"}
+            steps = [resize, *(step for step in steps if _kind(step) != "Resize")]
+        with DefaultScope.overwrite_default_scope(run.toolbox):
+            self._pipeline = Compose(steps)
+
+    def read(self, path: Path) -> Image.Image:
+        return read_image(path, pixel_range=self.pixel_range)
+
+    def segment(self, path: Path, picture: Image.Image) -> np.ndarray:
+        """Each pixel's class, as an index."""
+        data, count = self._prepare(path, picture), self._model.out_channels
+        sides = tuple(data["inputs"].shape[1:])
+        if math.prod(sides) * count > MAX_SCORES:
+            raise _too_large(path, math.prod(sides), MAX_SCORES // count, f"with {count} classes")
+        if count > 1:
+            data["data_samples"].set_metainfo({"ori_shape": sides})
+        answer = self._answer(data)
+        _require_finite([answer.seg_logits.data], path)
+        if count == 1:  # a threshold decides
+            return answer.pred_sem_seg.data[0].byte().cpu().numpy()
+        return _best_classes(answer.seg_logits.data, picture.size[::-1], self._model.align_corners)
+
+    def detect(self, path: Path, picture: Image.Image, min_score: float) -> list[Found]:
+        """The likeliest first."""
+        if getattr(self._model, "with_mask", False) and math.prod(picture.size) > MAX_PIXELS:
+            raise InputError(
+                f"{path} has {math.prod(picture.size):,} pixels, and masks are given for up to "
+                f"{MAX_PIXELS:,}. Cut it into parts"
+            )
+        settings = self._model.test_cfg.get("rcnn", self._model.test_cfg)
+        settings["score_thr"] = min_score  # before the masks, which each take the picture's size
+        with self._model.backbone.register_forward_hook(lambda _, __, maps: _require_finite(maps, path)):
+            objects = self._answer(self._prepare(path, picture)).pred_instances.cpu()
+        masks = objects.masks.numpy() if "masks" in objects else [None] * len(objects)
+        rows = zip(
+            objects.labels.tolist(), objects.scores.tolist(), objects.bboxes.tolist(), masks, strict=True
+        )
+        found = [Found(*row) for row in rows if row[1] >= min_score]
+        return sorted(found, key=lambda one: -one.score)
+
+    def _prepare(self, path: Path, picture: Image.Image) -> dict[str, Any]:
+        pixels = np.ascontiguousarray(np.asarray(picture)[..., ::-1], self._dtype)  # pipelines work in BGR
+        sides = pixels.shape[:2]
+        data = self._pipeline(
+            {"img": pixels, "img_path": str(path), "img_id": 0, "img_shape": sides, "ori_shape": sides}
+        )
+        slides = self._model.test_cfg.get("mode") == "slide"
+        if not slides and (count := math.prod(data["inputs"].shape[1:])) > MAX_PIXELS:
+            raise _too_large(path, count, MAX_PIXELS, "without a sliding window")
+        return data
+
+    @torch.no_grad()
+    def _answer(self, data: dict[str, Any]) -> Any:
+        return self._model.test_step(pseudo_collate([data]))[0]
+
+
+def _test_pipeline(run: Run) -> list[dict]:
+    dataset = (run.config.get("test_dataloader") or {}).get("dataset") or {}
+    while inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None):
+        dataset = inner
+    steps = dataset.get("pipeline") or run.config.get("test_pipeline")
+    if not steps or _kind(steps[0]) != "LoadImageFromFile" or steps[0].get("color_type", "color") != "color":
+        raise InputError(
+            f"{run.checkpoint} has no test pipeline that starts by loading a colour picture. "
+            "Use the toolbox's own inferencer"
+        )
+    return steps
+
+
+def _kind(step: dict) -> str:
+    return step["type"].rpartition(".")[2]
+
+
+def _best_classes(scores: Tensor, sides: tuple[int, int], align_corners: bool) -> np.ndarray:
+    """mmseg's own result, enlarging one class at a time: all at once can take many gigabytes."""
+    best = scores.new_full(sides, -math.inf, dtype=torch.float32)
+    labels = torch.zeros_like(best, dtype=torch.uint8)
+    for label, plane in enumerate(scores):
+        plane = F.interpolate(plane[None, None].float(), sides, mode="bilinear", align_corners=align_corners)
+        labels.masked_fill_(plane[0, 0] > best, label)
+        torch.maximum(best, plane[0, 0], out=best)
+    return labels.cpu().numpy()
+
+
+def _require_finite(outputs: Sequence[Tensor], path: Path) -> None:
+    if not all(math.isfinite(end) for output in outputs for end in output.aminmax()):
+        raise InputError(f"the model's output for {path} is not finite. Try --precision fp32")
+
+
+def _too_large(path: Path, pixels: int, limit: int, condition: str) -> InputError:
+    return InputError(
+        f"{path} reaches the network as {pixels:,} pixels, and the limit {condition} is {limit:,}. "
+        "Give a smaller --img-size, or cut it into parts"
+    )

@@ -1,0 +1,182 @@
+"""A work directory after training: moved, without its backbone's source, and under `lisa predict`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from mmdet.apis import inference_detector, init_detector
+from mmengine import Config, init_default_scope
+from mmseg.apis import MMSegInferencer, inference_model, init_model
+from PIL import ExifTags, Image
+from pycocotools.mask import decode
+
+from lisa_models.errors import InputError
+from lisa_models.mm import LiSABackbone, predicting
+from lisa_models.mm.runs import load_run
+from tests.mm import support
+from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, save_vit, shrunk
+from tests.training.commands import lisa, run_lisa
+
+CLASSES = ["back[ground]", "fore\nground"]
+
+
+def train(toolbox, config, folder):
+    """The run ends up in another folder, alone."""
+    run_tool_here(toolbox, "train.py", config, cwd=folder)
+    moved = shutil.copytree(folder / "run", folder / "moved")
+    for checkpoint in (folder / "run").glob("*.pth"):  # mmengine's one visualizer goes on using the folder
+        checkpoint.unlink()
+    return moved
+
+
+@pytest.fixture(scope="module")
+def segmentor(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("segmentor")
+    save_vit(folder / "vit")
+    settings = {"data_root": support.write_masks(folder / "data"), "classes": CLASSES, "scale": 1.5}
+    mine = copy_template(VIT_TEMPLATE, folder, model_name=folder / "vit", **settings)
+    changes = {"train_cfg.max_iters": 30, "model.decode_head.channels": 8, "optim_wrapper.optimizer.lr": 0.05}
+    run = train("mmseg", shrunk(mine, folder, changes), folder)
+    shutil.rmtree(folder / "vit")
+    return run
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detector")
+    mine = copy_template(support.DET_TEMPLATE, folder, data_root=support.write_coco(folder / "data"))
+    return train("mmdet", shrunk(mine, folder, {**support.SLIM, "train_cfg.max_epochs": 1}), folder)
+
+
+@pytest.fixture
+def photo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    support.picture(1)[0].resize((107, 75)).save("photos/a.png")
+    return "photos/a.png"
+
+
+def predicted(*arguments):
+    return json.loads(lisa("predict", *arguments, "--json").out)
+
+
+def edited(run, target, change):
+    content = torch.load(run / "iter_30.pth", weights_only=False)
+    change(content)
+    torch.save(content, target)
+    return target
+
+
+def test_upstreams_tools_need_only_the_run(segmentor, photo, tmp_path):
+    run = shutil.copytree(segmentor, tmp_path / "copy")
+    config = run / "small.py"
+    tested = run_tool_here(
+        "mmseg", "test.py", config, run / "iter_30.pth", "--work-dir", "test", cwd=tmp_path
+    )
+    assert logged(tested, "mIoU")[0] > 70
+    MMSegInferencer(str(config), str(run / "iter_30.pth"), device="cpu")(photo, out_dir="drawn")
+    assert (tmp_path / "drawn/vis/a.png").is_file()
+    longer = "--resume", "--cfg-options", "train_cfg.max_iters=31"
+    resumed = run_tool_here("mmseg", "train.py", config, "--work-dir", run, *longer, cwd=tmp_path)
+    assert len(logged(resumed, "loss")) == 1 and (run / "iter_31.pth").is_file()
+
+
+def test_a_new_run_from_the_saved_config_does_not_start_from_scratch_unnoticed(segmentor, tmp_path):
+    with pytest.raises(InputError, match=r"no weights at .*vit"):
+        run_tool_here("mmseg", "train.py", segmentor / "small.py", "--work-dir", "new", cwd=tmp_path)
+
+
+def test_published_weights_are_fetched_again_only_to_start_training(tmp_path):
+    name, options = "vit_tiny_patch16_224", {"embed_dim": 16, "depth": 2, "num_heads": 2}
+    source = timm.create_model(name, **options)
+    torch.save(source.state_dict(), tmp_path / "vit.pth")
+    options["pretrained_cfg_overlay"] = {"file": str(tmp_path / "vit.pth"), "custom_load": False}
+    first = LiSABackbone(name, pretrained=True, linearize=True, **options)
+    assert first.model.pos_embed.equal(source.pos_embed)
+    again = LiSABackbone(linearize=True, **first.standalone_settings())
+    assert not again.model.pos_embed.equal(source.pos_embed)
+    again.init_weights()
+    torch.testing.assert_close(again.state_dict(), first.state_dict())
+
+
+def test_a_mask_is_mmsegs_own(segmentor, photo):
+    model = init_model(segmentor / "small.py", str(segmentor / "iter_30.pth"), device="cpu")
+    wanted = inference_model(model, photo).pred_sem_seg.data[0].numpy()
+    assert 0.1 < wanted.mean() < 0.4
+    (record,) = predicted(segmentor, photo, "--output", "out")
+    assert np.array_equal(Image.open(record["mask"]), wanted)
+    shares = {row["class"]: row["share"] for row in record["classes"]}
+    assert shares == pytest.approx({CLASSES[0]: 1 - wanted.mean(), CLASSES[1]: wanted.mean()})
+    drawn = np.asarray(Image.open("out/a.png-drawn.jpg"), float)[:75]
+    tinted = (
+        np.asarray(Image.open(photo), float) + np.asarray(Image.open(record["mask"]).convert("RGB"))
+    ) / 2
+    assert np.abs(drawn - tinted).mean() < 5
+
+
+def test_boxes_and_masks_are_mmdets_own(detector, photo):
+    model = init_detector(str(detector / "small.py"), str(detector / "epoch_1.pth"), device="cpu")
+    init_default_scope("mmdet")
+    wanted = inference_detector(model, photo).pred_instances
+    (record,) = predicted(detector, photo, "--output", "out", "--min-score", 0)
+    objects = record["objects"]
+    assert [one["class"] for one in objects] == [("cat", "dog")[label] for label in wanted.labels] != []
+    torch.testing.assert_close(torch.tensor([one["box"] for one in objects]), wanted.bboxes)
+    assert np.array_equal([decode(one["mask"]) for one in objects], wanted.masks)
+    assert np.abs(np.asarray(Image.open(record["drawn"]), int) - Image.open(photo)).max() > 50
+    assert "nothing scores 100%" in lisa("predict", detector, photo, "--min-score", 1).out
+
+
+def test_a_folder_is_mirrored_and_nothing_is_replaced_unasked(segmentor, photo, tmp_path):
+    (tmp_path / "photos/more").mkdir()
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(photo).transpose(Image.Transpose.ROTATE_90).convert("LA").save("photos/more/a.png", exif=exif)
+    (tmp_path / "photos/broken.jpg").write_text("no picture")
+    command = "predict", segmentor, "photos", "--output", "photos/out"
+    first = run_lisa(*command)
+    assert "broken.jpg" in first.err and len(first.out.splitlines()) == 2
+    masks = [np.asarray(Image.open(f"photos/out/{name}-mask.png")) for name in ("a.png", "more/a.png")]
+    assert np.array_equal(*masks)
+    (tmp_path / "photos/broken.jpg").unlink()
+    assert "--overwrite" in run_lisa(*command).status
+    assert lisa(*command, "--overwrite").out == first.out
+
+
+def test_the_size_can_be_chosen_and_has_a_limit(segmentor, photo, monkeypatch):
+    monkeypatch.setattr(predicting, "MAX_PIXELS", 112 * 160)  # the run enlarges 75x107 to 113x161
+    assert "smaller --img-size" in run_lisa("predict", segmentor, photo).err
+    (record,) = predicted(segmentor, photo, "--img-size", "112x160", "--output", "out")
+    assert Image.open(record["mask"]).size == (107, 75)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content["state_dict"].pop("decode_head.conv_seg.bias"), "do not fit its config"),
+        (lambda content: content.pop("meta"), "holds no config"),
+        (lambda content: content["meta"].update(cfg="model = open('ran', 'w')"), "more than plain values"),
+        (lambda content: content["meta"].update(cfg="model = dict(type='io.open')"), "registered types"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_trusted_is_refused(change, message, segmentor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        load_run(edited(segmentor, tmp_path / "edited.pth", change))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_diverged_run_gives_no_mask(segmentor, photo, tmp_path):
+    def diverge(content):
+        content["state_dict"]["decode_head.conv_seg.bias"][1] = torch.nan
+
+    failed = run_lisa("predict", edited(segmentor, tmp_path / "nan.pth", diverge), photo)
+    assert "not finite" in failed.err
+
+
+def test_the_config_that_is_read_is_the_one_that_was_saved(segmentor):
+    read, saved = load_run(segmentor).config, Config.fromfile(segmentor / "small.py")
+    assert (read.model, read.test_dataloader) == (saved.model, saved.test_dataloader)
