@@ -47,6 +47,8 @@ model = dict(
         num_classes=len(classes),
         dropout_ratio=0.0,
         norm_cfg=dict(type="SyncBN"),
+        # By cross-entropy alone, thin and rare classes are learnt last.
+        loss_decode=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss", reduction="none")],
     ),
     test_cfg=dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2)
     if window
