@@ -13,7 +13,7 @@ except (ImportError, AssertionError) as error:  # mmseg and mmdet assert on mmcv
         "`lisa mm install` sets them up, and `lisa doctor` says what is wrong"
     ) from error
 
-from lisa_models.mm import checks, compat, crops, datasets, pictures, standalone  # noqa: F401
+from lisa_models.mm import checks, compat, crops, datasets, pictures, pyramid, standalone  # noqa: F401
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.vit_facts import describe_vit
 
