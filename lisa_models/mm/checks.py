@@ -17,6 +17,7 @@ from lisa_models.mm.backbone import CHECKPOINT_SETTING
 from lisa_models.mm.masks import check_training_labels, checked_labels
 from lisa_models.mm.pictures import check_pictures
 from lisa_models.mm.scoring import check_evaluator
+from lisa_models.mm.strides import check_strides
 from lisa_models.mm.survey import warn
 
 
@@ -27,6 +28,7 @@ class InputCheckHook(Hook):
     def before_train(self, runner: Runner) -> None:
         model, training = _bare_model(runner), runner.train_dataloader.dataset
         _check_class_count(model, training)
+        check_strides(model)
         _warn_of_other_statistics(model)
         if isinstance(model, BaseSegmentor):
             check_training_labels(training, checked_labels(training))
