@@ -11,6 +11,8 @@ classes = ["cat", "dog"]  # as the annotation files spell and order them
 train = dict(ann_file="train.json", data_prefix=dict(img="train/"))  # both are under data_root
 val = dict(ann_file="val.json", data_prefix=dict(img="val/"))
 masks = True  # False trains on boxes alone
+size = (1333, 800)  # pictures are scaled to fit this long and short side. None keeps their own size
+crop = None  # a side, such as 1024, to train on random squares of the scaled pictures and test on all of each
 pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
 checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
 epochs = 12
@@ -35,9 +37,14 @@ if not masks:
 
 load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
 annotate = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
-resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
+resize = dict(type="Resize", keep_ratio=True, **(dict(scale=size) if size else dict(scale_factor=1.0)))
 meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 train_pipeline = [load, annotate, resize, dict(type="RandomFlip", prob=0.5), dict(type="PackDetInputs")]
+if crop:
+    train_pipeline[3:3] = [
+        dict(type="RandomCrop", crop_size=(crop, crop), recompute_bbox=True, allow_negative_crop=True),
+        dict(type="FilterAnnotations", keep_empty=False),  # drops slivers, and keeps a crop with no objects
+    ]
 test_pipeline = [load, resize, annotate, dict(type="PackDetInputs", meta_keys=meta_keys)]
 
 dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
