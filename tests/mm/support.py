@@ -24,6 +24,7 @@ SEG_CONFIGS, DET_CONFIGS = config_folder("mmseg"), config_folder("mmdet")
 SEG_TEMPLATE = SEG_CONFIGS / "template_own-masks.py"
 VIT_TEMPLATE = SEG_CONFIGS / "template_pretrained-vit.py"
 DET_TEMPLATE = DET_CONFIGS / "template_own-coco.py"
+VIT_DET_TEMPLATE = DET_CONFIGS / "template_pretrained-vit.py"
 SPLITS = ("training", "validation")
 SLIM = {"model.backbone.depths": (1, 1, 1, 1), "model.backbone.img_size": 64}
 

@@ -24,6 +24,8 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
     if "converted" in path.name:
         save_model_folder(timm.create_model("lisa_vit_small", patch_size=14, mlp_ratio=0.1), "runs/converted")
     config = Config.fromfile(path)
+    if is_published := config.model.backbone.get("pretrained"):
+        config.model.backbone.pretrained = False  # no download
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = revert_sync_batchnorm(MODELS.build(config.model)).eval()
     images = torch.randn(1, 3, 64, 96)
@@ -35,10 +37,13 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
             features = model.extract_feat(images)
             assert [level.shape[-1] for level in features] == [24, 12, 6, 3, 2]
             regions = torch.tensor([[0.0, 4, 4, 60, 60]])
-            output = model.roi_head._mask_forward(features, regions)["mask_preds"]
-            assert output.shape == (1, config.model.roi_head.bbox_head.num_classes, 28, 28)
+            if "faster-rcnn" not in path.name:
+                masks = model.roi_head._mask_forward(features, regions)["mask_preds"]
+                assert masks.shape == (1, config.model.roi_head.bbox_head.num_classes, 28, 28)
+                assert masks.isfinite().all()
             assert model.rpn_head(features)[0][0].isfinite().all()
-            assert model.roi_head._bbox_forward(features, regions)["cls_score"].isfinite().all()
+            output = model.roi_head._bbox_forward(features, regions)["cls_score"]
     assert output.isfinite().all()
-    named = next((kind for kind in ("flatten", "softmax") if kind in path.name), "lisa")
+    default = "landmark" if is_published else "lisa"
+    named = next((kind for kind in ("flatten", "softmax") if kind in path.name), default)
     assert model.backbone.model.resolved_options()["attention"] == named

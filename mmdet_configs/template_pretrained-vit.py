@@ -1,0 +1,83 @@
+# Mask R-CNN on a pretrained plain ViT with ViTDet's simple feature pyramid, for your own data in COCO's
+# format. Copy this file anywhere and edit the first block.
+_base_ = [
+    "mmdet::_base_/models/mask-rcnn_r50_fpn.py",
+    "mmdet::_base_/datasets/coco_instance.py",
+    "mmdet::_base_/schedules/schedule_1x.py",
+    "mmdet::_base_/default_runtime.py",
+]
+
+data_root = "data/my_dataset"
+classes = ["cat", "dog"]  # as the annotation files spell and order them
+train = dict(ann_file="train.json", data_prefix=dict(img="train/"))  # both are under data_root
+val = dict(ann_file="val.json", data_prefix=dict(img="val/"))
+masks = True  # False trains on boxes alone
+size = (1333, 800)  # pictures are scaled to fit this long and short side. None keeps their own size
+crop = None  # a side, such as 1024, to train on random squares of the scaled pictures and test on all of each
+pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
+model_name = "lisa_vit_small_patch14_dinov2"  # or a timm ViT, a Hugging Face name or a saved model's folder
+epochs = 12
+warmup_steps = 500  # a step is 2 images a GPU; keep this under a tenth of the run
+
+from lisa_models.mm import describe_vit  # noqa: E402
+
+custom_imports = dict(imports=["lisa_models.mm"])
+custom_hooks = [dict(type="InputCheckHook")]
+
+vit = describe_vit(model_name)
+# A patch of 14 gives 3.5, 7, 14, 28 and 56. Rounded, they would drift from the picture towards its far edges.
+strides = [vit["patch"] * side for side in (0.25, 0.5, 1, 2, 4)]
+# A region is read from the level on which it spans 14 to 28 cells, as in FPN.
+extractor = dict(featmap_strides=strides[:4], finest_scale=14 * strides[0])
+head = dict(num_classes=len(classes), norm_cfg=dict(type="GN", num_groups=32))
+model = dict(
+    # A ViT may drop a partial patch.
+    data_preprocessor=dict(mean=vit["mean"], std=vit["std"], pad_size_divisor=vit["patch"]),
+    backbone=dict(vit["backbone"], _delete_=True, out_indices=-1, out_norm=True, drop_path_rate=0.1),
+    neck=dict(_delete_=True, type="SimpleFeaturePyramid", in_channels=vit["width"], out_channels=256),
+    rpn_head=dict(num_convs=2, anchor_generator=dict(strides=strides, center_offset=0.5)),
+    roi_head=dict(
+        bbox_roi_extractor=extractor,
+        bbox_head=dict(head, type="Shared4Conv1FCBBoxHead"),
+        mask_roi_extractor=extractor,
+        mask_head=head,
+    ),
+)
+if not masks:
+    model["roi_head"].update(mask_roi_extractor=None, mask_head=None)
+
+load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
+annotate = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
+resize = dict(type="Resize", keep_ratio=True, **(dict(scale=size) if size else dict(scale_factor=1.0)))
+meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
+train_pipeline = [load, annotate, resize, dict(type="RandomFlip", prob=0.5), dict(type="PackDetInputs")]
+if crop:
+    train_pipeline[3:3] = [
+        dict(type="RandomCrop", crop_size=(crop, crop), recompute_bbox=True, allow_negative_crop=True),
+        dict(type="FilterAnnotations", keep_empty=False),  # drops slivers, and keeps a crop with no objects
+    ]
+test_pipeline = [load, resize, annotate, dict(type="PackDetInputs", meta_keys=meta_keys)]
+
+dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
+train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, **train))
+val_dataloader = test_dataloader = dict(dataset=dict(dataset, pipeline=test_pipeline, **val))
+val_evaluator = test_evaluator = dict(
+    ann_file=f"{data_root}/{val['ann_file']}", metric=["bbox", "segm"] if masks else "bbox"
+)
+
+# Each block learns at 0.7 of the next one's rate, as in ViTDet, and no pretrained weight decays.
+rates = {f"backbone.model.blocks.{block}.": 0.7 ** (vit["depth"] - block) for block in range(vit["depth"])}
+rates["backbone.model"] = 0.7 ** (vit["depth"] + 1)
+optim_wrapper = dict(
+    optimizer=dict(_delete_=True, type="AdamW", lr=1e-4, weight_decay=0.1),
+    paramwise_cfg=dict(
+        custom_keys={name: dict(lr_mult=rate, decay_mult=0.0) for name, rate in rates.items()},
+        flat_decay_mult=0.0,
+    ),
+)
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.001, end=max(2, warmup_steps), by_epoch=False),
+    dict(type="MultiStepLR", milestones=[max(1, round(epochs * at / 12)) for at in (8, 11)], by_epoch=True),
+]
+train_cfg = dict(max_epochs=epochs)
+default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))
