@@ -20,6 +20,7 @@ from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.flat_positions import resize_flat_table
 from lisa_models.models.folder_config import (
     FORMAT_VERSION,
     HEAD_SETTINGS,
@@ -183,9 +184,20 @@ def _input_size(model: Any, recorded: Sequence[int]) -> tuple[int, ...]:
 def _resize(model: Any, size: Any) -> None:
     sides = (size, size) if isinstance(size, int) else tuple(size)
     if hasattr(model, "set_input_size"):
+        table, grid = getattr(model, "pos_embed", None), _patch_grid(model)
         model.set_input_size(img_size=sides)
+        is_flat = isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone)
+        # timm keeps a table that has the right length, even if its grid has another shape.
+        if is_flat and model.pos_embed is table and (new := _patch_grid(model)) != grid:
+            prefix = model.pos_embed.shape[1] - math.prod(grid)
+            resized = resize_flat_table(model.pos_embed.data, grid, new, prefix, "bicubic_antialias")
+            model.pos_embed.data = resized
     if not isinstance(model, Backbone):
         model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
+
+
+def _patch_grid(model: Any) -> Any:
+    return getattr(getattr(model, "patch_embed", None), "grid_size", None)
 
 
 def _describe(
