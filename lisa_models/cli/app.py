@@ -4,8 +4,10 @@ import importlib
 import io
 import pkgutil
 import sys
+import warnings
 
 import typer
+from PIL import Image
 
 from lisa_models.cli import commands
 from lisa_models.cli.importing import with_imports
@@ -29,6 +31,8 @@ def build_app() -> typer.Typer:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the encoding lacks costs no result
+    # Large pictures are expected here. Pillow's refusal, at twice the pixels of its warning, still holds.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     try:
         build_app()(prog_name="lisa")
     except (InputError, OSError, MemoryError, RuntimeError) as error:
