@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from lisa_models.pictures import tiff
-from lisa_models.pictures.opening import open_stream, upright
+from lisa_models.pictures.bands import upright_bands
+from lisa_models.pictures.opening import open_stream
 
 SIXTEEN_BITS = (0, 2**16 - 1)
 
@@ -29,8 +30,11 @@ class DeepPixels:
 
     def measured(self) -> np.ndarray:
         """The values but for NaN, infinities, and the ±3.4e38 with which maps mark missing data."""
-        is_float = self.values.dtype.kind == "f"
-        return self.values[np.abs(self.values) < 1e30] if is_float else self.values.ravel()
+        values = self.values.ravel()
+        if values.dtype.kind != "f":
+            return values
+        known = (values > -1e30) & (values < 1e30)
+        return values if known.all() else values[known]
 
 
 def deep_pixels(stored: Any) -> DeepPixels | None:
@@ -51,9 +55,9 @@ def _from_png(stored: Any) -> DeepPixels | None:
         return None
     if layout == "LA;16B":
         tiff.set_raw_modes(stored, ["RGBA"])  # its four bytes, as they are
-        grey_and_alpha = np.asarray(upright(stored))
+        grey_and_alpha = upright_bands(stored).array()
         return DeepPixels(grey_and_alpha.view(">u2")[..., 0], SIXTEEN_BITS, grey_and_alpha[..., 2])
-    values, alpha = (np.asarray(upright(stored)), None) if layout == "I;16B" else _colour(stored)
+    values, alpha = (upright_bands(stored).array(), None) if layout == "I;16B" else _colour(stored)
     if (key := stored.info.get("transparency")) is not None:
         alpha = np.where(np.atleast_3d(values != key).any(-1), 255, 0).astype(np.uint8)
     return DeepPixels(values, SIXTEEN_BITS, alpha)
@@ -65,13 +69,13 @@ def _from_tiff(stored: Any) -> DeepPixels | None:
         return None
     if stored.mode in ("RGB", "RGBA"):
         if stored.use_load_libtiff and tiff.has_planes(stored):  # high bytes, whatever Pillow is asked for
-            high = np.asarray(upright(stored).convert("RGBA"))
+            high = upright_bands(stored).converted(lambda band: band.convert("RGBA")).array()
             return DeepPixels(
                 high[..., :3] * np.uint16(257), SIXTEEN_BITS, high[..., 3], lacks_low_bytes=True
             )
         values, alpha = _colour(stored)
         return DeepPixels(values, SIXTEEN_BITS, alpha)
-    values = np.asarray(upright(stored))
+    values = upright_bands(stored).array()
     if (bits, kind) == (8, tiff.SIGNED):
         values = values.view(np.int8)
     elif (bits, kind) == (32, tiff.UNSIGNED):
@@ -103,7 +107,7 @@ def _from_jpeg2000(stored: Any) -> DeepPixels | None:
         return None
     if stored.mode != "I;16" or bits > 16:  # Pillow rounds them to 8 bits, and the brightest wrap to black
         raise ValueError(f"Pillow cannot decode this {bits}-bit JPEG 2000 in full; save it as PNG or TIFF")
-    values = np.asarray(upright(stored)) >> (16 - bits)
+    values = upright_bands(stored).array() >> (16 - bits)
     if signed:
         return DeepPixels(values.astype(np.int32) - 2**depth, None)
     return DeepPixels(values, (0, 2**bits - 1))
@@ -115,16 +119,18 @@ def _colour(stored: Any) -> tuple[np.ndarray, np.ndarray | None]:
     premultiplied = layouts[0].startswith("RGBa")
     layouts = [layout.replace("RGBa", "RGBA") for layout in layouts]
     tiff.set_raw_modes(stored, layouts)
-    high = np.asarray(upright(stored))
+    values = upright_bands(stored).array(np.uint16)
+    alpha = values[..., 3].astype(np.uint8) if values.shape[-1] == 4 else None
+    values <<= 8
     again = open_stream(file)
     tiff.set_raw_modes(again, [layout[:-1] + ("L" if layout[-1] == "B" else "B") for layout in layouts])
-    values = high.astype(np.uint16) << 8 | np.asarray(upright(again))
-    if values.shape[-1] == 3:
-        return values, None
-    colour = values[..., :3]
-    if premultiplied:
-        colour = (colour * (65535 / values[..., 3:].clip(1))).round().clip(0, 65535).astype(np.uint16)
-    return colour, high[..., 3]
+    low = upright_bands(again)
+    for span in low.spans():
+        band = values[span]
+        band |= np.asarray(low.rows(span))
+        if premultiplied:
+            band[..., :3] = (band[..., :3] * (65535 / band[..., 3:].clip(1))).round().clip(0, 65535)
+    return values[..., :3], alpha
 
 
 READERS: dict[str, Callable[[Any], DeepPixels | None]] = {

@@ -22,6 +22,7 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
 @contextmanager
@@ -58,8 +59,12 @@ def open_stream(file: IO[bytes]) -> Any:
 def upright(stored: Image.Image) -> Image.Image:
     """Decode the picture, and turn it as its orientation asks."""
     stored.load()
-    turn = None if stored.format == "TIFF" else TURNS.get(_orientation(stored))  # `load` turns a TIFF
+    turn = turn_of(stored)
     return stored if turn is None else stored.transpose(turn)
+
+
+def turn_of(stored: Image.Image) -> Image.Transpose | None:
+    return None if stored.format == "TIFF" else TURNS.get(_orientation(stored))  # `load` turns a TIFF
 
 
 def upright_size(path: str | os.PathLike) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Input sizes, and how many pictures of a size go through a model at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 Size = int | tuple[int, int]  # a square's side, or height and width
 
@@ -23,6 +23,20 @@ def compact(size: int | Sequence[int]) -> Size:
 def area(size: int | Sequence[int]) -> int:
     height, width = sides(size)
     return height * width
+
+
+def scaled(size: int | Sequence[int], factor: int) -> Size:
+    return compact([side * factor for side in sides(size)])
+
+
+def by_area(sizes: Iterable[int | Sequence[int]]) -> list[Size]:
+    """Each size once, the smallest first."""
+    return sorted(set(map(compact, sizes)), key=lambda size: (area(size), sides(size)))
+
+
+def patch_count(size: int | Sequence[int], patch: int) -> int:
+    height, width = sides(size)
+    return (height // patch) * (width // patch)
 
 
 def size_text(size: int | Sequence[int], grouped: bool = False) -> str:

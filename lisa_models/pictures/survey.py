@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from PIL import Image
 
 from lisa_models.errors import InputError
 from lisa_models.pictures import tiff
 from lisa_models.pictures.deep import deep_pixels
 from lisa_models.pictures.opening import open_image, turned_size
 from lisa_models.pictures.pixel_range import OPTION, number, range_to_suggest, spelled
-from lisa_models.pictures.reading import to_rgb
+from lisa_models.pictures.reading import is_huge, to_rgb
 
 SAMPLE = 48  # files for each extension
+HUGE_SAMPLE = (1024, 1024)  # pixels of a huge picture
 STRAY_SHARE = 0.001  # of a picture's values at either end: a hot pixel must not hide a dark picture
 MARKED_SHARE = 0.1  # at the very end of a deep range, where sensors put what they could not measure
 NARROW = 1 / 4  # of the way from black to white, as 14 bits are in 16
@@ -153,6 +155,8 @@ def _glance(path: Path) -> Glance:
         else:
             size = turned_size(stored)
             stored.draft(None, (256, 256))
+            if is_huge(stored):
+                stored = stored.resize(HUGE_SAMPLE, Image.Resampling.NEAREST)
             values, declared = np.asarray(to_rgb(stored)).ravel(), EIGHT_BITS
         some = values[:: values.size // 2**18 | 1]
         for end in declared if deep and declared else ():
