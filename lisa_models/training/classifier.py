@@ -2,13 +2,14 @@
 
 import functools
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from timm.layers import resample_abs_pos_embed
+from timm.layers import to_2tuple
 
 from lisa_models.errors import InputError
 from lisa_models.models.any_model import (
@@ -19,6 +20,7 @@ from lisa_models.models.any_model import (
     name_and_saved_options,
 )
 from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.flat_positions import resize_flat_table
 from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
 from lisa_models.models.state_dicts import plain_state_dict
 from lisa_models.models.stored import HUB_PREFIX, read_stored
@@ -109,13 +111,13 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
 
 def _load_baseline(model: Any, source: str) -> str:
     """Into one of timm's own models. All but the head must be there, and fit."""
-    state, own = plain_state_dict(read_stored(source).content), model.state_dict()
+    stored = read_stored(source)
+    state, own = plain_state_dict(stored.content), model.state_dict()
     heads = model.pretrained_cfg["classifier"]
     heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     table = state.get("pos_embed")
     if table is not None and table.ndim == 3 and hasattr(model, "dynamic_img_size"):  # a ViT, at any size
-        prefix = 0 if model.no_embed_class else model.num_prefix_tokens
-        state["pos_embed"] = resample_abs_pos_embed(table, model.patch_embed.grid_size, None, prefix)
+        state["pos_embed"] = _resized_table(model, table, stored.options.get("img_size"))
     fitting = {name: t for name, t in state.items() if name in own and t.shape == own[name].shape}
     if faults := [name for name in own | state if name not in fitting and not name.startswith(heads)]:
         raise InputError(
@@ -124,3 +126,14 @@ def _load_baseline(model: Any, source: str) -> str:
         )
     model.load_state_dict(own | fitting)
     return f"Loaded {len(fitting)} of {len(own)} tensors from {source}"
+
+
+def _resized_table(model: Any, table: torch.Tensor, saved_size: Any) -> torch.Tensor:
+    """A bare file does not give its grid, which is then taken for a square. A misfit is left as it is."""
+    prefix, embed = 0 if model.no_embed_class else model.num_prefix_tokens, model.patch_embed
+    patches = table.shape[1] - prefix
+    rows = to_2tuple(saved_size)[0] // embed.patch_size[0] if saved_size else math.isqrt(patches)
+    columns = to_2tuple(saved_size)[1] // embed.patch_size[1] if saved_size else rows
+    if rows * columns != patches:
+        return table
+    return resize_flat_table(table, (rows, columns), embed.grid_size, prefix, "bicubic_antialias")

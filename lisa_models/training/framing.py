@@ -2,8 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from PIL import Image
+from timm.data import str_to_pil_interp
+
+from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.survey import Glance
 
 MUCH = 1 / 3  # of a picture's area
@@ -20,6 +26,15 @@ def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[
         return width * size[0] // min(size), height * size[1] // min(size)
     shrink = (max if mode == "border" else min)(size[0] / width, size[1] / height)
     return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+
+
+def read_for_evaluation(preprocessing: dict[str, Any], path: Path) -> Image.Image:
+    """A huge picture comes resized already, which leaves the transform only its crop."""
+    size_for, resample = (
+        partial(resized_size, preprocessing),
+        str_to_pil_interp(preprocessing["interpolation"]),
+    )
+    return read_shrinking_huge(path, size_for, resample, preprocessing.get("pixel_range"))[0]
 
 
 def share_cropped(preprocessing: dict[str, Any], size: tuple[int, int]) -> float:

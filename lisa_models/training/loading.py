@@ -18,6 +18,7 @@ from torchvision.transforms import Compose, Grayscale
 from lisa_models.errors import InputError
 from lisa_models.pictures.reading import read_image
 from lisa_models.training.class_folders import LabelledImages
+from lisa_models.training.framing import read_for_evaluation
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.pixel_cache import PixelCache
 from lisa_models.training.progress import Reporter
@@ -99,20 +100,22 @@ class ImageDataset(Dataset):
 def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
     """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
     *resize_and_crop, to_tensor, normalise = create_transform(**_for_timm(preprocessing)).transforms
-    read = partial(read_image, pixel_range=preprocessing.get("pixel_range"))
+    read = partial(read_for_evaluation, preprocessing)
     finish = [*_channel_steps(preprocessing), to_tensor, normalise]
     return ImageDataset(images, Compose([read, *resize_and_crop]), Compose(finish))
 
 
 def training_dataset(
-    images: LabelledImages, preprocessing: Preprocessing, augment: str, flip: bool
+    images: LabelledImages, preprocessing: Preprocessing, augment: str, flip: bool, crop_aspect: float = 1.0
 ) -> ImageDataset:
+    """Random crops are about `crop_aspect` times as wide as high."""
     if augment == Augment.none:
         return evaluation_dataset(images, preprocessing)
     settings = AUGMENTATIONS[augment]
     crop, distort, normalise = create_transform(
         **_for_timm(preprocessing),
         **settings,
+        ratio=(3 / 4 * crop_aspect, 4 / 3 * crop_aspect),
         is_training=True,
         hflip=0.5 * flip,
         color_jitter=0.0,

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
@@ -17,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from lisa_models.errors import InputError
 from lisa_models.training.hardware import Hardware, Precision
 from lisa_models.training.inference import evaluate
-from lisa_models.training.loading import ImageDataset, ShuffledBatches, derive_seed, load_batches
+from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed, load_batches
+from lisa_models.training.pieces import as_part_of_batch
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import LABEL_SMOOTHING, MAX_GRADIENT_NORM, WARMUP_SHARE, Recipe
 
@@ -45,7 +47,9 @@ class Trainer:
         recipe: Recipe,
         hardware: Hardware,
         reporter: Reporter,
+        piece_size: int | None = None,
     ) -> None:
+        """A process takes at most `piece_size` images through the model at once."""
         self.model = model
         self.train_set, self.val_set = train_set, val_set
         self.recipe, self.hardware, self.reporter = recipe, hardware, reporter
@@ -56,6 +60,10 @@ class Trainer:
                 f"a batch of {self.batches.batch_size} is too small: each process needs an image, or two if "
                 f"the model has batch norm. Raise --batch-size to {smallest}."
             )
+        self.share = len(range(hardware.rank, self.batches.batch_size, hardware.world_size))
+        self.piece_size = piece_size or recipe.batch_size
+        starts = range(0, self.share, self.piece_size)
+        self.pieces = [range(start, min(start + self.piece_size, self.share)) for start in starts]
         self.optimizer = create_optimizer_v2(
             model, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
@@ -99,12 +107,15 @@ class Trainer:
         """Train to the last step. The first process calls `save` after each epoch, and within a long one."""
         position, batches = self.position, self.batches
         parallel = DistributedDataParallel(self.model) if self.hardware.world_size > 1 else self.model
-        loader = load_batches(self.train_set, batches.draws(position.step, self.hardware), self.hardware)
+        shares = batches.draws(position.step, self.hardware)
+        draws = (share[piece.start : piece.stop] for share in shares for piece in self.pieces)
+        loader = load_batches(self.train_set, draws, self.hardware)
         last_save = time.monotonic()
         origin = last_save - position.seconds
         parallel.train()
-        for images, labels in self.reporter.track(loader, "Training", batches.total_steps, position.step):
-            position.epoch_loss_sum += self._step(parallel, images, labels)
+        steps = range(position.step, batches.total_steps)
+        for _ in self.reporter.track(steps, "Training", batches.total_steps, position.step):
+            position.epoch_loss_sum += self._step(parallel, loader)
             position.step += 1
             if self.between_epochs:
                 self._end_epoch(origin)
@@ -115,19 +126,15 @@ class Trainer:
                 save()
                 last_save = time.monotonic()
 
-    def _step(self, parallel: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
+    def _step(self, parallel: nn.Module, loader: Iterator[Batch]) -> float:
         hardware = self.hardware
-        torch.manual_seed(derive_seed(self.recipe.seed, self.position.step, hardware.rank))
         self.schedule.step_update(self.position.step)
-        with hardware.autocast(training=True):
-            logits = parallel(images).float()
-        total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=LABEL_SMOOTHING)
-        share = total / self.batches.batch_size
-        # DDP averages the gradients of the processes, whose shares of the batch may differ in size.
-        self.scaler.scale(share * hardware.world_size).backward()
+        share = torch.stack(
+            [self._add_gradient(parallel, piece, *next(loader)) for piece in self.pieces]
+        ).sum()
         self.scaler.unscale_(self.optimizer)
         gradient_norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
-        loss = hardware.sum(share.detach()).item()
+        loss = hardware.sum(share).item()
         if not math.isfinite(loss):
             self._stop("loss")
         if not self.scaler.is_enabled() and not gradient_norm.isfinite():  # fp16's scaler skips such a step
@@ -137,11 +144,28 @@ class Trainer:
         self.optimizer.zero_grad()
         return loss
 
+    def _add_gradient(
+        self, parallel: nn.Module, piece: range, images: torch.Tensor, labels: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the piece's part of the batch's loss."""
+        hardware = self.hardware
+        torch.manual_seed(derive_seed(self.recipe.seed, self.position.step, hardware.rank))
+        with ExitStack() as stack:
+            if isinstance(parallel, DistributedDataParallel) and piece.stop < self.share:
+                stack.enter_context(parallel.no_sync())
+            with as_part_of_batch(self.model, piece, self.share), hardware.autocast(training=True):
+                logits = parallel(images).float()
+            total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=LABEL_SMOOTHING)
+            part = total / self.batches.batch_size
+            # DDP averages the gradients of the processes, whose shares of the batch may differ in size.
+            self.scaler.scale(part * hardware.world_size).backward()
+        return part.detach()
+
     def _end_epoch(self, origin: float) -> None:
         position, hardware = self.position, self.hardware
         if hardware.world_size > 1:
             distribute_bn(self.model, hardware.world_size)  # score the statistics that get saved
-        batch_size = self.recipe.batch_size // hardware.world_size
+        batch_size = min(self.recipe.batch_size // hardware.world_size, self.piece_size)
         scores = evaluate(self.model, self.val_set, batch_size, hardware, self.reporter)
         if not math.isfinite(scores.loss):
             self._stop("validation loss")

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.sizes import Size, compact, size_text
 
 DEFAULT_MODEL = "lisa_pvt_tiny"
 SCRATCH_LR = 5e-4
@@ -30,7 +31,7 @@ class Recipe:
     model: str | None = None
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     init: str | None = None
-    img_size: int | None = None
+    img_size: Size | None = None
     epochs: int = 30
     batch_size: int = 64
     lr: float = SCRATCH_LR
@@ -42,6 +43,8 @@ class Recipe:
     pixel_range: list[float] | None = None
 
     def __post_init__(self) -> None:
+        if self.img_size:  # JSON gives a list
+            object.__setattr__(self, "img_size", compact(self.img_size))
         # Comparisons are written so that NaN fails them.
         for name, valid, expected in (
             ("lr", 0 < self.lr < math.inf, "a positive number"),
@@ -63,7 +66,7 @@ class Recipe:
         options = options | {"model_kwargs": self.model_kwargs | options.get("model_kwargs", {})}
         movable = {"data", "init"} if self.init else {"data"}
         changes = [
-            f"{_option(name)} was {'not given' if saved[name] is None else saved[name]} and is now {value}"
+            f"{_option(name)} was {_shown(saved[name])} and is now {_shown(value)}"
             for name, value in options.items()
             if name not in movable and value != saved[name]
         ]
@@ -73,6 +76,10 @@ class Recipe:
                 "Leave them as they were, or start a new run in another --output."
             )
         return Recipe(**saved | options)
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None else size_text(value) if isinstance(value, tuple) else str(value)
 
 
 def _option(name: str) -> str:

@@ -26,6 +26,7 @@ from lisa_models.training.classifier import (
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import ImageDataset, evaluation_dataset, training_dataset
 from lisa_models.training.loop import Trainer
+from lisa_models.training.pieces import piece_size_for, why_indivisible
 from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
@@ -79,15 +80,23 @@ def train(
         model.pretrained_cfg["license"] = origin["license"]
     extra = {"teacher": origin["teacher"]} if origin else None
     place_on_device(model, preprocessing, hardware)
-    train_set = training_dataset(train_images, preprocessing, recipe.augment, recipe.flip)
+    _, height, width = preprocessing["input_size"]
+    if saved:
+        piece_size, crop_aspect = saved.piece_size, saved.crop_aspect
+    else:
+        piece_size = None if "batch_size" in options else _piece_size(model, (height, width), reporter)
+        crop_aspect = width / height
+    train_set = training_dataset(train_images, preprocessing, recipe.augment, recipe.flip, crop_aspect)
     val_set = evaluation_dataset(val_images, preprocessing)
-    trainer = Trainer(model, train_set, val_set, recipe, hardware, reporter)
+    trainer = Trainer(model, train_set, val_set, recipe, hardware, reporter, piece_size)
     first_names = ", ".join(map(repr, class_names[:5])) + (", ..." if len(class_names) > 5 else "")
     reporter.say(
         f"Data: {len(class_names)} classes ({first_names}), "
         f"{len(train_set):,} training and {len(val_set):,} held-out images"
     )
     reporter.say(describe_classifier(model, hardware))
+    if len(trainer.pieces) > 1:
+        reporter.say(f"Batch: {trainer.batches.batch_size} images a step, taken {piece_size} at a time")
 
     def publish() -> None:
         if history := trainer.position.history:
@@ -113,7 +122,9 @@ def train(
     if not trainer.finished:
         survey(paths, preprocessing.get("pixel_range"), reporter.say)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
-        settings = RunSettings(recipe, images, layout_of(model, recipe), preprocessing, origin)
+        settings = RunSettings(
+            recipe, images, layout_of(model, recipe), preprocessing, origin, piece_size, crop_aspect
+        )
         hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
@@ -124,6 +135,19 @@ def train(
     last = trainer.position.history[-1]
     reporter.say(f"Finished in {format_duration(last['seconds'])}.")
     return last
+
+
+def _piece_size(model: Any, size: tuple[int, int], reporter: Reporter) -> int | None:
+    """For the default batch."""
+    if (fitting := piece_size_for(size)) >= Recipe.batch_size:
+        return None
+    if reason := why_indivisible(model):
+        reporter.say(
+            f"The model has {reason}, so each batch is taken whole. If memory runs out at this size, "
+            f"give a smaller one, such as --batch-size {max(fitting, 2)}."
+        )
+        return None
+    return fitting
 
 
 def _origin(init: str | None, model: str | None) -> dict[str, Any]:

@@ -165,12 +165,12 @@ def test_every_unreadable_image_is_named_before_training(colours, tmp_path):
 def test_a_non_finite_step_leaves_the_last_good_checkpoint(colours, trained, tmp_path, monkeypatch, quantity):
     step = loop.Trainer._step
 
-    def spoiled_step(trainer, parallel, images, labels):
+    def spoiled_step(trainer, parallel, loader):
         if trainer.position.step == 7 and quantity == "loss":
-            images = images * torch.nan
+            loader = ((images * torch.nan, labels) for images, labels in loader)
         elif trainer.position.step == 7:
             trainer.model.head.weight.register_hook(lambda gradient: gradient * torch.inf)
-        return step(trainer, parallel, images, labels)
+        return step(trainer, parallel, loader)
 
     with monkeypatch.context() as spoiled:
         spoiled.setattr(loop.Trainer, "_step", spoiled_step)

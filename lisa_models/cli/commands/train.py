@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from lisa_models.cli.options import (
-    MAX_IMAGE_SIDE,
+    SIZE_HELP,
     Device,
     PixelRange,
     PrecisionChoice,
     Workers,
+    parse_image_size,
     parse_model_kwargs,
     parse_pixel_range,
     recipe_option,
@@ -50,12 +51,13 @@ def command(
     init: Annotated[
         Path | None, recipe_option("Fine-tune this saved model, or this file of weights for --model.", "none")
     ] = None,
-    img_size: Annotated[
-        int | None, recipe_option("Input side in pixels.", "the model's", min=1, max=MAX_IMAGE_SIDE)
-    ] = None,
+    img_size: Annotated[str | None, recipe_option(f"{SIZE_HELP}.", "the model's", metavar="N|HxW")] = None,
     epochs: Annotated[int | None, recipe_option("Passes over the images.", Recipe.epochs, min=1)] = None,
     batch_size: Annotated[
-        int | None, recipe_option("Images per step, over all processes.", Recipe.batch_size, min=1)
+        int | None,
+        recipe_option(
+            "Images per step, over all processes.", f"{Recipe.batch_size}, in pieces if they are large", min=1
+        ),
     ] = None,
     lr: Annotated[
         float | None,
@@ -103,7 +105,7 @@ def command(
         "model": model,
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
         "init": init and str(init.resolve()),
-        "img_size": img_size,
+        "img_size": parse_image_size(img_size),
         "epochs": epochs,
         "batch_size": batch_size,
         "lr": lr,
