@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from lisa_models.analysis.attention_maps.clustered import Clustered
 from lisa_models.analysis.attention_maps.factors import Columns, local_share, sample_factors, take_apart
 from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps
-from lisa_models.analysis.attention_maps.pixels import to_pixels
+from lisa_models.analysis.attention_maps.pixels import input_size, to_pixels
 from lisa_models.analysis.attention_maps.sites import Site, find_sites
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.models.windows import to_windows
 from lisa_models.ops.precision import full_precision, widened
+from lisa_models.pictures.sizes import Size
 
 
 def attention_maps(
@@ -27,14 +28,14 @@ def attention_maps(
     image: Image.Image | Tensor,
     *,
     layers: Iterable[int] | None = None,
-    img_size: int | None = None,
+    img_size: Size | None = None,
 ) -> dict[int, LayerMaps]:
     """The attention of `model` on one image, by layer. The model runs in eval mode and is left as it was.
 
     Args:
         image: a photograph, which is resized but not cropped; or the model's own input, `(C, H, W)`.
         layers: the blocks to keep, counted from 0. By default, all but those with softmax attention.
-        img_size: the short side to which a photograph is resized. By default, the model's.
+        img_size: the short side to which a photograph is resized, by default the model's; or `(H, W)`.
     """
     return capture(model, image, layers, img_size)[0]
 
@@ -44,15 +45,19 @@ def capture(
     model: Any,
     image: Image.Image | Tensor,
     layers: Iterable[int] | None,
-    img_size: int | None,
+    img_size: Size | None,
     every_alpha: bool = False,
+    full_size: tuple[int, int] | None = None,
 ) -> tuple[dict[int, LayerMaps], dict[int, float], Tensor]:
-    """The maps, their α or that of every layer, and the model's output."""
+    """The maps, their α or that of every layer, and the model's output.
+
+    Points are counted in `full_size`, which a photograph had before it was shrunk.
+    """
     kept = find_sites(model, layers)
     sites = find_sites(model) if every_alpha else kept
-    pixels = _checked_pixels(model, image, img_size).to(next(model.parameters()))
+    pixels = _checked_pixels(model, image, img_size, full_size).to(next(model.parameters()))
     height, width = pixels.shape[1:]
-    size = image.size if isinstance(image, Image.Image) else (width, height)
+    size = (full_size or image.size) if isinstance(image, Image.Image) else (width, height)
     maps: dict[int, LayerMaps] = {}
     alphas: dict[int, float] = {}
 
@@ -72,9 +77,11 @@ def capture(
         return maps, alphas, model.eval()(pixels[None])[0].cpu()
 
 
-def _checked_pixels(model: Any, image: Image.Image | Tensor, img_size: int | None) -> Tensor:
+def _checked_pixels(
+    model: Any, image: Image.Image | Tensor, img_size: Size | None, full_size: tuple[int, int] | None
+) -> Tensor:
     if isinstance(image, Image.Image):
-        return to_pixels(model, image, img_size)
+        return to_pixels(model, image, input_size(model, full_size or image.size, img_size))
     if not isinstance(image, Tensor):
         raise InputError(f"image must be a PIL image or a tensor, not {type(image).__name__}")
     if img_size is not None:

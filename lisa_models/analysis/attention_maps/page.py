@@ -34,7 +34,7 @@ def check_page_size(model: Any, image: Image.Image, request: Request) -> None:
 def estimated_bytes(model: Any, image: Image.Image, request: Request) -> int:
     """The factors' share of the page, from shapes alone, so that a refusal comes before any work."""
     sites = find_sites(model, request.layers or None).values()
-    height, width = input_size(model, image, request.img_size)
+    height, width = input_size(model, request.full_size or image.size, request.img_size)
     total = 0
     for site in sites:
         tokens = (height // site.reduction) * (width // site.reduction) + model.num_prefix_tokens

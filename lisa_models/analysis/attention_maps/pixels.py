@@ -10,17 +10,20 @@ from torchvision.transforms.functional import normalize, to_tensor
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
+from lisa_models.pictures.sizes import Size
 
 MAX_PIXELS = 4096 * 8192
 
 
-def input_size(model: Backbone, image: Image.Image, short_side: int | None) -> tuple[int, int]:
-    """Height and width: the image's shape, rounded to whole patches of the coarsest level."""
-    short_side = min(model.img_size) if short_side is None else short_side
-    if not short_side >= 1:
-        raise InputError(f"img_size must be at least 1, got {short_side!r}")
-    step, zoom = model.reductions[-1], short_side / min(image.size)
-    width, height = (step * max(1, round(side * zoom / step)) for side in image.size)
+def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | None) -> tuple[int, int]:
+    """Height and width, rounded to whole patches of the coarsest level. One number is the short side."""
+    asked: Any = min(model.img_size) if img_size is None else img_size
+    is_pair = isinstance(asked, tuple | list)
+    if not (len(asked) == 2 and min(asked) >= 1 if is_pair else asked >= 1):
+        raise InputError(f"img_size must be at least 1, as a short side or (height, width), got {asked!r}")
+    sides = asked if is_pair else [side * (asked / min(photo_size)) for side in photo_size[::-1]]
+    step = model.reductions[-1]
+    height, width = (step * max(1, round(side / step)) for side in sides)
     if width * height > MAX_PIXELS:
         raise InputError(
             f"the input would be {width}x{height}, and the limit is {MAX_PIXELS:,} pixels. "
@@ -29,7 +32,7 @@ def input_size(model: Backbone, image: Image.Image, short_side: int | None) -> t
     return height, width
 
 
-def to_pixels(model: Any, image: Image.Image, short_side: int | None) -> Tensor:
+def to_pixels(model: Any, image: Image.Image, size: tuple[int, int]) -> Tensor:
     """`(C, H, W)`, with the model's own interpolation and statistics."""
     if model.in_chans not in (1, 3):
         raise InputError(
@@ -37,7 +40,7 @@ def to_pixels(model: Any, image: Image.Image, short_side: int | None) -> Tensor:
             "Call attention_maps with a tensor."
         )
     config = preprocessing_of(model, model.pretrained_cfg)
-    height, width = input_size(model, image, short_side)
-    image = image.convert("RGB" if model.in_chans == 3 else "L")
-    image = image.resize((width, height), str_to_pil_interp(config["interpolation"]))
+    if image.mode != (mode := "RGB" if model.in_chans == 3 else "L"):  # or Pillow would copy it
+        image = image.convert(mode)
+    image = image.resize(size[::-1], str_to_pil_interp(config["interpolation"]))
     return normalize(to_tensor(image), config["mean"], config["std"])

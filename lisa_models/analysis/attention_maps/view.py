@@ -1,6 +1,8 @@
 """What `lisa show` was asked to show, and what its picture and its page have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -8,9 +10,12 @@ from PIL import Image
 from lisa_models.analysis.attention_maps.capture import capture
 from lisa_models.analysis.attention_maps.factors import sample_factors
 from lisa_models.analysis.attention_maps.maps import LayerMaps, check_point
+from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.errors import InputError
 from lisa_models.models.folder import probabilities
+from lisa_models.pictures.reading import read_shrinking_huge
+from lisa_models.pictures.sizes import Size
 
 COLOURS = "inferno"
 OPACITY = 0.75  # of a map over the photograph
@@ -26,7 +31,8 @@ class Request:
     point: tuple[float, float] | None  # `None` is the class token
     head: int | None  # `None` is the mean
     hops: int | None
-    img_size: int | None
+    img_size: Size | None  # one number is the short side
+    full_size: tuple[int, int] | None = None  # of a photograph that was shrunk as it was read
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,19 @@ class View:
         return self.request.hops or min(len(maps.hop_weights), DEFAULT_HOPS)
 
 
+def read_photo(
+    path: Path, model: Any, img_size: Size | None, pixel_range: Sequence[float] | None
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The photograph and its full size. A huge one keeps enough for display, and twice the model's input."""
+
+    def enough(full: tuple[int, int]) -> tuple[int, int]:
+        height, width = input_size(model, full, img_size)
+        zoom = max(PHOTO_SIDE / max(full), 2 * width / full[0], 2 * height / full[1])
+        return max(1, round(full[0] * zoom)), max(1, round(full[1] * zoom))
+
+    return read_shrinking_huge(path, enough, pixel_range=pixel_range)
+
+
 def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: bool) -> View:
     """Check the request, then run the model. Without `keep_all`, only the layer to be drawn is kept."""
     sites = find_sites(model, request.layers or None)
@@ -54,12 +73,14 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
     if request.head is not None and request.head >= heads:
         raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {heads - 1}.")
     if request.point is not None:
-        check_point(*request.point, image.size)
+        check_point(*request.point, request.full_size or image.size)
     elif not (model.has_cls_token and sites[layer].prefix):
         raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
 
     kept = list(sites) if keep_all else [layer]
-    layers, alphas, output = capture(model, image, kept, request.img_size, every_alpha=True)
+    layers, alphas, output = capture(
+        model, image, kept, request.img_size, every_alpha=True, full_size=request.full_size
+    )
     title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
     if (attention_name := model.resolved_options()["attention"]) != "lisa":
         title += f" with {attention_name} attention"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE, Device, PixelRange, SavedModel, parse_pixel_range
+from lisa_models.cli.options import Device, PixelRange, SavedModel, parse_image_size, parse_pixel_range
 from lisa_models.errors import InputError
 
 
@@ -35,8 +35,12 @@ def command(
         typer.Option(min=1, max=12, help="Hops to draw, from hop 0.", show_default="the layer's, up to 8"),
     ] = None,
     img_size: Annotated[
-        int | None,
-        typer.Option(min=1, max=MAX_IMAGE_SIDE, help="The input's short side.", show_default="the model's"),
+        str | None,
+        typer.Option(
+            metavar="N|HxW",
+            help="The input's short side, or its height and width.",
+            show_default="the model's",
+        ),
     ] = None,
     html: Annotated[
         bool,
@@ -53,10 +57,11 @@ def command(
     """Draw what one patch attends to: each hop, the local branch and their mix."""
     from lisa_models.analysis.attention_maps.figure import draw_png
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
-    from lisa_models.analysis.attention_maps.view import Request, look
+    from lisa_models.analysis.attention_maps.sites import find_sites
+    from lisa_models.analysis.attention_maps.view import Request, look, read_photo
     from lisa_models.files import atomic_write
     from lisa_models.models.folder import load_model_folder, read_model_config
-    from lisa_models.pictures.reading import read_image
+    from lisa_models.pictures.sizes import sides
     from lisa_models.pictures.survey import survey
     from lisa_models.training.hardware import choose_hardware
     from lisa_models.training.progress import Reporter
@@ -64,11 +69,15 @@ def command(
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")
     levels = parse_pixel_range(pixel_range) or read_model_config(model)["pretrained_cfg"].get("pixel_range")
-    photo = read_image(image, pixel_range=levels)
+    size = parse_image_size(img_size)
+    if size and "x" in str(img_size).lower():  # 224x224 is a square, whatever the photograph's shape
+        size = sides(size)
+    network = load_model_folder(model).to(choose_hardware(device).device)
+    find_sites(network, layer or None)  # refuses a model with nothing to show
+    photo, full_size = read_photo(image, network, size, levels)
     survey([image], levels, Reporter().say)
     output = _checked_output(output, image, ".html" if html else ".png", overwrite)
-    request = Request(layer or [], _parse_point(point, photo.size), head, hops, img_size)
-    network = load_model_folder(model).to(choose_hardware(device).device)
+    request = Request(layer or [], _parse_point(point, full_size), head, hops, size, full_size)
     if html:
         check_page_size(network, photo, request)
     name = typer.format_filename(image.name)  # names need not be valid Unicode
