@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lisa_models.pictures.sizes import Size, by_area, size_text
 from lisa_models.training.plots import save_figure
 
 ROWS = 3
@@ -17,13 +18,14 @@ ROWS = 3
 class FeatureSheet:
     """A row for each of the first pictures that are compared, at the smallest and the largest of `sizes`."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self._shown: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {min(sizes): [], max(sizes): []}
+    def __init__(self, sizes: Sequence[Size]) -> None:
+        ordered = by_area(sizes)
+        self._shown: dict[Size, list[tuple[Tensor, Tensor, Tensor]]] = {ordered[0]: [], ordered[-1]: []}
 
-    def wants(self, size: int) -> bool:
+    def wants(self, size: Size) -> bool:
         return size in self._shown and len(self._shown[size]) < ROWS
 
-    def add(self, size: int, photo: Tensor, wanted: Tensor, got: Tensor) -> None:
+    def add(self, size: Size, photo: Tensor, wanted: Tensor, got: Tensor) -> None:
         """`wanted` and `got` are the teacher's and the student's patches, `(H·W, C)`."""
         self._shown[size].append((photo, wanted.cpu(), got.cpu()))
 
@@ -36,11 +38,11 @@ class FeatureSheet:
             for row, (photo, wanted, got) in zip(panels, shown, strict=False):
                 row[0].imshow(photo.numpy())
                 for axes, colours in zip(row[1 + 2 * place :], _colours(wanted, got), strict=False):
-                    grid = colours.unflatten(0, (math.isqrt(len(got)), -1))
+                    grid = colours.unflatten(0, (math.isqrt(len(got) * photo.shape[0] // photo.shape[1]), -1))
                     axes.imshow(grid.numpy(), interpolation="nearest")
                 row[2 + 2 * place].set_xlabel(f"cosine {F.cosine_similarity(wanted, got).mean():.2f}")
             for offset, name in enumerate(("teacher", "student"), 1):
-                panels[0, offset + 2 * place].set_title(f"{name}, {size} px")
+                panels[0, offset + 2 * place].set_title(f"{name}, {size_text(size)} px")
         save_figure(figure, path)
 
 
