@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE
+from lisa_models.cli.options import MAX_IMAGE_SIDE, parse_size
 from lisa_models.errors import InputError
+from lisa_models.pictures.sizes import Size, by_area
 
 TeacherName = Annotated[
     str,
@@ -28,15 +29,16 @@ OwnScale = Annotated[
 ]
 
 
-def parse_sizes(given: list[str] | None) -> list[int]:
+def parse_sizes(given: list[str] | None) -> list[Size]:
     """`--img-size` may be repeated, or hold a list with commas."""
     words = [word for text in given or [] for word in text.replace(",", " ").split()]
-    for word in words:
-        if not (word.isdecimal() and 0 < int(word) <= MAX_IMAGE_SIDE):
-            raise InputError(
-                f"--img-size takes sides from 1 to {MAX_IMAGE_SIDE:,}, such as 224,448; not {word!r}."
-            )
-    return sorted(set(map(int, words)))
+    try:
+        return by_area(parse_size(word, sides=range(1, MAX_IMAGE_SIDE + 1)) for word in words)
+    except InputError:
+        raise InputError(
+            f"--img-size takes sides from 1 to {MAX_IMAGE_SIDE:,}, such as 224,448 or 336x448; "
+            f"not {','.join(words)!r}."
+        ) from None
 
 
 def parse_blocks(text: str | None) -> list[int] | None:

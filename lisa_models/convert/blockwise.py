@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lisa_models.convert.descent import Descent
 from lisa_models.convert.likeness import stream_error
+from lisa_models.pictures.sizes import Size, compact
 
 LR, NEW_GAIN = 7e-4, 25
 POOL_BYTES = 2**31
@@ -20,7 +21,7 @@ MAX_PASSES = 8  # more only overfits the pool, so a fast device hands the time o
 MIN_BATCHES, MIN_STEPS = 3, 12
 MAX_LOADING_SHARE = 0.2
 
-Costs = dict[int, tuple[float, float]]  # by size, a batch's seconds in a teacher's block and in a student's
+Costs = dict[Size, tuple[float, float]]  # by size, a batch's seconds in a teacher's block and in a student's
 
 
 @dataclass
@@ -61,7 +62,7 @@ class BlockFitter:
         for images in batches:
             tokens, grid = self.teacher.embed(images)
             self.pool.append(Streams(tokens.bfloat16(), tokens.bfloat16(), grid))
-            teacher_seconds, student_seconds = self.costs[images.shape[-1]]
+            teacher_seconds, student_seconds = self.costs[compact(images.shape[-2:])]
             seconds -= depth * (teacher_seconds + student_seconds) + fitting_passes * student_seconds
             room -= 2 * self.pool[-1].teacher.nbytes
             is_enough = len(self.pool) >= wanted or seconds <= 0 or self.clock() > deadline

@@ -11,6 +11,7 @@ from lisa_models.convert.loader import Loader, Picture
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import Say, find_images
 from lisa_models.pictures.opening import upright_size
+from lisa_models.pictures.sizes import Size, sides, size_text
 from lisa_models.pictures.survey import survey
 from lisa_models.training.progress import Reporter
 
@@ -82,7 +83,7 @@ class Chooser:
         return sample
 
     def hold_out(
-        self, root: Path, paths: Sequence[Path], share: float, seed: int, size: int
+        self, root: Path, paths: Sequence[Path], share: float, seed: int, size: Size
     ) -> tuple[list[Picture], list[Picture]]:
         """The pictures to fit on, and those held out. Too few are cut into parts of at least `size`."""
         count = _held_out_count(len(paths), share)
@@ -96,18 +97,26 @@ class Chooser:
         excluded = set(held_out)
         return [picture for picture in pictures if picture not in excluded], held_out
 
-    def _cut(self, root: Path, pictures: list[Picture], size: int) -> list[Picture]:
+    def _cut(self, root: Path, pictures: list[Picture], size: Size) -> list[Picture]:
         """The largest parts of which there are enough."""
         shapes = {picture.path: upright_size(picture.path) for picture in pictures}
-        sides = {side // k for shape in shapes.values() for side in shape for k in range(1, MIN_IMAGES + 1)}
-        for side in sorted({size, *(side for side in sides if side > size)}, reverse=True):
-            parts = [Picture(path, box) for path, shape in shapes.items() for box in _boxes(*shape, side)]
+        height, width = sides(size)
+        heights = {
+            side
+            for across, down in shapes.values()
+            for k in range(1, MIN_IMAGES + 1)
+            for side in (across // k * height // width, down // k)
+        }
+        for side in sorted({height, *(side for side in heights if side > height)}, reverse=True):
+            least = (side * width // height, side)
+            parts = [Picture(path, box) for path, shape in shapes.items() for box in _boxes(shape, least)]
             if len(parts) >= MIN_IMAGES:
                 self.reporter.say(f"The pictures are few, so they are cut into {len(parts)} parts.")
                 return parts
         raise InputError(
             f"{root} holds {len(pictures)} readable images, and a conversion needs at least {MIN_IMAGES}, or "
-            f"fewer that have room for {MIN_IMAGES} crops of {size:,} pixels. A few thousand work well."
+            f"fewer that have room for {MIN_IMAGES} crops of {size_text(size, grouped=True)} pixels. "
+            "A few thousand work well."
         )
 
 
@@ -115,9 +124,12 @@ def _held_out_count(pictures: int, share: float) -> int:
     return min(max(round(share * pictures), MIN_HELD_OUT), MAX_HELD_OUT)
 
 
-def _boxes(width: int, height: int, side: int) -> list[tuple[int, int, int, int]]:
-    """Equal parts with at least `side` pixels each way, or else the whole."""
-    columns, rows = (width // side, height // side) if min(width, height) >= side else (1, 1)
+def _boxes(shape: tuple[int, int], least: tuple[int, int]) -> list[tuple[int, int, int, int]]:
+    """Equal parts with at least that width and height, or else the whole."""
+    width, height = shape
+    columns, rows = width // least[0], height // least[1]
+    if not (columns and rows):
+        columns = rows = 1
     return [
         (width * x // columns, height * y // rows, width * (x + 1) // columns, height * (y + 1) // rows)
         for y, x in itertools.product(range(rows), range(columns))

@@ -11,6 +11,7 @@ from lisa_models.convert.choosing import Chooser
 from lisa_models.convert.encoder import Encoder
 from lisa_models.convert.loader import Picture
 from lisa_models.errors import InputError
+from lisa_models.pictures.sizes import Size, patch_count, size_text
 from lisa_models.training.class_folders import LabelledImages, read_splits
 
 IMAGES_PER_MEAN = 50
@@ -22,7 +23,7 @@ PATCHES_PER_BATCH = 4096
 class ClassMeanScores:
     """Percentages, with each model held to its own means, and the class tokens' cosine on the same images."""
 
-    size: int
+    size: Size
     images: int
     teacher: float
     student: float
@@ -30,7 +31,8 @@ class ClassMeanScores:
 
     def text(self) -> str:
         return (
-            f"Top-1 by nearest class mean, on {self.images:,} images at {self.size:,} pixels: "
+            f"Top-1 by nearest class mean, on {self.images:,} images at "
+            f"{size_text(self.size, grouped=True)} pixels: "
             f"teacher {self.teacher:.1f}%, student {self.student:.1f}% "
             f"(class token's cosine {self.class_token:.3f})."
         )
@@ -46,8 +48,8 @@ class ClassMeans:
         self.val = _readable(val, len(val.paths), chooser)
         chooser.skipped.say_count()
 
-    def score(self, teacher: Encoder, student: Encoder, size: int) -> ClassMeanScores:
-        batch_size = max(1, PATCHES_PER_BATCH // (size // teacher.patch_size) ** 2)
+    def score(self, teacher: Encoder, student: Encoder, size: Size) -> ClassMeanScores:
+        batch_size = max(1, PATCHES_PER_BATCH // patch_count(size, teacher.patch_size))
 
         def features(images: LabelledImages) -> Tensor:
             """`(2, images, C)`: the teacher's and the student's, of unit length."""

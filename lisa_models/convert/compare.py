@@ -18,6 +18,7 @@ from lisa_models.convert.student import choose_attention
 from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
+from lisa_models.pictures.sizes import Size, by_area
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.progress import Reporter
@@ -32,7 +33,7 @@ class Request:
     teacher: str
     student: str  # a model folder, or `LANDMARK`
     images: Path
-    sizes: list[int] = field(default_factory=list)
+    sizes: list[Size] = field(default_factory=list)
     max_images: int | None = None
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     blocks: list[int] | None = None
@@ -48,7 +49,7 @@ class _Pair:
     student: Encoder
     attention: str
     preprocessing: Preprocessing
-    fitted_sizes: list[int]
+    fitted_sizes: list[Size]
 
 
 def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
@@ -77,11 +78,11 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     return replace(report, class_means=class_means.score(teacher, student, sizes[0]) if class_means else None)
 
 
-def _default_sizes(pair: _Pair) -> list[int]:
+def _default_sizes(pair: _Pair) -> list[Size]:
     if pair.fitted_sizes:
         return report_sizes(pair.fitted_sizes)
     patch = pair.teacher.patch_size
-    return sorted(
+    return by_area(
         {own_size(pair.preprocessing, patch), *(patch * side for side in UNFITTED_PATCHES_PER_SIDE)}
     )
 
@@ -126,5 +127,5 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
         original.around(student),
         student.resolved_options()["attention"],
         teacher.preprocessing | ({"pixel_range": saved_range} if saved_range else {}),
-        extra.get("conversion", {}).get("sizes", [student.img_size[0]]),
+        by_area(extra.get("conversion", {}).get("sizes", [student.img_size])),
     )

@@ -30,6 +30,7 @@ from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config, save_model_folder
 from lisa_models.pictures.finding import FIRST_EXTENSIONS, find_images
+from lisa_models.pictures.sizes import by_area, patch_count, size_text
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
 from lisa_models.training.hardware import Hardware
@@ -82,7 +83,8 @@ class Conversion:
         self.student.to(hardware.device)
         fitter = Fitter(self.teacher.model, self.student, views, plan, hardware, self.reporter)
         say(f"Images: {len(fitted):,} to fit on and {len(self.held_out):,} held out")
-        say(f"Sizes: {', '.join(f'{views.batch_size(s)} at {s} px' for s in sorted(set(views.sizes)))}")
+        batches = (f"{views.batch_size(each)} at {size_text(each)} px" for each in by_area(views.sizes))
+        say(f"Sizes: {', '.join(batches)}")
         say(describe_classifier(self.student, hardware))
         try:
             self._fit(fitter, HeldOut(self.original, self.held_out, views, self.reporter), with_report)
@@ -137,7 +139,7 @@ class Conversion:
         patch = self.teacher.model.patch_size
         sizes = plan.img_size or [own_size(self.teacher.preprocessing, patch)]
         check_sizes(sizes, patch)
-        batch_size = max(1, round(PATCHES_PER_STEP[self.hardware.device.type] / (sizes[0] // patch) ** 2))
+        batch_size = max(1, round(PATCHES_PER_STEP[self.hardware.device.type] / patch_count(sizes[0], patch)))
         return replace(
             plan, img_size=sizes, batch_size=plan.batch_size or (batch_size if self.fits else None)
         )

@@ -15,6 +15,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.convert.student import changed_blocks, choose_attention
 from lisa_models.convert.tuning import Tuner
 from lisa_models.convert.views import RandomViews
+from lisa_models.pictures.sizes import area
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
 
@@ -147,7 +148,11 @@ class Fitter:
         if is_over() and position.tuning_steps:
             return
         tuner = Tuner(
-            self.teacher, self.student, self.descent, self.plan.lr, views.batch_size(min(views.sizes))
+            self.teacher,
+            self.student,
+            self.descent,
+            self.plan.lr,
+            views.batch_size(min(views.sizes, key=area)),
         )
         if self._optimizer_state:
             self.descent.optimizer.load_state_dict(self._optimizer_state)

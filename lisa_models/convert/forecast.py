@@ -13,6 +13,7 @@ from lisa_models.convert.comparison import images_at, report_sizes
 from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
 from lisa_models.convert.student import changed_blocks
+from lisa_models.pictures.sizes import area, by_area, sides
 from lisa_models.training.progress import format_duration
 
 QUICK_SECONDS = 0.5  # a pass that is shorter is repeated, since the first one warms up
@@ -22,9 +23,9 @@ NOTABLE_SECONDS = 60
 @torch.no_grad()
 def measure_costs(fitter: Fitter) -> Costs:
     views, index, costs = fitter.views, changed_blocks(fitter.student)[0], {}
-    sizes, loader = sorted(set(views.sizes)), views.loader
+    sizes, loader = by_area(views.sizes), views.loader
     for size in fitter.reporter.track(sizes, "Timing a block at each size", len(sizes)):
-        images = torch.randn(views.batch_size(size), loader.channels, size, size, device=loader.device)
+        images = torch.randn(views.batch_size(size), loader.channels, *sides(size), device=loader.device)
         inputs = fitter.teacher.embed(images)
         with fitter.descent.autocast():
             teacher, student = (
@@ -82,8 +83,8 @@ def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
     """A size that was not timed costs at least as much for each pixel as the largest that was."""
     views, seconds = fitter.views, 0.0
     for size in report_sizes(views.sizes):
-        timed = min(size, max(costs))
-        each = sum(costs[timed]) / views.batch_size(timed) * (size / timed) ** 2
+        timed = size if size in costs else max(costs, key=area)
+        each = sum(costs[timed]) / views.batch_size(timed) * area(size) / area(timed)
         seconds += min(images, images_at(size, fitter.student.patch_size)) * each
     return seconds * len(fitter.student.blocks)
 

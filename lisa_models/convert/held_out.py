@@ -11,6 +11,7 @@ from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import Likeness, measure
 from lisa_models.convert.loader import Picture
 from lisa_models.convert.views import RandomViews
+from lisa_models.pictures.sizes import Size, by_area, size_text
 from lisa_models.training.progress import Reporter
 
 BATCHES_PER_SIZE = 4
@@ -18,13 +19,15 @@ BATCHES_PER_SIZE = 4
 
 @dataclass(frozen=True)
 class Check:
-    likeness: dict[int, Likeness]
-    exact_sizes: list[int]
+    likeness: dict[Size, Likeness]
+    exact_sizes: list[Size]
     score: float  # the mean of both cosines, with each size weighted by its share of the steps
 
     def text(self) -> str:
         rows = self.likeness.items()
-        return "; ".join(f"{row.class_token:.3f}, {row.patches:.3f} at {size} px" for size, row in rows)
+        return "; ".join(
+            f"{row.class_token:.3f}, {row.patches:.3f} at {size_text(size)} px" for size, row in rows
+        )
 
 
 class HeldOut:
@@ -34,27 +37,29 @@ class HeldOut:
         self, teacher: Encoder, pictures: Sequence[Picture], views: RandomViews, reporter: Reporter
     ) -> None:
         self.teacher, self.views, self.reporter = teacher, views, reporter
-        self.steps = Counter(sorted(views.sizes))
+        self.steps = Counter({size: views.sizes.count(size) for size in by_area(views.sizes)})
         self.pictures = {size: pictures[: BATCHES_PER_SIZE * views.batch_size(size)] for size in self.steps}
-        self._answers: dict[int, list[tuple[Tensor, Features]]] = {}
+        self._answers: dict[Size, list[tuple[Tensor, Features]]] = {}
 
-    def batches_at(self, size: int) -> int:
+    def batches_at(self, size: Size) -> int:
         return -(-len(self.pictures[size]) // self.views.batch_size(size))
 
     def check(self, model: Any) -> Check:
         student, likeness, exact_sizes = self.teacher.around(model), {}, []
         for size in self.steps:
             batches = self.reporter.track(
-                self._answered(size), f"Checking at {size} px", self.batches_at(size)
+                self._answered(size), f"Checking at {size_text(size)} px", self.batches_at(size)
             )
             likeness[size], is_exact = measure((wanted, student(images)) for images, wanted in batches)
             exact_sizes += [size] * is_exact
         total = sum(self.steps[size] * (row.class_token + row.patches) for size, row in likeness.items())
         return Check(likeness, exact_sizes, total / (2 * self.steps.total()))
 
-    def _answered(self, size: int) -> list[tuple[Tensor, Features]]:
+    def _answered(self, size: Size) -> list[tuple[Tensor, Features]]:
         if size not in self._answers:
             batches = self.views.loader.plain_batches(self.pictures[size], size, self.views.batch_size(size))
-            batches = self.reporter.track(batches, f"Asking the teacher at {size} px", self.batches_at(size))
+            batches = self.reporter.track(
+                batches, f"Asking the teacher at {size_text(size)} px", self.batches_at(size)
+            )
             self._answers[size] = [(images, self.teacher(images)) for images in batches]
         return self._answers[size]

@@ -13,7 +13,10 @@ from torchvision.transforms import CenterCrop, Compose
 from torchvision.transforms.functional import normalize, to_tensor
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.opening import open_image
+from lisa_models.pictures.reading import is_huge, read_image, read_shrinking_huge
+from lisa_models.pictures.sizes import Size, sides
+from lisa_models.training.framing import read_for_evaluation
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
 
@@ -39,16 +42,29 @@ class Loader:
                 f"the model takes {self.channels} channels, and image files give 3 (RGB) or 1 (grey)."
             )
         self.device, self._workers = hardware.device, hardware.workers
-        self._whole: dict[Path, Image.Image] = {}  # only files that are read in parts, which are few
+        self._whole: dict[tuple[Path, int], Image.Image] = {}  # only the few files that are read in parts
 
     def read(self, picture: Picture, short_side: int | None = None) -> Image.Image:
         """`short_side` allows a larger picture to be shrunk to it."""
         if picture.box is None:
             return read_image(picture.path, short_side, self.pixel_range)
-        whole = self._whole.get(picture.path) or read_image(picture.path, None, self.pixel_range)
+        left, top, right, bottom = picture.box
+        with open_image(picture.path) as stored:
+            spare = (
+                min(right - left, bottom - top) // (2 * short_side) if short_side and is_huge(stored) else 1
+            )
+        shrink = max(spare, 1)
+        key = picture.path, shrink
+        whole = self._whole.get(key) or self._read_whole(*key)
         if sum(image.width * image.height for image in (whole, *self._whole.values())) <= CACHE_PIXELS:
-            self._whole[picture.path] = whole
-        return whole.crop(picture.box)
+            self._whole[key] = whole
+        return whole.crop((left // shrink, top // shrink, right // shrink, bottom // shrink))
+
+    def _read_whole(self, path: Path, shrink: int) -> Image.Image:
+        def shrunk(size: tuple[int, int]) -> tuple[int, int]:
+            return size[0] // shrink, size[1] // shrink
+
+        return read_shrinking_huge(path, shrunk, pixel_range=self.pixel_range)[0]
 
     def to_batch(self, images: Iterable[Image.Image]) -> Tensor:
         pixels = torch.stack([to_tensor(x.convert("L" if self.channels == 1 else "RGB")) for x in images])
@@ -64,7 +80,7 @@ class Loader:
         pin = self.device.type == "cuda"
         return iter(DataLoader(batches, None, sampler=keys, num_workers=self._workers, pin_memory=pin))
 
-    def plain_batches(self, pictures: Sequence[Picture], size: int, batch_size: int) -> Iterator[Tensor]:
+    def plain_batches(self, pictures: Sequence[Picture], size: Size, batch_size: int) -> Iterator[Tensor]:
         """The pictures in order, under the teacher's evaluation transform at `size`."""
         batches = _PlainBatches(self, pictures, size, batch_size)
         for images in self.load(batches, range(0, len(pictures), batch_size)):
@@ -72,16 +88,23 @@ class Loader:
 
 
 class _PlainBatches(Dataset):
-    def __init__(self, loader: Loader, pictures: Sequence[Picture], size: int, batch_size: int) -> None:
+    def __init__(self, loader: Loader, pictures: Sequence[Picture], size: Size, batch_size: int) -> None:
         self.loader, self.pictures, self.size, self.batch_size = loader, pictures, size, batch_size
-        settings: Preprocessing = loader.preprocessing | {"input_size": (loader.channels, size, size)}
+        settings: Preprocessing = loader.preprocessing | {"input_size": (loader.channels, *sides(size))}
         self.resize_and_crop = Compose(create_transform(**settings).transforms[:-2])
+        self.settings = settings | {"pixel_range": loader.pixel_range}
 
     def __getitem__(self, first: int) -> Tensor:
         return self.loader.to_batch(map(self._view, self.pictures[first : first + self.batch_size]))
 
     def _view(self, picture: Picture) -> Image.Image:
-        image = self.loader.read(picture)
-        if self.loader.own_scale and min(image.size) >= self.size:
-            return CenterCrop(self.size)(image)
+        height, width = sides(self.size)
+        if self.loader.own_scale:
+            image = self.loader.read(picture)
+            if image.width >= width and image.height >= height:
+                return CenterCrop((height, width))(image)
+        elif picture.box:
+            image = self.loader.read(picture, max(height, width))
+        else:
+            image = read_for_evaluation(self.settings, picture.path)
         return self.resize_and_crop(image)

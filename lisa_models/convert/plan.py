@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.sizes import Size, by_area, compact, scaled, sides, size_text
 
 MAX_ADDED_SIZE = 2048
 GENTLE_LR = 2e-5  # for a student that starts near its teacher, which the usual rate leaves worse off
@@ -17,7 +18,7 @@ _OF_THE_MODEL = ("attention", "model_kwargs", "blocks")
 class Plan:
     teacher: str
     images: str | None = None
-    img_size: list[int] = field(default_factory=list)  # empty for the teacher's own
+    img_size: list[Size] = field(default_factory=list)  # empty for the teacher's own
     minutes: float = 60.0
     steps: int | None = None  # in place of `minutes`
     attention: str = "lisa"
@@ -31,6 +32,7 @@ class Plan:
     own_scale: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "img_size", [compact(size) for size in self.img_size])  # JSON gives lists
         if not 0 <= self.minutes < math.inf:
             raise InputError(f"--minutes must be above 0, or 0 for no fitting; not {self.minutes}.")
         if not 0 < self.lr < math.inf:
@@ -51,6 +53,8 @@ class Plan:
             is_settled = name not in _MAY_CHANGE if has_begun else name in _OF_THE_MODEL
             if is_settled and value != (began := getattr(self, name)):
                 flag = f"--{name.replace('_', '-')}"
+                if name == "img_size":
+                    began, value = (",".join(map(size_text, sizes)) for sizes in (began, value))
                 was = (
                     f"without {flag}"
                     if began is None or began is False
@@ -62,23 +66,27 @@ class Plan:
         steps = None if "minutes" in options else self.steps
         return replace(replace(self, steps=steps), **options)
 
-    def size_cycle(self) -> list[int]:
-        """The image side of each step in turn. A lone size gives a quarter of its steps to larger ones."""
+    def size_cycle(self) -> list[Size]:
+        """The image size of each step in turn. A lone size gives a quarter of its steps to larger ones."""
         if len(self.img_size) > 1:
             return self.img_size
         size = self.img_size[0]
-        return [size * k if size * k <= MAX_ADDED_SIZE else size for k in (1, 1, 2, 1, 1, 1, 3, 1)]
+        return [
+            scaled(size, k) if k * max(sides(size)) <= MAX_ADDED_SIZE else size
+            for k in (1, 1, 2, 1, 1, 1, 3, 1)
+        ]
 
 
-def own_size(preprocessing: dict[str, Any], patch: int) -> int:
-    return max(preprocessing["input_size"][1:]) // patch * patch
+def own_size(preprocessing: dict[str, Any], patch: int) -> Size:
+    return compact([side // patch * patch for side in preprocessing["input_size"][1:]])
 
 
-def check_sizes(sizes: list[int], patch: int) -> None:
+def check_sizes(sizes: list[Size], patch: int) -> None:
     for size in sizes:
-        if size % patch:
-            below = size // patch * patch
-            nearest = f"{below} or {below + patch}" if below else str(patch)
+        if any(side % patch for side in sides(size)):
+            below = [max(side // patch, 1) * patch for side in sides(size)]
+            above = [math.ceil(side / patch) * patch for side in sides(size)]
             raise InputError(
-                f"the teacher's patch of {patch} does not divide --img-size {size}. Use {nearest}."
+                f"the teacher's patch of {patch} does not divide --img-size {size_text(size)}. "
+                f"Use {' or '.join(map(size_text, by_area([below, above])))}."
             )

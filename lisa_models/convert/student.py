@@ -10,6 +10,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
+from lisa_models.pictures.sizes import size_text
 from lisa_models.training.classifier import create_model
 
 NOTABLE_GROWTH = 1.25
@@ -68,11 +69,11 @@ def _growth_warning(teacher: Any, student: Any) -> str | None:
     )
     if name != "attn.key_pos":
         return f"{warning} are in {name}."
-    size, patch = student.img_size[0], student.patch_size
-    small = patch * max(1, min(teacher.img_size[0], size // 4) // patch)
+    size, patch = student.img_size, student.patch_size
+    small = patch * max(1, min(teacher.img_size[0], min(size) // 4) // patch)
     return (
         f"{warning} are key tables, which grow with the smallest --img-size. Name a small size too, as in "
-        f"--img-size {small},{size}, or add --model-kwargs use_key_pos=False."
+        f"--img-size {small},{size_text(size)}, or add --model-kwargs use_key_pos=False."
     )
 
 

@@ -14,9 +14,10 @@ from lisa_models.convert.choosing import Skipped
 from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import Plan
 from lisa_models.errors import InputError
+from lisa_models.pictures.sizes import Size, area, sides
 
 MAX_MOSAIC_SIDE = 4
-SMALLEST_CROP = 0.35  # of the largest square's area
+SMALLEST_CROP = 0.35  # of the area of the largest one with the input's shape
 MAX_CROPS_PER_READING = 4  # at a large picture's own scale, where decoding it costs more than a crop's step
 MAX_FAILURES_IN_A_ROW = 200
 
@@ -35,10 +36,10 @@ class RandomViews(Dataset):
         self, pictures: Sequence[Picture], loader: Loader, skipped: Skipped, plan: Plan, rank: int = 0
     ) -> None:
         self.pictures, self.loader, self.skipped, self.seeds = pictures, loader, skipped, (plan.seed, rank)
-        self.sizes, self.pixels = plan.size_cycle(), (plan.batch_size or 1) * plan.img_size[0] ** 2
+        self.sizes, self.pixels = plan.size_cycle(), (plan.batch_size or 1) * area(plan.img_size[0])
 
-    def batch_size(self, size: int) -> int:
-        return max(1, round(self.pixels / size**2))
+    def batch_size(self, size: Size) -> int:
+        return max(1, round(self.pixels / area(size)))
 
     def batches(self, first_step: int) -> Iterator[Tensor]:
         for images, failures in self.loader.load(self, itertools.count(first_step)):
@@ -62,38 +63,45 @@ class RandomViews(Dataset):
             return None, failures
         return self.loader.to_batch(views), failures
 
-    def _pictures(self, random: np.random.Generator, size: int, failures: Failures) -> Iterator[Image.Image]:
+    def _pictures(self, random: np.random.Generator, size: Size, failures: Failures) -> Iterator[Image.Image]:
         own_scale, in_a_row = self.loader.own_scale, 0
+        short_side = None if own_scale else math.ceil(max(sides(size)) / SMALLEST_CROP**0.5)
         while in_a_row < MAX_FAILURES_IN_A_ROW:
             picture = self.pictures[int(random.integers(len(self.pictures)))]
             try:
-                image = self.loader.read(picture, None if own_scale else math.ceil(size / SMALLEST_CROP**0.5))
+                image = self.loader.read(picture, short_side)
             except InputError as error:
                 failures.append((picture.path, str(error)))
                 in_a_row += 1
                 continue
-            in_a_row, room = 0, image.width * image.height // (4 * size**2) if own_scale else 1
+            in_a_row, room = 0, image.width * image.height // (4 * area(size)) if own_scale else 1
             yield from [image] * min(max(room, 1), MAX_CROPS_PER_READING)
 
-    def _view(self, pictures: Iterator[Image.Image], size: int, random: np.random.Generator) -> Image.Image:
-        first = next(pictures)
-        if self.loader.own_scale and min(first.size) >= size:
-            left, top = (int(random.integers(side - size + 1)) for side in first.size)
-            return _flipped(first.crop((left, top, left + size, top + size)), random)
-        tiles = min(round(size / min(first.size)), MAX_MOSAIC_SIDE, size)
+    def _view(self, pictures: Iterator[Image.Image], size: Size, random: np.random.Generator) -> Image.Image:
+        first, (height, width) = next(pictures), sides(size)
+        if self.loader.own_scale and first.width >= width and first.height >= height:
+            left, top = (
+                int(random.integers(room + 1)) for room in (first.width - width, first.height - height)
+            )
+            return _flipped(first.crop((left, top, left + width, top + height)), random)
+        tiles = min(round(max(width / first.width, height / first.height)), MAX_MOSAIC_SIDE, width, height)
         if tiles < 2 or random.random() < 0.5:
-            return _crop(first, (size, size), random)
-        mosaic = Image.new("RGB", (size, size))
-        spans = list(itertools.pairwise(size * index // tiles for index in range(tiles + 1)))
-        for (left, right), (top, bottom) in itertools.product(spans, spans):
+            return _crop(first, (width, height), width / height, random)
+        mosaic = Image.new("RGB", (width, height))
+        edges = ([side * index // tiles for index in range(tiles + 1)] for side in mosaic.size)
+        for (left, right), (top, bottom) in itertools.product(*map(itertools.pairwise, edges)):
             picture = next(pictures) if left or top else first
-            mosaic.paste(_crop(picture, (right - left, bottom - top), random), (left, top))
+            mosaic.paste(_crop(picture, (right - left, bottom - top), width / height, random), (left, top))
         return mosaic
 
 
-def _crop(picture: Image.Image, shape: tuple[int, int], random: np.random.Generator) -> Image.Image:
-    side, stretch = min(picture.size) * random.uniform(SMALLEST_CROP, 1) ** 0.5, random.uniform(0.87, 1.15)
-    width, height = min(side * stretch, picture.width), min(side / stretch, picture.height)
+def _crop(
+    picture: Image.Image, shape: tuple[int, int], aspect: float, random: np.random.Generator
+) -> Image.Image:
+    """A part that is about `aspect` times as wide as high, resized to `shape`."""
+    tallest = min(picture.width / aspect, picture.height)
+    side, stretch = tallest * random.uniform(SMALLEST_CROP, 1) ** 0.5, random.uniform(0.87, 1.15)
+    width, height = min(side * aspect * stretch, picture.width), min(side / stretch, picture.height)
     left, top = random.random() * (picture.width - width), random.random() * (picture.height - height)
     crop = picture.resize(shape, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
     return _flipped(crop, random)

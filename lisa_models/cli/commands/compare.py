@@ -39,8 +39,8 @@ def command(
     img_size: Annotated[
         list[str] | None,
         typer.Option(
-            help="Input sides in pixels.",
-            metavar="N[,N]",
+            help="Input sizes in pixels, such as 224,448 or 336x448.",
+            metavar="N|HxW[,...]",
             show_default="those fitted and a larger one, or the teacher's and two large ones",
         ),
     ] = None,

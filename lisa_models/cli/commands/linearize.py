@@ -42,10 +42,10 @@ def command(
     img_size: Annotated[
         list[str] | None,
         recipe_option(
-            "Input side in pixels. One size is mixed with 2 and 3 times itself; several, such as 224,448, "
-            "are fitted equally.",
+            "Input size in pixels. One size is mixed with 2 and 3 times itself; several, such as "
+            "224,336x448, are fitted equally.",
             "the teacher's",
-            metavar="N[,N]",
+            metavar="N|HxW[,...]",
         ),
     ] = None,
     minutes: Annotated[
