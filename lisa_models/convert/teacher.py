@@ -20,7 +20,7 @@ from lisa_models.models.repository import CONFIG_FILE, Repository, one_line
 from lisa_models.models.transformers_format import import_transformers, read_processor
 
 _WIDTHS = {"lisa_vit_tiny": 192, "lisa_vit_small": 384, "lisa_vit_base": 768, "lisa_vit_large": 1024}
-_KINDS = "A teacher is a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
+_KINDS = "Give a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     return Teacher(name, model, vit.preprocessing, vit.class_names, vit.licence, vit.multi_label)
 
 
-def locate(name: str) -> tuple[str | None, str]:
+def locate(name: str, role: str = "teacher") -> tuple[str | None, str]:
     """timm's name for a teacher, or `None` for one of transformers; and its folder or repository."""
     location = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
     repository = Repository(location)
@@ -64,7 +64,7 @@ def locate(name: str) -> tuple[str | None, str]:
         if not timm.is_model(location):
             close = difflib.get_close_matches(location, timm.list_models(pretrained=True), n=1)
             raise InputError(
-                f"unknown teacher {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}"
+                f"unknown {role} {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}"
             )
         return location, location
     if not (config := repository.read_json(CONFIG_FILE)):

@@ -11,6 +11,10 @@ from lisa_models.errors import InputError
 OTHER_ROUTES = "`lisa compare NAME landmark IMAGES` and lisa_models.linearize(model) take more kinds of ViT."
 
 
+class UnlikeOurViT(InputError):
+    """The model may be sound, but only its own library can run it."""
+
+
 @dataclass(frozen=True)
 class ImportedViT:
     options: dict[str, Any]  # for `VisionTransformer`
@@ -30,7 +34,7 @@ def mlp_ratio(width: int, hidden: int) -> float:
 def refuse_features(name: str, features: dict[str, object]) -> None:
     """Raise if the teacher has any of these features, each given under its name."""
     if found := [feature for feature, is_present in features.items() if is_present]:
-        raise InputError(
+        raise UnlikeOurViT(
             f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
             "Choose a plain ViT, such as facebook/dinov2-small or google/vit-base-patch16-224. "
             + OTHER_ROUTES

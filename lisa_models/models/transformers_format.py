@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder_config import names_by_index
-from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, mlp_ratio, refuse_features
+from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, UnlikeOurViT, mlp_ratio, refuse_features
 from lisa_models.models.repository import Repository
 
 MODEL_TYPES = ("vit", "vit_mae", "deit", "dinov2", "dinov2_with_registers", "siglip", "siglip_vision_model")
@@ -173,7 +173,7 @@ def _refuse_other_networks(name: str, config: dict[str, Any], vision: dict[str, 
         },
     )
     if (kind := config.get("model_type")) not in MODEL_TYPES:
-        raise InputError(
+        raise UnlikeOurViT(
             f"{name} is a {kind!r} model, not a plain ViT. From transformers, these types convert: "
             f"{', '.join(MODEL_TYPES)}. {OTHER_ROUTES}"
         )
