@@ -31,6 +31,7 @@ DRAWN_BESIDE = {
     "bench.json": ["bench.png"],
 }
 ATTENTION_ENDING = "-attention.png"  # of what `lisa show` writes
+COMPONENTS_ENDING = "-components.png"  # of what `lisa features` draws beside NAME.safetensors
 
 Say = Callable[[str], None]
 
@@ -77,6 +78,7 @@ class Search:
             self.leave_out([folder], "written by lisa")
             return [], []
         ours = {os.path.splitext(name)[0] + ATTENTION_ENDING for name in names}
+        ours.update(name.removesuffix(".safetensors") + COMPONENTS_ENDING for name in names)
         ours.update(picture for name in names & DRAWN_BESIDE.keys() for picture in DRAWN_BESIDE[name])
         subfolders: list[Path] = []
         images: list[Path] = []
