@@ -1,6 +1,7 @@
 """Linear Stochastic Attention for vision. Importing the package registers its timm models."""
 
 import sys
+from typing import TYPE_CHECKING
 
 if sys.argv[:1] == ["-m"]:  # Python is still looking for the module to run
     from lisa_launcher import prepare_if_main
@@ -13,4 +14,16 @@ from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.ops.backends import use_backend
 from lisa_models.swap.linearize import linearize
 
-__all__ = ["LiSAAttention", "linearize", "register_attention", "use_backend"]
+__all__ = ["LiSAAttention", "extract_features", "linearize", "register_attention", "use_backend"]
+
+if TYPE_CHECKING:
+    from lisa_models.extraction.one_picture import extract_features
+else:
+
+    def __getattr__(name: str) -> object:
+        """Reading pictures and opening other libraries' models are imported only for those who ask."""
+        if name != "extract_features":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from lisa_models.extraction.one_picture import extract_features
+
+        return extract_features

@@ -1,7 +1,7 @@
 """Both models' patch features, side by side."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -37,8 +37,10 @@ class FeatureSheet:
         for place, (size, shown) in enumerate(self._shown.items()):
             for row, (photo, wanted, got) in zip(panels, shown, strict=False):
                 row[0].imshow(photo.numpy())
-                for axes, colours in zip(row[1 + 2 * place :], _colours(wanted, got), strict=False):
-                    grid = colours.unflatten(0, (math.isqrt(len(got) * photo.shape[0] // photo.shape[1]), -1))
+                colours = principal_colours(wanted)  # one map for both, so that a difference is a real one
+                rows = math.isqrt(len(got) * photo.shape[0] // photo.shape[1])
+                for axes, features in zip(row[1 + 2 * place :], (wanted, got), strict=False):
+                    grid = colours(features).unflatten(0, (rows, -1))
                     axes.imshow(grid.numpy(), interpolation="nearest")
                 row[2 + 2 * place].set_xlabel(f"cosine {F.cosine_similarity(wanted, got).mean():.2f}")
             for offset, name in enumerate(("teacher", "student"), 1):
@@ -46,11 +48,9 @@ class FeatureSheet:
         save_figure(figure, path)
 
 
-def _colours(wanted: Tensor, got: Tensor) -> list[Tensor]:
-    """One map from features to colours serves both, so that a difference in colour is a real one."""
-    centred = wanted - wanted.mean(0)
+def principal_colours(fitted: Tensor) -> Callable[[Tensor], Tensor]:
+    """From features to RGB, 0 to 1, by the first three principal components of `fitted`, `(n, C)`."""
+    centred = fitted - fitted.mean(0)
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -3:].flip(1)
-    low, high = (wanted @ axes).quantile(torch.tensor([0.02, 0.98]), dim=0)
-    return [
-        ((features @ axes - low) / (high - low).clamp_min(1e-12)).clamp(0, 1) for features in (wanted, got)
-    ]
+    low, high = (fitted @ axes).quantile(torch.tensor([0.02, 0.98]), dim=0)
+    return lambda features: ((features @ axes - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)

@@ -1,0 +1,137 @@
+"""`lisa features`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lisa_models.cli.options import (
+    Device,
+    PixelRange,
+    PrecisionChoice,
+    parse_model_kwargs,
+    parse_pixel_range,
+    parse_size,
+)
+from lisa_models.errors import InputError
+from lisa_models.extraction.options import ATTENTIONS, DTYPES, MAX_PATCHES, Options
+from lisa_models.training.hardware import Precision, join_processes
+
+MODEL, SIZE = "Model", "Size"
+
+
+def command(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A saved model's folder, or a pretrained ViT: one of our names, timm's, "
+            "or a Hugging Face name such as facebook/dinov2-small."
+        ),
+    ],
+    pictures: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
+    output: Annotated[Path, typer.Option(help="The folder to fill. What is already done there is skipped.")],
+    components: Annotated[
+        bool, typer.Option("--components", help="Also draw each map's principal components in colour.")
+    ] = False,
+    layers: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N[,N]",
+            help="Blocks, or a pyramid's stages, counted from 0, or from the end if negative.",
+            show_default="the last",
+        ),
+    ] = None,
+    dtype: Annotated[str, typer.Option(metavar="|".join(DTYPES), help="How features are stored.")] = "fp32",
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace files made with other settings or from other pictures."),
+    ] = False,
+    pixel_range: PixelRange = None,
+    attention: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(ATTENTIONS),
+            help="softmax is exact, and takes quadratic time.",
+            show_default="landmark in place of a ViT's softmax",
+            rich_help_panel=MODEL,
+        ),
+    ] = None,
+    model_kwargs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="An option of landmark attention, such as landmarks=512.",
+            rich_help_panel=MODEL,
+        ),
+    ] = None,
+    img_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|HxW",
+            help="Resize every picture to this, with no crop.",
+            show_default="its own size",
+            rich_help_panel=SIZE,
+        ),
+    ] = None,
+    scale: Annotated[
+        float | None,
+        typer.Option(help="Resize every picture by this factor, such as 0.5.", rich_help_panel=SIZE),
+    ] = None,
+    tile: Annotated[
+        int | None,
+        typer.Option(
+            help="Cut larger pictures into tiles of this side in pixels, and blend their maps.",
+            show_default="whole pictures",
+            rich_help_panel=SIZE,
+        ),
+    ] = None,
+    overlap: Annotated[
+        int | None,
+        typer.Option(
+            help="The least that tiles share, in pixels.",
+            show_default="an eighth of a tile",
+            rich_help_panel=SIZE,
+        ),
+    ] = None,
+    max_patches: Annotated[
+        int, typer.Option(help="Refuse a picture or tile of more patches.", rich_help_panel=SIZE)
+    ] = MAX_PATCHES,
+    device: Device = "auto",
+    precision: PrecisionChoice = Precision.auto,
+) -> None:
+    """Write each picture's map of patch features, and its pooled vector."""
+    from lisa_models.extraction.run import Request, extract_all
+    from lisa_models.pictures.finding import counted
+    from lisa_models.training.progress import Reporter
+
+    options = Options(
+        attention=attention,
+        model_kwargs=parse_model_kwargs(model_kwargs or []),
+        layers=[-1] if layers is None else _parse_layers(layers),
+        dtype=dtype,
+        img_size=None if img_size is None else parse_size(img_size),
+        scale=scale,
+        tile=tile,
+        overlap=overlap,
+        max_patches=max_patches,
+        pixel_range=parse_pixel_range(pixel_range),
+        are_flags=True,
+    )
+    request = Request(model, pictures, output, options, components, overwrite)
+    with join_processes(device, precision, 0) as hardware, Reporter(not hardware.is_primary) as reporter:
+        counts = extract_all(request, hardware, reporter)
+    if not hardware.is_primary:
+        return
+    summary = f"Wrote the features of {counted(counts['written'], 'picture')} to {output}"
+    summary += f"; {counts['done']:,} done before" if counts["done"] else ""
+    summary += f"; {counts['failed']:,} left out, as named above" if counts["failed"] else ""
+    print(typer.format_filename(f"{summary}."))
+    if counts["failed"]:
+        raise typer.Exit(1)
+
+
+def _parse_layers(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"--layers takes numbers with commas, such as 5,11 or -1; not {text!r}.") from None
