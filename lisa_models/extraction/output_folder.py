@@ -26,21 +26,30 @@ def find_jobs(given: Sequence[Path], output: Path, say: Callable[[str], None]) -
     """`output` mirrors the deepest folder that holds all that was given, so no two pictures share a file."""
     if output.exists() and not output.is_dir():
         raise InputError(f"{output} is a file. Give --output a folder.")
+    if _as_unicode(str(output)) != str(output):
+        raise InputError(f"{_as_unicode(str(output))} is not valid Unicode. Choose another --output.")
     pictures = gather_images(given, say)
     root = os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in given])
     jobs: dict[str, Job] = {}
     drawn = []
     for picture in pictures:
-        name = Path(os.path.relpath(picture, root)).as_posix()
+        name = _as_unicode(Path(os.path.relpath(picture, root)).as_posix())
         if name.endswith(COMPONENTS_ENDING) and picture.resolve().is_relative_to(output.resolve()):
             drawn.append(name)  # a search passes these over only while their features lie beside them
             continue
         first = jobs.setdefault(name, Job(picture, name, output / (name + ENDING))).picture
         if first != picture and first.resolve() != picture.resolve():
-            raise InputError(f"{first} and {picture} would share one file. Name them without `..`.")
+            raise InputError(
+                f"{first} and {picture} would share one file. Rename one, or name them without `..`."
+            )
     if drawn:
         say(f"Skipping {counted(len(drawn), 'file')} in {output} (written by lisa): {listed(drawn)}.")
     return list(jobs.values())
+
+
+def _as_unicode(name: str) -> str:
+    """safetensors opens no other path, so a stray byte is spelled out."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def sha256_of(picture: Path) -> str:
