@@ -1,7 +1,6 @@
 """The folder that a run fills: which file belongs to which picture, and what may be skipped or replaced."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,8 @@ from filelock import FileLock, Timeout
 from lisa_models.errors import InputError
 from lisa_models.extraction.extractor import FORMAT_VERSION, Record
 from lisa_models.extraction.feature_file import ENDING, read_record
-from lisa_models.pictures.finding import COMPONENTS_ENDING, counted, gather_images, listed
+from lisa_models.pictures.finding import COMPONENTS_ENDING, counted
+from lisa_models.pictures.mirroring import mirrored_pictures
 from lisa_models.training.run_folder import LOCK_WAIT_SECONDS
 
 
@@ -24,26 +24,13 @@ class Job(NamedTuple):
 
 def find_jobs(given: Sequence[Path], output: Path, say: Callable[[str], None]) -> list[Job]:
     """`output` mirrors the deepest folder that holds all that was given, so no two pictures share a file."""
-    if output.exists() and not output.is_dir():
-        raise InputError(f"{output} is a file. Give --output a folder.")
     if _as_unicode(str(output)) != str(output):
         raise InputError(f"{_as_unicode(str(output))} is not valid Unicode. Choose another --output.")
-    pictures = gather_images(given, say)
-    root = os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in given])
     jobs: dict[str, Job] = {}
-    drawn = []
-    for picture in pictures:
-        name = _as_unicode(Path(os.path.relpath(picture, root)).as_posix())
-        if name.endswith(COMPONENTS_ENDING) and picture.resolve().is_relative_to(output.resolve()):
-            drawn.append(name)  # a search passes these over only while their features lie beside them
-            continue
-        first = jobs.setdefault(name, Job(picture, name, output / (name + ENDING))).picture
-        if first != picture and first.resolve() != picture.resolve():
-            raise InputError(
-                f"{first} and {picture} would share one file. Rename one, or name them without `..`."
-            )
-    if drawn:
-        say(f"Skipping {counted(len(drawn), 'file')} in {output} (written by lisa): {listed(drawn)}.")
+    for spelled, picture in mirrored_pictures(given, output, (COMPONENTS_ENDING,), say).items():
+        name = _as_unicode(spelled)
+        if (first := jobs.setdefault(name, Job(picture, name, output / (name + ENDING))).picture) != picture:
+            raise InputError(f"{first} and {picture} would share one file. Rename one.")
     return list(jobs.values())
 
 

@@ -28,7 +28,8 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
         config.model.backbone.pretrained = False  # no download
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = revert_sync_batchnorm(MODELS.build(config.model)).eval()
-    images = torch.randn(1, 3, 64, 96)
+    patch = 14 if is_published else 16
+    images = torch.randn(1, 3, 4 * patch, 6 * patch)
     with torch.no_grad():
         if config.default_scope == "mmseg":
             output = model(images, mode="tensor")
