@@ -4,7 +4,7 @@ _base_ = "./template_pretrained-vit.py"
 
 classes = ["sky", "building", "pole", "road", "pavement", "tree", "sign_symbol", "fence", "car"]
 classes += ["pedestrian", "bicyclist"]
-scale, crop, iterations = 896 / 480, 336, 600
+scale, crop, iterations = 896 / 480, 336, 1000
 
 model = dict(
     data_preprocessor=dict(size=(crop, crop)),
@@ -20,7 +20,7 @@ dataset = dict(data_root="data/camvid", metainfo=dict(classes=classes), reduce_z
 train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))
 
-optim_wrapper = dict(optimizer=dict(fused=True))
+optim_wrapper = dict(optimizer=dict(lr=2e-3, fused=True))
 param_scheduler = [
     dict(type="LinearLR", start_factor=0.02, end=30, by_epoch=False),
     dict(type="PolyLR", power=1.0, eta_min=0.0, begin=iterations // 2, end=iterations, by_epoch=False),
