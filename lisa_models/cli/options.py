@@ -10,11 +10,10 @@ import typer
 
 from lisa_models.errors import InputError
 from lisa_models.pictures.pixel_range import checked_pixel_range
-from lisa_models.pictures.sizes import Size, compact
+from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, compact
 from lisa_models.training.hardware import Precision
 
 HARDWARE = "Hardware"
-MAX_IMAGE_SIDE = 4096
 SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"
 
 SavedModel = Annotated[

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE, parse_size
+from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
-from lisa_models.pictures.sizes import Size, by_area
+from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, by_area
 
 TeacherName = Annotated[
     str,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 Size = int | tuple[int, int]  # a square's side, or height and width
 
+MAX_IMAGE_SIDE = 4096  # of a model's input
 MAX_BATCH_SIZE = 64
 PIXELS_PER_BATCH = {"cpu": 2**19, "mps": 2**19, "cuda": 2**22}  # only a GPU gains from larger batches
 

@@ -10,6 +10,7 @@ from PIL import Image
 from timm.data import str_to_pil_interp
 
 from lisa_models.pictures.reading import read_shrinking_huge
+from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 from lisa_models.pictures.survey import Glance
 
 MUCH = 1 / 3  # of a picture's area
@@ -54,7 +55,7 @@ def crop_note(preprocessing: dict[str, Any], glances: Sequence[Glance], step: in
     if not cropped or preprocessing["crop_mode"] != "center":
         return None
     typical = cropped[len(cropped) // 2]
-    zoom = min(height, width) / min(typical.size)
+    zoom = min(min(height, width) / min(typical.size), MAX_IMAGE_SIDE // step * step / max(typical.size))
     across, down = (step * max(1, round(side * zoom / step)) for side in typical.size)
     example = f", such as {down}x{across}," if (down, across) != (height, width) else ""
     return (

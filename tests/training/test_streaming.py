@@ -49,6 +49,12 @@ def test_a_crop_that_loses_much_gets_a_size_that_does_not(trained, tmp_path):
     assert not lisa("predict", trained, tmp_path / "square.png").err
 
 
+def test_the_size_suggested_for_a_strip_is_one_that_is_taken(trained, tmp_path):
+    Image.new("RGB", (4000, 10), "red").save(tmp_path / "strip.png")
+    size = re.search(r"such as (\w+)", lisa("predict", trained, tmp_path).err)[1]
+    assert size == "8x4096" and lisa("predict", trained, tmp_path, "--img-size", size).out
+
+
 def test_a_feature_vector_points_to_the_patches(trained, colours, tmp_path):
     model = load_model_folder(trained)
     model.reset_classifier(0)
