@@ -1,12 +1,11 @@
 """`lisa predict` on what mmseg or mmdet has trained."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from lisa_models.cli.results import Result, print_results
@@ -15,13 +14,13 @@ from lisa_models.files import atomic_write
 from lisa_models.mm import drawing
 from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
 from lisa_models.mm.runs import load_run
-from lisa_models.pictures.finding import gather_images
+from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images
 from lisa_models.pictures.mirroring import mirrored_pictures
 from lisa_models.pictures.survey import survey_alongside, warn_of
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter
 
-ENDINGS = {"drawn": "-drawn.jpg", "mask": "-mask.png"}
+ENDINGS = {"drawn": DRAWN_ENDING, "mask": MASK_ENDING}
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Request:
     output: Path | None
     overwrite: bool
     min_score: float | None
+    max_objects: int | None
     size: tuple[int, int] | None
     pixel_range: list[float] | None
     as_json: bool
@@ -40,21 +40,25 @@ def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -
     """Returns the number of files that failed."""
     jobs = _jobs(request, reporter)
     run = load_run(request.run)
-    if run.toolbox == "mmseg" and request.min_score is not None:
-        raise InputError(f"--min-score is for a detector, and {request.run} is a segmentor. Leave it out.")
-    predictor = Predictor(run, hardware.device, request.size, request.pixel_range)
+    if run.toolbox == "mmseg" and (request.min_score is not None or request.max_objects):
+        raise InputError(
+            f"--min-score and --max-objects are for a detector, and {request.run} is a segmentor. "
+            "Leave them out."
+        )
+    predictor = Predictor(run, hardware.device, hardware.autocast(), request.size, request.pixel_range)
+    if request.max_objects:
+        predictor.set_max_objects(request.max_objects)
+    min_score = MIN_SCORE if request.min_score is None else request.min_score
     hint = "" if request.output else " Give --output FOLDER to have each picture drawn."
     reporter.say(f"Predicting with {run.checkpoint} ({hardware.describe(training=False)}).{hint}")
 
     def results() -> Iterator[Result | InputError]:
         for path, stem in jobs:
             try:
-                with hardware.autocast():
-                    if run.toolbox == "mmseg":
-                        result = _segment(predictor, path, stem)
-                    else:
-                        min_score = MIN_SCORE if request.min_score is None else request.min_score
-                        result = _detect(predictor, path, stem, min_score)
+                if run.toolbox == "mmseg":
+                    result = _segment(predictor, path, stem)
+                else:
+                    result = _detect(predictor, path, stem, min_score, reporter.say)
                 yield result._replace(text=" ".join(result.text.splitlines()))
             except InputError as error:
                 yield error
@@ -91,24 +95,24 @@ def _segment(predictor: Predictor, path: Path, stem: Path | None) -> Result:
     return Result(", ".join(f"{run.classes[i]} {share:.1%}" for i, share in shares.items()), fields)
 
 
-def _detect(predictor: Predictor, path: Path, stem: Path | None, min_score: float) -> Result:
+def _detect(
+    predictor: Predictor, path: Path, stem: Path | None, min_score: float, say: Callable[[str], None]
+) -> Result:
     run, picture = predictor.run, predictor.read(path)
     objects = predictor.detect(path, picture, min_score)
+    if len(objects) == predictor.max_objects:
+        say(f"Warning: {path} reaches the limit of {len(objects):,} and may hold more. Raise --max-objects.")
     fields: dict[str, Any] = {"objects": [_record(found, run.classes) for found in objects]}
     if stem:
         fields |= _save(stem, "drawn", drawing.draw_objects(picture, objects, run))
+        stem.with_name(stem.name + MASK_ENDING).unlink(missing_ok=True)  # it went with the replaced drawing
     named = [f"{run.classes[one.label]} {one.score:.0%} at {list(map(round, one.box))}" for one in objects]
     return Result(", ".join(named) or f"nothing scores {min_score:.0%} or more", fields)
 
 
 def _record(found: Found, classes: Sequence[str]) -> dict[str, Any]:
-    from pycocotools.mask import encode
-
     record = {"class": classes[found.label], "label": found.label, "score": found.score, "box": found.box}
-    if found.mask is not None:
-        runs = encode(np.asfortranarray(found.mask, np.uint8))
-        record["mask"] = {"size": runs["size"], "counts": runs["counts"].decode()}
-    return record
+    return record if found.mask is None else record | {"mask": found.mask}
 
 
 def _save(stem: Path, kind: str, image: Image.Image) -> dict[str, str]:

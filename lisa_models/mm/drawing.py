@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
+from pycocotools.mask import decode, toBbox
 
 from lisa_models.mm.predicting import Found
 from lisa_models.mm.runs import Colour, Run
@@ -41,8 +42,9 @@ def draw_objects(picture: Image.Image, objects: Sequence[Found], run: Run) -> Im
     sheet, font = picture.copy(), _font(picture)
     for found in objects:
         if found.mask is not None:
-            cover = Image.fromarray(found.mask * np.uint8(255 * OPACITY))
-            sheet.paste(run.palette[found.label], mask=cover)
+            x, y, width, height = map(int, toBbox(found.mask))
+            cover = decode(found.mask)[y : y + height, x : x + width] * np.uint8(255 * OPACITY)
+            sheet.paste(run.palette[found.label], (x, y), Image.fromarray(cover))
     for found in reversed(objects):  # the likeliest ends on top
         colour, text = run.palette[found.label], f"{run.classes[found.label]} {found.score:.0%}"
         ImageDraw.Draw(sheet).rectangle(found.box, outline=colour, width=max(2, round(font.size / 6)))

@@ -1,8 +1,9 @@
 """A trained segmentor's mask or a detector's objects, for one picture at its own size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,19 @@ import torch
 import torch.nn.functional as F
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DefaultScope
+from mmengine.structures import InstanceData
 from PIL import Image
+from pycocotools.mask import encode
 from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.mm.runs import Run
 from lisa_models.pictures.reading import read_image
 
-MAX_PIXELS = 2**25  # through the network at once, or under a detector's masks
+MAX_PIXELS = 2**25  # through the network at once
 MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
+MASK_PIXELS = 2**27  # of the objects whose masks are made together, each at the picture's size
+PROPOSALS_PER_OBJECT = 10  # as in mmdet's configs
 MIN_SCORE = 0.3
 
 
@@ -28,7 +33,7 @@ class Found:
     label: int
     score: float
     box: list[float]  # left, top, right and bottom, in the picture's pixels
-    mask: np.ndarray | None
+    mask: dict[str, Any] | None  # in COCO's run lengths
 
 
 class Predictor:
@@ -38,6 +43,7 @@ class Predictor:
         self,
         run: Run,
         device: torch.device,
+        autocast: torch.autocast,
         size: tuple[int, int] | None = None,
         pixel_range: Sequence[float] | None = None,
     ) -> None:
@@ -51,6 +57,29 @@ class Predictor:
             steps = [resize, *(step for step in steps if _kind(step) != "Resize")]
         with DefaultScope.overwrite_default_scope(run.toolbox):
             self._pipeline = Compose(steps)
+        # In bf16 a box would move in steps of 8 pixels, and mmcv's detection ops refuse that type.
+        backbone = self._model.backbone
+        backbone.forward = autocast(backbone.forward)
+        backbone.register_forward_hook(lambda _, __, maps: tuple(level.float() for level in maps))
+        if (head := getattr(self._model, "roi_head", None)) and head.with_mask:
+            head.predict_mask = partial(_masks_in_turn, head.predict_mask)
+
+    @property
+    def max_objects(self) -> int | None:
+        """A detector reports no more for a picture, however many score well."""
+        return self._limits.get("max_per_img")
+
+    def set_max_objects(self, count: int) -> None:
+        """The limits on proposals grow with it, as they would be the next to cut the list short."""
+        proposals = self._model.test_cfg.get("rpn", self._limits)
+        for name in ("nms_pre", "max_per_img"):
+            if proposals.get(name, -1) > 0:  # or else there is no limit
+                proposals[name] = max(proposals[name], PROPOSALS_PER_OBJECT * count)
+        self._limits["max_per_img"] = count
+
+    @property
+    def _limits(self) -> Any:
+        return self._model.test_cfg.get("rcnn", self._model.test_cfg)
 
     def read(self, path: Path) -> Image.Image:
         return read_image(path, pixel_range=self.pixel_range)
@@ -71,16 +100,10 @@ class Predictor:
 
     def detect(self, path: Path, picture: Image.Image, min_score: float) -> list[Found]:
         """The likeliest first."""
-        if getattr(self._model, "with_mask", False) and math.prod(picture.size) > MAX_PIXELS:
-            raise InputError(
-                f"{path} has {math.prod(picture.size):,} pixels, and masks are given for up to "
-                f"{MAX_PIXELS:,}. Cut it into parts"
-            )
-        settings = self._model.test_cfg.get("rcnn", self._model.test_cfg)
-        settings["score_thr"] = min_score  # before the masks, which each take the picture's size
+        self._limits["score_thr"] = min_score  # so that no mask is made in vain
         with self._model.backbone.register_forward_hook(lambda _, __, maps: _require_finite(maps, path)):
             objects = self._answer(self._prepare(path, picture)).pred_instances.cpu()
-        masks = objects.masks.numpy() if "masks" in objects else [None] * len(objects)
+        masks = _run_lengths(objects.masks) if "masks" in objects else [None] * len(objects)
         rows = zip(
             objects.labels.tolist(), objects.scores.tolist(), objects.bboxes.tolist(), masks, strict=True
         )
@@ -118,6 +141,26 @@ def _test_pipeline(run: Run) -> list[dict]:
 
 def _kind(step: dict) -> str:
     return step["type"].rpartition(".")[2]
+
+
+def _masks_in_turn(
+    predict_mask: Callable[..., list], maps: Any, metas: list[dict], found: list, rescale: bool
+) -> list[InstanceData]:
+    """mmdet would hold every object's mask at once, each as large as the picture."""
+    (objects,), step = found, max(1, MASK_PIXELS // math.prod(metas[0]["ori_shape"]))
+    parts = []
+    for start in range(0, max(1, len(objects)), step):
+        (part,) = predict_mask(maps, metas, [objects[start : start + step]], rescale=rescale)
+        part.masks = _run_lengths(part.masks)
+        parts.append(part)
+    return [InstanceData.cat(parts)]
+
+
+def _run_lengths(masks: Tensor | list[dict]) -> list[dict]:
+    if isinstance(masks, list):
+        return masks
+    encoded = (encode(mask.byte().T.contiguous().cpu().numpy().T) for mask in masks)  # it reads by columns
+    return [{"size": runs["size"], "counts": runs["counts"].decode()} for runs in encoded]
 
 
 def _best_classes(scores: Tensor, sides: tuple[int, int], align_corners: bool) -> np.ndarray:

@@ -17,6 +17,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from lisa_models.errors import InputError
+from lisa_models.mm.backbone import FOLDER_PREFIX
 from lisa_models.mm.checkpoints import checkpoint_globals
 from lisa_models.models.mm_runs import checkpoint_of
 from lisa_models.models.weight_files import read_checkpoint
@@ -107,6 +108,13 @@ def _build(config: Config, checkpoint: Path) -> Any:
     backbone = settings.get("backbone", {})
     if backbone.get("type") == "LiSABackbone":
         backbone["pretrained"] = False  # the first release's runs would fetch weights that are replaced
+        name = str(backbone.get("model_name"))
+        folder = Path(name.removeprefix(FOLDER_PREFIX)).expanduser()
+        if name.startswith(FOLDER_PREFIX) and not folder.is_dir():
+            raise InputError(
+                f"{checkpoint} reads its backbone's options from {folder}, which is not here. "
+                "Put that folder back, or run from the directory that it was trained in"
+            )
     try:
         # mmseg warns of its losses, which only training uses.
         with DefaultScope.overwrite_default_scope(config.default_scope), catch_warnings(action="ignore"):

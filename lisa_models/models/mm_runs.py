@@ -21,7 +21,10 @@ def is_run(path: str | os.PathLike) -> bool:
 
 def require_toolboxes(run: str | os.PathLike) -> None:
     if missing := [name for name in ("mmengine", "mmcv", "mmseg", "mmdet") if not find_spec(name)]:
-        raise InputError(f"{run} is from mmseg or mmdet, and {missing[0]} is missing. Run: lisa mm install")
+        raise InputError(
+            f"{run} is not a saved model's folder. If mmseg or mmdet wrote it, it needs {missing[0]}, "
+            "which is missing. Run: lisa mm install"
+        )
 
 
 def last_checkpoint(folder: Path) -> Path | None:

@@ -32,6 +32,7 @@ DRAWN_BESIDE = {
 }
 ATTENTION_ENDING = "-attention.png"  # of what `lisa show` writes
 COMPONENTS_ENDING = "-components.png"  # of what `lisa features` draws beside NAME.safetensors
+DRAWN_ENDING, MASK_ENDING = "-drawn.jpg", "-mask.png"  # which `lisa predict` adds to a picture's whole name
 
 Say = Callable[[str], None]
 
@@ -79,6 +80,9 @@ class Search:
             return [], []
         ours = {os.path.splitext(name)[0] + ATTENTION_ENDING for name in names}
         ours.update(name.removesuffix(".safetensors") + COMPONENTS_ENDING for name in names)
+        for picture in (name.removesuffix(DRAWN_ENDING) for name in names if name.endswith(DRAWN_ENDING)):
+            if os.path.splitext(picture)[1].lower() in EXTENSIONS:
+                ours.update((picture + DRAWN_ENDING, picture + MASK_ENDING))
         ours.update(picture for name in names & DRAWN_BESIDE.keys() for picture in DRAWN_BESIDE[name])
         subfolders: list[Path] = []
         images: list[Path] = []

@@ -15,6 +15,7 @@ from pycocotools.mask import decode
 
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone, predicting
+from lisa_models.mm.drawing import draw_objects
 from lisa_models.mm.runs import load_run
 from tests.mm import support
 from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, save_vit, shrunk
@@ -117,7 +118,9 @@ def test_a_mask_is_mmsegs_own(segmentor, photo):
     assert np.abs(drawn - tinted).mean() < 5
 
 
-def test_boxes_and_masks_are_mmdets_own(detector, photo):
+@pytest.mark.parametrize("at_once", [1, 2, 100])
+def test_boxes_and_masks_are_mmdets_own(at_once, detector, photo, monkeypatch):
+    monkeypatch.setattr(predicting, "MASK_PIXELS", at_once * 107 * 75)
     model = init_detector(str(detector / "small.py"), str(detector / "epoch_1.pth"), device="cpu")
     init_default_scope("mmdet")
     wanted = inference_detector(model, photo).pred_instances
@@ -128,6 +131,65 @@ def test_boxes_and_masks_are_mmdets_own(detector, photo):
     assert np.array_equal([decode(one["mask"]) for one in objects], wanted.masks)
     assert np.abs(np.asarray(Image.open(record["drawn"]), int) - Image.open(photo)).max() > 50
     assert "nothing scores 100%" in lisa("predict", detector, photo, "--min-score", 1).out
+
+
+def test_a_list_that_is_cut_short_says_so_and_can_be_lengthened(detector, photo):
+    """The run has room for 3 objects, from 4 proposals of 2 classes."""
+    command = "predict", detector, photo, "--json", "--min-score"
+    assert "limit of 3 and may hold more" in lisa(*command, 0).err
+    assert "limit" not in lisa(*command, 1).err
+    assert len(json.loads(lisa(*command, 0, "--max-objects", 9).out)[0]["objects"]) == 9
+
+
+def test_a_mask_is_drawn_on_its_own_pixels_even_if_it_has_none(detector):
+    run, masks = load_run(detector), torch.zeros(2, 60, 90, dtype=torch.bool)
+    masks[0, 40:50, 55:75] = True
+    masks[0, 40:44, 55:60] = False
+    objects = [predicting.Found(0, 1, [0, 0, 1, 1], mask) for mask in predicting._run_lengths(masks)]
+    drawn = np.asarray(draw_objects(Image.new("RGB", (90, 60), "white"), objects, run))
+    assert np.array_equal((drawn < 255).any(-1)[20:], masks[0, 20:])  # the tags lie above
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_leaves_boxes_in_place(precision, detector, photo):
+    """It is a GPU's default."""
+    (exact,), (half,) = (
+        predicted(detector, photo, "--min-score=0", "--max-objects=50", f"--precision={name}")
+        for name in ("fp32", precision)
+    )
+    boxes = [torch.tensor([one["box"] for one in record["objects"]]) for record in (exact, half)]
+    assert 0 < torch.cdist(*boxes).amin(1).median() < 0.5
+
+
+def test_a_detectors_drawing_does_not_keep_a_segmentors_mask(segmentor, detector, photo, tmp_path):
+    lisa("predict", segmentor, photo, "--output", "out")
+    lisa("predict", detector, photo, "--output", "out", "--overwrite")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a.png-drawn.jpg"]
+
+
+def test_results_are_not_taken_for_pictures(segmentor, photo):
+    lisa("predict", segmentor, "photos", "--output", "photos/out")
+    for name in ("hand-drawn.jpg", "hand-mask.png"):
+        Image.open(photo).save(f"photos/{name}")
+    found = [record["path"] for record in predicted(segmentor, "photos")]
+    assert found == [photo, "photos/hand-drawn.jpg", "photos/hand-mask.png"]
+
+
+def test_a_run_that_names_a_folder_needs_it_until_it_trains_on(segmentor, photo, tmp_path):
+    """As the first release saved them."""
+    run = shutil.copytree(segmentor, tmp_path / "old")
+    config = Config.fromfile(run / "small.py")
+    backbone = {"type": "LiSABackbone", "model_name": "local-dir:vit", "out_indices": [-1], "out_norm": True}
+    config.model.backbone = backbone
+    config.dump(run / "small.py")
+    edited(run, run / "iter_30.pth", lambda content: content["meta"].update(cfg=config.pretty_text))
+    assert "from vit, which is not here" in run_lisa("predict", run, photo).status
+    save_vit("vit")
+    assert predicted(run, photo) == predicted(segmentor, photo)
+    longer = "--resume", "--cfg-options", "train_cfg.max_iters=31"
+    run_tool_here("mmseg", "train.py", run / "small.py", "--work-dir", run, *longer, cwd=tmp_path)
+    shutil.rmtree("vit")
+    assert "iter_31.pth" in lisa("predict", run, photo).err
 
 
 def test_a_folder_is_mirrored_and_nothing_is_replaced_unasked(segmentor, photo, tmp_path):

@@ -55,6 +55,12 @@ def command(
             min=0, max=1, help="Leave out less likely objects.", show_default="0.3", rich_help_panel=DENSE
         ),
     ] = None,
+    max_objects: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The most objects in one picture.", show_default="the run's", rich_help_panel=DENSE
+        ),
+    ] = None,
 ) -> None:
     """Name each image's likeliest classes; or, with a segmentor or detector, draw its mask or boxes."""
     from lisa_models.models.mm_runs import is_run, require_toolboxes
@@ -66,16 +72,18 @@ def command(
         from lisa_models.cli.predict_run import Request, predict_with_run
 
         both = None if size is None else sides(size)
-        request = Request(model, images, output, overwrite, min_score, both, value_range, as_json)
+        request = Request(
+            model, images, output, overwrite, min_score, max_objects, both, value_range, as_json
+        )
         failures = predict_with_run(request, hardware, reporter)
     else:
         from lisa_models.training.saved_classifier import SavedClassifier
 
         classifier = SavedClassifier.load(model, hardware, size, value_range)
-        if output or min_score is not None:
+        if output or max_objects or min_score is not None:
             raise InputError(
-                f"--output and --min-score are for a segmentor or a detector, and {model} is neither. "
-                "Leave them out; `lisa features` and `lisa show` draw what it sees."
+                f"--output, --min-score and --max-objects are for a segmentor or a detector, and {model} is "
+                "neither. Leave them out; `lisa features` and `lisa show` draw what it sees."
             )
         paths = gather_images(images, reporter.say)
         results = classifier.with_notes(_results(classifier, paths, top_k, batch_size), paths, reporter.say)
