@@ -117,8 +117,8 @@ class AgentAttention(nn.Module):
     def _pool(self, q: Tensor, grid: tuple[int, int]) -> Tensor:
         """Adaptive average pooling as two products, which export at any size and are deterministic."""
         image = q[:, :, self.num_prefix_tokens :].unflatten(2, grid)
-        narrow = _averages(grid[1], self.agents_per_side, q) @ image
-        pooled = _averages(grid[0], self.agents_per_side, q) @ narrow.flatten(3)
+        narrow = cell_averages(grid[1], self.agents_per_side, q) @ image
+        pooled = cell_averages(grid[0], self.agents_per_side, q) @ narrow.flatten(3)
         return pooled.unflatten(3, (self.agents_per_side, -1)).flatten(2, 3)
 
 
@@ -160,7 +160,7 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
         return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens)
 
 
-def _averages(length: int, cells: int, like: Tensor) -> Tensor:
+def cell_averages(length: int, cells: int, like: Tensor) -> Tensor:
     """`(cells, length)`: each cell averages the positions that overlap it."""
     cell, position = (
         torch.arange(cells, device=like.device)[:, None],

@@ -76,12 +76,6 @@ class LandmarkAttention(nn.Module):
         exact = f"; exact softmax below {self.exact_below:,} patches" if self.exact_below > 1 else ""
         return backend, reason + exact
 
-    def why_one_size(self) -> str | None:
-        """Why an exported graph cannot serve every size."""
-        if self.exact_below <= 1:
-            return None
-        return f"landmark attention turns into exact softmax below {self.exact_below:,} patches"
-
     def _walk_weights(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """β, and each head's gain."""
         return q[..., :0], q.new_zeros(self.num_heads)
@@ -90,14 +84,14 @@ class LandmarkAttention(nn.Module):
         return self._one_hop(q, k, v, grid)
 
     def _one_hop(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
+        if not torch.jit.is_scripting():
+            chosen = LandmarkOptions(self.landmarks, self.window, self.exact_below)
+            return attention.attend_at_any_size(
+                settled_backend(self), q, k, v, grid, self.num_prefix_tokens, None, chosen
+            )
         if grid[0] * grid[1] < self.exact_below:
             return F.scaled_dot_product_attention(q, k, v)
-        scale = q.shape[-1] ** -0.5
-        if not torch.jit.is_scripting():
-            return attention.attend_on(
-                settled_backend(self), q, k, v, grid, scale, self.landmarks, self.window
-            )
-        return attention.attend(q, k, v, grid, scale, self.landmarks, self.window)
+        return attention.attend(q, k, v, grid, q.shape[-1] ** -0.5, self.landmarks, self.window)
 
 
 @register_notrace_module

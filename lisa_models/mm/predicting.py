@@ -48,13 +48,13 @@ class Predictor:
         pixel_range: Sequence[float] | None = None,
     ) -> None:
         self.run, self._model = run, run.model.to(device)
-        load, *steps = _test_pipeline(run)
+        load, *steps = pipeline_of(run)
         self.pixel_range = pixel_range or load.get("pixel_range")
         self._dtype = np.float32 if load.get("to_float32") else np.uint8
-        steps = [step for step in steps if _kind(step) != "LoadAnnotations"]
+        steps = [step for step in steps if kind_of(step) != "LoadAnnotations"]
         if size:
             resize = {"type": "Resize", "scale": size[::-1], "backend": "pillow"}
-            steps = [resize, *(step for step in steps if _kind(step) != "Resize")]
+            steps = [resize, *(step for step in steps if kind_of(step) != "Resize")]
         with DefaultScope.overwrite_default_scope(run.toolbox):
             self._pipeline = Compose(steps)
         # In bf16 a box would move in steps of 8 pixels, and mmcv's detection ops refuse that type.
@@ -126,12 +126,17 @@ class Predictor:
         return self._model.test_step(pseudo_collate([data]))[0]
 
 
-def _test_pipeline(run: Run) -> list[dict]:
+def pipeline_of(run: Run) -> list[dict]:
+    """The steps that the run was tested with."""
     dataset = (run.config.get("test_dataloader") or {}).get("dataset") or {}
     while inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None):
         dataset = inner
     steps = dataset.get("pipeline") or run.config.get("test_pipeline")
-    if not steps or _kind(steps[0]) != "LoadImageFromFile" or steps[0].get("color_type", "color") != "color":
+    if (
+        not steps
+        or kind_of(steps[0]) != "LoadImageFromFile"
+        or steps[0].get("color_type", "color") != "color"
+    ):
         raise InputError(
             f"{run.checkpoint} has no test pipeline that starts by loading a colour picture. "
             "Use the toolbox's own inferencer"
@@ -139,7 +144,7 @@ def _test_pipeline(run: Run) -> list[dict]:
     return steps
 
 
-def _kind(step: dict) -> str:
+def kind_of(step: dict) -> str:
     return step["type"].rpartition(".")[2]
 
 

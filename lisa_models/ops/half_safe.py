@@ -9,10 +9,12 @@ import math
 import torch
 from torch import Tensor
 
+from lisa_models.ops.landmark import layout
 from lisa_models.ops.operands import Settings
 
 SMALL = 1e-4  # a normal number in fp16. It bounds only divisors that cancel, so it changes no result
 FAINTEST_LOGIT = -30.0  # e⁻³⁰ is lost beside 1, in fp32 too
+TILE = 4  # the side of a square of queries that share one product
 
 
 def token_root(grid: tuple[int, int], num_prefix_tokens: int, like: Tensor) -> Tensor:
@@ -51,15 +53,24 @@ def stochastic_factors(q: Tensor, k: Tensor, root: Tensor, sqrt_epsilon: Tensor)
 
 
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
-    """Gathers the neighbours, since a slice for each makes a graph that takes minutes to export."""
-    neighbours, outside = _neighbours(settings, q.device)
-    keys, values = k[:, :, neighbours], v[:, :, neighbours]  # (batch, h, n, window², d)
+    """By tiles of queries, each with the keys around it.
+
+    A product for each token is slow to run, and a slice for each neighbour takes minutes to export.
+    """
+    prefix, width = settings.num_prefix_tokens, q.shape[-1]
+    queries, places = layout.tiles((settings.height, settings.width), q.device, TILE)
+    keys, signs = _around_tiles(settings, q.device)
+    q = layout.take(q, 2, queries + prefix)
     # A query's size is put back once the largest logit is gone.
-    top, width = q.abs().amax(-1, keepdim=True).clamp_min(1.0), q.shape[-1]
-    scores = (keys @ (q / top / width).unsqueeze(-1)).squeeze(-1)
-    gaps = torch.maximum(scores - scores.amax(-1, keepdim=True), FAINTEST_LOGIT / top)
-    shares = (gaps * top * math.sqrt(width)).masked_fill(outside, FAINTEST_LOGIT).softmax(-1)
-    return (shares.unsqueeze(-2) @ values).squeeze(-2)
+    top = q.abs().amax(-1, keepdim=True).clamp_min(1.0)
+    scores = (q / top / width) @ layout.take(k, 2, keys + prefix).mT
+    beyond = k.abs().flatten(2).amax(-1) - FAINTEST_LOGIT  # no score comes near it
+    scores = torch.minimum(scores, signs.to(q.dtype) * beyond[..., None, None, None])
+    # Any lower, and shares would be subnormal numbers, which a CPU takes four times as long over.
+    gaps = torch.maximum(scores - scores.amax(-1, keepdim=True), FAINTEST_LOGIT / math.sqrt(width) / top)
+    y = (gaps * top * math.sqrt(width)).softmax(-1) @ layout.take(v, 2, keys + prefix)
+    y = y.flatten(2, 3).index_select(2, places)
+    return y if prefix == 0 else torch.cat([v[:, :, :prefix], y], dim=2)
 
 
 def geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
@@ -71,20 +82,20 @@ def geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
     return total
 
 
-def _neighbours(settings: Settings, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each token's neighbours `(n, window²)`, and which lie outside the image, where it stands in itself."""
-    window, prefix = settings.local_window, settings.num_prefix_tokens
-    taps = torch.arange(window**2, device=device)
-    rows = torch.arange(settings.height, device=device)[:, None, None]
-    columns = torch.arange(settings.width, device=device)[:, None]
-    row, column = rows + (taps // window - window // 2), columns + (taps % window - window // 2)
-    outside = ((row < 0) | (row >= settings.height)) | ((column < 0) | (column >= settings.width))
-    index = torch.where(outside, rows * settings.width + columns, row * settings.width + column)
-    index, outside = index.flatten(0, 1), outside.flatten(0, 1)
-    if prefix == 0:
-        return index, outside
-    themselves = torch.arange(prefix, device=device)[:, None].expand(-1, window**2)
-    return torch.cat([themselves, index + prefix]), torch.cat([outside.new_zeros(prefix, window**2), outside])
+def _around_tiles(settings: Settings, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each tile's keys, and `(tiles, queries, keys)`: 1 where a key is the query's neighbour, else −1."""
+    height, width, reach = settings.height, settings.width, settings.local_window // 2
+    steps = torch.arange(-reach, TILE + reach, device=device)
+    near = (steps - torch.arange(TILE, device=device)[:, None]).abs() <= reach
+    near = (near[:, None, :, None] & near[:, None]).flatten(2).flatten(0, 1)
+    rows, columns = (
+        torch.arange((side + TILE - 1) // TILE, device=device)[:, None] * TILE + steps
+        for side in (height, width)
+    )
+    rows, columns = rows[:, None, :, None], columns[:, None]
+    inside = ((rows >= 0) & (rows < height)) & ((columns >= 0) & (columns < width))
+    keys, inside = (x.flatten(2).flatten(0, 1) for x in ((rows * width + columns) * inside, inside))
+    return keys, inside[:, None].float() * (2 * near.float()) - 1
 
 
 def _top(x: Tensor, dim: int) -> Tensor:
@@ -93,7 +104,7 @@ def _top(x: Tensor, dim: int) -> Tensor:
 
 def _length(scaled: Tensor) -> Tensor:
     """The bound acts only on a row of zeros, as any other has an entry of size 1."""
-    return torch.linalg.vector_norm(scaled, dim=-1, keepdim=True).clamp_min(0.5)
+    return (scaled * scaled).sum(-1, keepdim=True).clamp_min(0.25).sqrt()  # faster than ONNX's ReduceL2
 
 
 def _nonzero(divisor: Tensor) -> Tensor:

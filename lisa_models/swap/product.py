@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lisa_models.ops import landmark_attention
 from lisa_models.ops.backends import use_backend
+from lisa_models.ops.landmark import placeholder
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.torch_internals import backward_step
 from lisa_models.swap.grid import GridTracker
@@ -22,7 +23,7 @@ class LandmarkProduct:
 
     def saves_time(self, tokens: int) -> bool:
         """Where it does not, the model's own code runs, so that its results keep every bit."""
-        return tokens - self.num_prefix_tokens >= self.options.exact_below
+        return placeholder.is_wanted() or tokens - self.num_prefix_tokens >= self.options.exact_below
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, *, masked: bool, dropout: float

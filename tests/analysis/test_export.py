@@ -1,4 +1,3 @@
-import json
 import re
 
 import onnx
@@ -10,14 +9,17 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lisa_models.analysis.export import export_onnx
-from lisa_models.analysis.export_check import compare
+from lisa_models import extract_features
+from lisa_models.analysis.export import check, write
+from lisa_models.analysis.export.request import Request
+from lisa_models.analysis.export.subject import Subject, subject_of
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.models.folder import load_model_folder, save_model_folder
-from tests.manual import run_snippets
+from tests.analysis.onnx_files import assert_standard, metadata, session_of
+from tests.manual import snippets
 from tests.models.small import create, perturbed
-from tests.training.commands import lisa, refusal
+from tests.training.commands import lisa, refusal, run_lisa
 
 FP16_MAX = torch.finfo(torch.float16).max
 CLASSES = ["cat", 'a "dog", <b>', "crème brûlée"]
@@ -27,26 +29,23 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def run(path, images):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+def export_onnx(model, path):
+    return write.export_onnx(subject_of(model), Request(path))
 
 
-def metadata(path):
-    return {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+def compare(model, path, shapes, tolerance):
+    facts = {"preprocessing": {"input_size": (model.in_chans, 1, 1)}}
+    return check.compare(Subject(model, {"logits": -1}, 1, 1, facts), path, shapes, tolerance)
 
 
 @torch.no_grad()
 def assert_file_matches(model, path, sizes=((192, 224), (75, 50))):
-    onnx.checker.check_model(path)
-    graph = onnx.load(path)
-    assert {node.domain for node in graph.graph.node} == {""} and not graph.functions
+    assert_standard(path)
+    run = session_of(path)
     for size in sizes:
         for batch in (1, 3):
             images = torch.randn(batch, model.in_chans, *size)
-            torch.testing.assert_close(run(path, images), model(images), rtol=0, atol=1e-4)
+            torch.testing.assert_close(run(images)[0], model(images), rtol=0, atol=1e-4)
 
 
 def converted_vit(**options):
@@ -136,25 +135,80 @@ def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
     assert len(metadata(path)["preprocessing"]["mean"]) == 1
 
 
-@pytest.mark.parametrize(
-    ("attention", "side"), [("landmark", 88), slow("landmark", 32), slow("lisa_landmark", 88)]
-)
-def test_landmark_attention_holds_one_size_on_either_side_of_its_limit(attention, side, tmp_path):
+def test_landmark_attention_takes_sizes_on_both_sides_of_its_limit(tmp_path):
     options = {"landmarks": 6, "window": 10, "exact_below": 50, "global_pool": "avg"}
-    model, path = perturbed(create("deit", depth=1, attention=attention, **options)), tmp_path / "model.onnx"
-    save_model_folder(model, tmp_path)
-    assert f"takes {side}x{side} only" in lisa("export", tmp_path, "--output", path, "--img-size", side).out
-    assert_file_matches(model, path, sizes=[(side, side)])
-    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
-        run(path, torch.zeros(1, 3, 120 - side, 120 - side))
+    model, path = perturbed(create("deit", depth=2, attention="landmark", **options)), tmp_path / "model.onnx"
+    checked = [comparison.shape for comparison in export_onnx(model, path).comparisons]
+    assert any((height // 8) * (width // 8) >= 50 for _, height, width in checked)
+    assert_file_matches(model, path, sizes=((56, 56), (40, 80), (120, 99), (8, 408)))  # 49 patches, then 50
 
 
 @pytest.mark.slow
-def test_landmark_attention_without_a_limit_takes_every_size(tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": 0, "global_pool": "avg"}
-    model = perturbed(create("deit", depth=1, attention="landmark", **options))
+@pytest.mark.parametrize(("attention", "side"), [("landmark", 88), ("landmark", 32), ("lisa_landmark", 88)])
+def test_a_fixed_size_leaves_no_branch_or_loop(attention, side, tmp_path):
+    options = {"landmarks": 6, "window": 10, "exact_below": 50, "global_pool": "avg"}
+    model, path = perturbed(create("deit", depth=1, attention=attention, **options)), tmp_path / "model.onnx"
+    save_model_folder(model, tmp_path)
+    printed = lisa("export", tmp_path, "--output", path, "--img-size", side, "--fixed-size").out
+    assert f"takes {side}x{side} only" in printed
+    assert not {"If", "Scan"} & {node.op_type for node in onnx.load(path).graph.node}
+    assert_file_matches(model, path, sizes=[(side, side)])
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
+        session_of(path)(torch.zeros(1, 3, 120 - side, 120 - side))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("attention", "limit"), [("landmark", 0), ("lisa_landmark", 50)])
+def test_other_landmark_models_take_every_size(attention, limit, tmp_path):
+    options = {"landmarks": 6, "window": 10, "exact_below": limit, "global_pool": "avg"}
+    model = perturbed(create("deit", depth=1, attention=attention, **options))
     assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
     assert_file_matches(model, tmp_path / "model.onnx", sizes=((192, 224), (75, 50), (8, 400), (8, 8)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: converted_vit(attention="landmark", reg_tokens=2, num_classes=3),
+        slow(lambda: perturbed(create("pvt", depths=(1, 1), embed_dims=(8, 16), attention="softmax"))),
+    ],
+    ids=["vit", "pyramid"],
+)
+def test_the_patch_map_is_that_of_lisa_features(build, tmp_path):
+    save_model_folder(build(), tmp_path)
+    path = tmp_path / "model.onnx"
+    assert "to patches, pooled" in lisa("export", tmp_path, "--output", path, "--patches").out
+    run, facts = session_of(path), metadata(path)
+    mean, std = (torch.tensor(facts["preprocessing"][name]) for name in ("mean", "std"))
+    for size in ((56, 112), (75, 50), (3, 31)):
+        pixels = torch.randint(256, (*size, 3), dtype=torch.uint8)
+        wanted, record = extract_features(tmp_path, Image.fromarray(pixels.numpy()))
+        patches, pooled = run(((pixels / 255 - mean) / std).permute(2, 0, 1)[None])
+        torch.testing.assert_close({"patches": patches[0], "pooled": pooled[0]}, wanted, rtol=0, atol=1e-4)
+        assert facts["strides"] == [record["maps"]["patches"]["stride"]]
+
+
+@torch.no_grad()
+def test_int8_is_smaller_and_reports_its_true_likeness(tmp_path):
+    model = create(
+        "deit", depth=1, embed_dim=128, num_heads=2, num_classes=5, img_size=32, attention="softmax"
+    )
+    save_model_folder(
+        perturbed(model), tmp_path / "run", preprocessing={"mean": [0.5] * 3, "std": [0.25] * 3}
+    )
+    pixels = torch.randint(256, (32, 32, 3), dtype=torch.uint8)
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(pixels.numpy()).save(tmp_path / "photos/a.png")
+    path = tmp_path / "model.onnx"
+    command = "export", tmp_path / "run", "--output", path, "--int8", tmp_path / "photos", "--fixed-size"
+    assert "too unlike fp32" in run_lisa(*command, "--min-cosine", 1).status and not path.exists()
+    printed = lisa(*command).out
+    assert_standard(path)
+    assert path.stat().st_size < (tmp_path / "run/model.safetensors").stat().st_size / 2
+    assert metadata(path)["precision"] == "int8"
+    images = ((pixels / 255 - 0.5) / 0.25).permute(2, 0, 1)[None]
+    cosine = torch.cosine_similarity(session_of(path)(images)[0], model(images)).item()
+    assert 0.98 < cosine < 1 and f"logits has a mean cosine of {cosine:.4f}" in printed
 
 
 class Choice(torch.nn.Module):
@@ -201,7 +255,8 @@ def test_the_manuals_snippets_run(exported, tmp_path, monkeypatch):
     (tmp_path / "runs" / "pets").symlink_to(folder)
     (tmp_path / "model.onnx").symlink_to(path)
     Image.effect_noise((90, 70), 50).save("photo.jpg")
-    names = run_snippets("docs/export.md")
+    names = {}
+    exec("\n".join(code for code in snippets("docs/export.md") if "masks.onnx" not in code), names)
     images = names["images"]
     torch.testing.assert_close(torch.from_numpy(names["logits"]), names["model"](images), rtol=0, atol=1e-4)
     torch.testing.assert_close(names["program"].module()(images), names["model"](images), rtol=0, atol=1e-4)
@@ -228,6 +283,18 @@ def test_a_failed_export_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Undecided(torch.nn.Module):
+    def forward(self, images):
+        return images if images.sum() > 0 else -images
+
+
+def test_what_pytorch_cannot_trace_gets_a_remedy(tmp_path):
+    subject = Subject(Undecided(), {"logits": 1}, 1, 1, {"preprocessing": {"input_size": (1, 4, 4)}})
+    with pytest.raises(InputError, match="Try --fixed-size"):
+        write.export_onnx(subject, Request(tmp_path / "model.onnx"))
+    assert not list(tmp_path.iterdir())
+
+
 def test_bad_input(exported, tmp_path):
     folder, path, _ = exported
     before, fresh = path.read_bytes(), tmp_path / "model.onnx"
@@ -237,6 +304,8 @@ def test_bad_input(exported, tmp_path):
     assert "not a model folder" in refusal("export", tmp_path, "--output", fresh)
     assert "at least 8 pixels" in refusal("export", folder, "--output", fresh, "--img-size", "4x64")
     assert "--tolerance" in refusal("export", folder, "--output", fresh, "--tolerance", "nan")
+    assert "no published weights" in refusal("export", "lisa_deit_tiny", "--output", fresh)
+    assert "is for --int8" in refusal("export", folder, "--output", fresh, "--min-cosine", 0.9)
     with pytest.raises(InputError, match="not one of our models"):
         export_onnx(torch.nn.Linear(2, 2), fresh)
     with pytest.raises(InputError, match="one ONNX file holds 2"):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -156,6 +157,15 @@ def run_tool_here(toolbox, script, *arguments, cwd):
     ):
         runpy.run_path(str(path), run_name="__main__")
     return output.getvalue()
+
+
+def train(toolbox, config, folder):
+    """The run ends up in another folder, alone."""
+    run_tool_here(toolbox, "train.py", config, cwd=folder)
+    moved = shutil.copytree(folder / "run", folder / "moved")
+    for checkpoint in (folder / "run").glob("*.pth"):  # mmengine's one visualizer goes on using the folder
+        checkpoint.unlink()
+    return moved
 
 
 def logged(output, name):

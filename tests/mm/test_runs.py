@@ -18,19 +18,10 @@ from lisa_models.mm import LiSABackbone, predicting
 from lisa_models.mm.drawing import draw_objects
 from lisa_models.mm.runs import load_run
 from tests.mm import support
-from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, save_vit, shrunk
+from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, save_vit, shrunk, train
 from tests.training.commands import lisa, run_lisa
 
 CLASSES = ["back[ground]", "fore\nground"]
-
-
-def train(toolbox, config, folder):
-    """The run ends up in another folder, alone."""
-    run_tool_here(toolbox, "train.py", config, cwd=folder)
-    moved = shutil.copytree(folder / "run", folder / "moved")
-    for checkpoint in (folder / "run").glob("*.pth"):  # mmengine's one visualizer goes on using the folder
-        checkpoint.unlink()
-    return moved
 
 
 @pytest.fixture(scope="module")

@@ -2,51 +2,117 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE, SavedModel, parse_size
+from lisa_models.cli.options import MAX_IMAGE_SIDE, parse_size
 from lisa_models.errors import InputError
+from lisa_models.pictures.finding import gather_images
+
+if TYPE_CHECKING:
+    from lisa_models.analysis.export.subject import Subject
 
 
 def command(
-    model: SavedModel,
+    model: Annotated[
+        Path,
+        typer.Argument(
+            help="A saved model's folder, one of our pretrained names, or a work directory of mmseg or mmdet."
+        ),
+    ],
     output: Annotated[Path, typer.Option(help="The .onnx file to write. It must not exist yet.")],
+    patches: Annotated[
+        bool, typer.Option("--patches", help="Give the patch map and pooled vector, as lisa features does.")
+    ] = False,
     img_size: Annotated[
         str | None,
         typer.Option(help="The size to record and check, as 384 or 800x1344.", show_default="the model's"),
     ] = None,
+    fixed_size: Annotated[
+        bool, typer.Option("--fixed-size", help="Take that size only, in a graph with no If or Scan.")
+    ] = False,
     tolerance: Annotated[float, typer.Option(help="How far the file may differ from PyTorch.")] = 1e-4,
+    int8: Annotated[
+        Path | None,
+        typer.Option(metavar="PICTURES", help="Run linear layers in 8 bits, and check that on this folder."),
+    ] = None,
+    min_cosine: Annotated[
+        float | None, typer.Option(help="How like fp32 the int8 file must be.", show_default="0.98")
+    ] = None,
     speed: Annotated[
         bool, typer.Option("--speed", help="Also time one image in onnxruntime and in PyTorch, on the CPU.")
     ] = False,
 ) -> None:
-    """Write a saved model as an ONNX file, checked against PyTorch in onnxruntime."""
+    """Write a model as an ONNX file, checked against PyTorch in onnxruntime."""
     size = None if img_size is None else parse_size(img_size)
     if size and size[0] * size[1] > MAX_IMAGE_SIDE**2:
         raise InputError(
             f"--img-size {img_size} is past the limit of {MAX_IMAGE_SIDE}x{MAX_IMAGE_SIDE} pixels in all: "
             "the check runs the model at that size. Give a smaller one."
         )
+    if min_cosine is not None and not int8:
+        raise InputError("--min-cosine is for --int8. Give both, or neither.")
 
-    from lisa_models.analysis.export import export_onnx
-    from lisa_models.analysis.export_check import seconds_per_call
-    from lisa_models.models.folder import load_model_folder
+    from lisa_models.analysis.export.request import MIN_COSINE, Request
 
-    loaded = load_model_folder(model)
-    print("Exporting and checking, which can take minutes.", file=sys.stderr)
-    export = export_onnx(loaded, output, size, tolerance)
+    pictures = gather_images([int8], _say) if int8 else []
+    request = Request(
+        output, tolerance, fixed_size, pictures, MIN_COSINE if min_cosine is None else min_cosine
+    )
+
+    from lisa_models.analysis.export.check import seconds_per_call
+    from lisa_models.analysis.export.write import export_onnx
+
+    subject = _open(model, size, patches)
+    _say("Exporting and checking, which can take minutes.")
+    export = export_onnx(subject, request)
 
     print("Against PyTorch, in onnxruntime:", *export.comparisons, sep="\n  ")
-    shape = _, height, width = export.comparisons[0].shape
+    if export.likeness:
+        print(f"That was in fp32. In int8, {export.likeness}.")
+    height, width = subject.size
     sides = f"{height}, {width}" if export.fixed_because else "height, width"
-    written = f"Wrote {output}: images (batch, {loaded.in_chans}, {sides}) to {export.output_name}."
+    written = f"Wrote {output}: images (batch, {subject.channels}, {sides}) to {', '.join(subject.outputs)}."
     print(typer.format_filename(written))
     if export.fixed_because:
         print(f"It takes {height}x{width} only: {export.fixed_because}. --img-size exports another size.")
+    if left_out := subject.facts.get("left_out"):
+        print(f"Left out: {left_out}.")
     if speed:
-        times = seconds_per_call(loaded, output, shape)
+        times = seconds_per_call(subject, output)
         listed = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items())
         print(f"One {height}x{width} image on {torch.get_num_threads()} thread(s): {listed}")
+
+
+def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject":
+    import timm
+
+    from lisa_models.analysis.export.subject import Subject, subject_of
+    from lisa_models.models.any_model import create_model, is_our_name
+    from lisa_models.models.folder import load_model_folder
+    from lisa_models.models.mm_runs import is_run, require_toolboxes
+
+    if is_run(model):
+        if patches:
+            raise InputError(
+                f"--patches is for a model's folder or name, and {model} is a run. Leave it out."
+            )
+        require_toolboxes(model)
+        from lisa_models.mm.exporting import exportable
+        from lisa_models.mm.runs import load_run
+
+        part = exportable(load_run(model))
+        return Subject(
+            part, dict.fromkeys(part.outputs, 1), part.stride, part.smallest_side, part.facts(size)
+        )
+    if model.exists() or not is_our_name(name := str(model)) or not timm.is_model(name):
+        return subject_of(load_model_folder(model), size, patches)
+    if not timm.is_model_pretrained(name):
+        raise InputError(f"{name} has no published weights. Name a saved model's folder, as from lisa train.")
+    return subject_of(create_model(name, {"pretrained": True}).eval(), size, patches)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lisa_models.ops.backends import requested_backend
 from lisa_models.ops.capture import is_exported
-from lisa_models.ops.landmark import backends, clusters, reference, tiled
+from lisa_models.ops.landmark import backends, clusters, placeholder, reference, tiled
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.precision import full_precision
@@ -42,10 +42,27 @@ def landmark_attention(
     if num_prefix_tokens < 0:
         raise ValueError(f"num_prefix_tokens must be 0 or more, got {num_prefix_tokens}")
     check_grid(q.shape[2], grid, num_prefix_tokens)
+    return attend_at_any_size(requested_backend(), q, k, v, grid, num_prefix_tokens, scale, options)
+
+
+def attend_at_any_size(
+    requested: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: tuple[int, int],
+    num_prefix_tokens: int,
+    scale: float | None,
+    options: LandmarkOptions,
+) -> Tensor:
+    """Exact softmax on a small grid, and landmarks on a large one."""
+    factor = q.shape[-1] ** -0.5 if scale is None else scale
+    if placeholder.is_wanted():
+        case = placeholder.Case(q.shape[-1], num_prefix_tokens, factor, options)
+        return placeholder.node(q, k, v, grid, case)
     if grid[0] * grid[1] < options.exact_below:
         return F.scaled_dot_product_attention(q, k, v, scale=scale)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return attend_on(requested_backend(), q, k, v, grid, scale, options.landmarks, options.window)
+    return attend_on(requested, q, k, v, grid, factor, options.landmarks, options.window)
 
 
 def attend_on(

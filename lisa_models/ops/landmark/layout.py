@@ -41,6 +41,11 @@ def tiles(grid: tuple[int, int], device: torch.device, tile: int = TILE) -> tupl
     return tokens.flatten(2).flatten(0, 1), places.flatten()
 
 
+def take(x: Tensor, axis: int, tokens: Tensor) -> Tensor:
+    """`x` indexed along `axis` by `(tiles, count)` tokens. Plain indexing exports with two transposes."""
+    return x.index_select(axis, tokens.flatten()).unflatten(axis, (tokens.shape[0], tokens.shape[1]))
+
+
 def _spans(length: int, side: int, device: torch.device, tile: int = TILE) -> Tensor:
     """Along one axis: `side` places around each tile, moved inward at the border."""
     first = torch.arange((length + tile - 1) // tile, device=device) * tile - (side - tile) // 2

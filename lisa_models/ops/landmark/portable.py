@@ -51,6 +51,21 @@ def softmax(
     return y[..., :width], y[..., width]
 
 
+def unfused_softmax(
+    inputs: list[Tensor], bias: Tensor, grid: tuple[int, int], landmarks: int, window: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`softmax` for an export, which has no fused attention. No tile needs a copy of the shared keys."""
+    q, k, v, shared_k, shared_v = inputs
+    (queries, places), (keys, inside) = layout.tiles(grid, q.device), layout.windows(grid, window, q.device)
+    q, k, v = layout.take(q * scale, 2, queries), layout.take(k, 2, keys), layout.take(v, 2, keys)
+    near = q @ k.mT + inside.to(q.dtype).log().unsqueeze(1)
+    far = (q.flatten(2, 3) @ shared_k.mT).unflatten(2, q.shape[2:4]) + bias.unsqueeze(3).to(q.dtype)
+    near, far = torch.cat([near, far], 4).softmax(4).split([window**2, bias.shape[3]], 4)
+    far, is_landmark = far.flatten(2, 3), torch.arange(bias.shape[3], device=q.device) < landmarks
+    y, share = (near @ v).flatten(2, 3) + far @ shared_v, far @ is_landmark.to(q.dtype).unsqueeze(1)
+    return y.index_select(2, places), share.index_select(2, places).squeeze(3)
+
+
 def _one_head(
     q: Tensor,
     k: Tensor,

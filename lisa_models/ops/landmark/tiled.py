@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lisa_models.ops.capture import is_exported
 from lisa_models.ops.landmark import clusters, fused, layout, portable
 from lisa_models.ops.landmark.options import DAMPING
 from lisa_models.ops.precision import widened
@@ -60,8 +61,10 @@ def _softmax(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
+    if not torch.jit.is_scripting():
         if backend in fused.LAUNCHERS:
             y, share, _ = fused.softmax(backend, inputs, bias, [*grid, window, landmarks], scale)
             return y, share
+        if is_exported():
+            return portable.unfused_softmax(inputs, bias, grid, landmarks, window, scale)
     return portable.softmax(inputs, bias, grid, landmarks, window, scale)

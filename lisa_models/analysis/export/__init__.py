@@ -1,0 +1,1 @@
+"""`lisa export`. `write.py` is the place to start."""

@@ -1,0 +1,102 @@
+"""From a module to an ONNX graph, in the forms that onnxruntime runs fastest."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx_ir
+import torch
+from onnx_ir.passes import Sequential, common
+from onnxscript import opset18 as op
+from onnxscript import optimizer
+from torch import Tensor, nn
+
+from lisa_models.ops.backends import use_backend
+
+OPSET = 18  # the first with an antialiased Resize
+
+
+def trace(module: nn.Module, inputs: dict[str, tuple[Tensor, dict[int, str]]], outputs: Sequence[str]) -> Any:
+    """`inputs` gives each name an example, and names for the axes that are free."""
+    examples, axes = zip(*inputs.values(), strict=True)
+    aten = torch.ops.aten
+    forms: Any = {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.lerp.Tensor: _lerp}
+    with use_backend("portable"), torch.no_grad(), quiet():
+        program = torch.onnx.export(
+            module,
+            examples,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_shapes=axes,
+            opset_version=OPSET,
+            custom_translation_table=forms,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+        assert program is not None
+        _simplify(program.model)
+    return program.model
+
+
+def inline(model: Any) -> None:
+    """Replaces each call of one of the model's functions with its body."""
+    Sequential(common.InlinePass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass())(model)
+
+
+def save(model: Any, path: Path) -> None:
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the machine that exported
+    onnx_ir.save(model, path)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, at length. The check is what judges the file."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def _simplify(model: Any) -> None:
+    """The exporter's own optimiser takes minutes, on rewrites that inference engines make anyway."""
+    optimizer.inline(model)
+    optimizer.fold_constants(model)
+    Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    )(model)
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """As a Gemm. After a MatMul, onnxruntime folds the bias into slower kernels for GELU and LayerNorm."""
+    rows = op.Gemm(op.Flatten(x, axis=-1), weight, bias, transB=1)
+    return op.Reshape(rows, op.Concat(op.Shape(x, end=-1), op.Shape(weight, end=1), axis=0))
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """In the order that onnxruntime fuses into one pass. It does not know the exporter's own."""
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715))
+        step = op.Tanh(op.Mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, 0.5), op.Add(step, 1.0))
+
+
+def _lerp(start: Any, end: Any, weight: Any) -> Any:
+    """The exporter's own works from both ends, and then chooses one."""
+    return op.Add(start, op.Mul(op.Sub(end, start), weight))

@@ -1,0 +1,85 @@
+"""What is exported: a module from pictures to named tensors, and what its file must know of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone, pool
+from lisa_models.models.blocks import padding_to, to_tokens
+from lisa_models.models.folder import preprocessing_of
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Subject:
+    module: nn.Module  # on the CPU, in eval mode
+    outputs: dict[str, int]  # each one's name, and its axis of classes or channels
+    stride: int  # of the coarsest map, in pixels
+    smallest_side: int
+    facts: dict[str, Any]  # the file's metadata, whose `preprocessing` has an `input_size`
+
+    @property
+    def channels(self) -> int:
+        return self.facts["preprocessing"]["input_size"][0]
+
+    @property
+    def size(self) -> Size:
+        _, height, width = self.facts["preprocessing"]["input_size"]
+        return height, width
+
+
+def subject_of(model: Any, size: Size | None = None, patches: bool = False) -> Subject:
+    """One of our models, for its own output or for its patch map. `size` is the one to record and check."""
+    if not isinstance(model, Backbone):
+        raise InputError(f"a {type(model).__name__} is not one of our models; `lisa list` shows them")
+    settings: Any = model.pretrained_cfg
+    stride, input_size = model.reductions[-1], (model.in_chans, *(size or model.img_size))
+    facts = {
+        "architecture": settings["architecture"],
+        "preprocessing": preprocessing_of(model, settings) | {"input_size": input_size},
+        "class_names": settings.get("label_names") if model.num_classes and not patches else None,
+        "license": settings.get("license"),
+    }
+    if patches:
+        outputs = {"patches": -1, "pooled": -1}
+        return Subject(PatchMap(model).eval(), outputs, stride, 1, facts | {"strides": [stride]})
+    outputs = {"logits" if model.num_classes else "features": -1}
+    if not model.global_pool and model.output_fmt == "NCHW":
+        outputs = dict.fromkeys(outputs, 1)
+    return Subject(model, outputs, stride, model.smallest_side(), facts)
+
+
+class PatchMap(nn.Module):
+    """The last layer as `(batch, rows, columns, C)`, and one vector, both as `lisa features` gives them."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        stride, prefix = self.model.reductions[-1], self.model.num_prefix_tokens
+        images = _mirrored(_mirrored(images, 3, stride), 2, stride)
+        final = self.model.forward_features(images)
+        patches = to_tokens(final) if final.ndim == 4 else final[:, prefix:]
+        grid = (images.shape[2] // stride, images.shape[3] // stride)
+        return patches.unflatten(1, grid), self._pooled(final, patches)
+
+    def _pooled(self, final: Tensor, patches: Tensor) -> Tensor:
+        model = self.model
+        if not hasattr(model, "attn_pool"):  # a pyramid
+            return pool(final, model.global_pool or "avg", model.num_prefix_tokens)
+        if model.attn_pool is not None:
+            return model.forward_head(final, pre_logits=True)
+        return final[:, 0] if model.global_pool.startswith("token") else model.fc_norm(patches.mean(1))
+
+
+def _mirrored(images: Tensor, axis: int, multiple: int) -> Tensor:
+    """Lengthened to a multiple, as by NumPy's "symmetric" padding."""
+    side = images.shape[axis]
+    at = torch.arange(side + padding_to(side, multiple))
+    at = at - at // (2 * side) * (2 * side)
+    return images.index_select(axis, torch.minimum(at, 2 * side - 1 - at))
