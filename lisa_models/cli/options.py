@@ -17,7 +17,8 @@ HARDWARE = "Hardware"
 SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"
 
 SavedModel = Annotated[
-    Path, typer.Argument(help="A saved model's folder, such as the --output of lisa train.")
+    Path,
+    typer.Argument(help="A saved model's folder, such as the --output of lisa train, or hf-hub:OWNER/NAME."),
 ]
 ImageSize = Annotated[
     str | None,

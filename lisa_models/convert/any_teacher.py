@@ -23,11 +23,11 @@ _PLAIN_VIT = "Choose a ViT that attends over one grid of patches, such as facebo
 
 
 def open_any_teacher(name: str, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
-    timm_source, location = locate(name)
+    source, is_timms = locate(name)
     try:
-        if not timm_source:
-            return _from_transformers(location, say)
-        return _from_timm(name, location if timm_source == location else Repository(location), say)
+        if is_timms or isinstance(source, str):
+            return _from_timm(name, source, say)
+        return _from_transformers(source, say)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # both libraries pass on whatever a download or a file's parser raised
@@ -66,12 +66,12 @@ def _from_timm(
     return Encoder(model, patch, settings.get("multi_label", False)), preprocessing_of(model, settings)
 
 
-def _from_transformers(location: str, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
+def _from_transformers(repository: Repository, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
+    location = str(repository.location)
     try:
         import transformers
     except ImportError:
         raise InputError(f"{location} runs in transformers. Install it: pip install transformers") from None
-    repository = Repository(location)
     settings = repository.read_json(CONFIG_FILE)
     if settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise InputError(

@@ -18,6 +18,7 @@ from lisa_models.convert.student import choose_attention
 from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
+from lisa_models.models.repository import repository_of
 from lisa_models.pictures.sizes import Size, by_area
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
@@ -96,7 +97,7 @@ def _landmark_pair(request: Request, say: Callable[[str], None]) -> _Pair:
 
 def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
     folder = request.student
-    if not Path(folder).exists():
+    if not repository_of(folder).may_hold_files:
         raise InputError(
             f"{folder} is not a model folder. Name the --output of lisa linearize, or `landmark`."
         )

@@ -16,7 +16,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder
 from lisa_models.models.folder_config import read_model_config
 from lisa_models.models.imported import ImportedViT, refuse_features
-from lisa_models.models.repository import CONFIG_FILE, Repository, one_line
+from lisa_models.models.repository import CONFIG_FILE, Repository, one_line, repository_of
 from lisa_models.models.transformers_format import import_transformers, read_processor
 
 _WIDTHS = {"lisa_vit_tiny": 192, "lisa_vit_small": 384, "lisa_vit_base": 768, "lisa_vit_large": 1024}
@@ -54,33 +54,29 @@ def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     return Teacher(name, model, vit.preprocessing, vit.class_names, vit.licence, vit.multi_label)
 
 
-def locate(name: str, role: str = "teacher") -> tuple[str | None, str]:
-    """timm's name for a teacher, or `None` for one of transformers; and its folder or repository."""
-    location = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
-    repository = Repository(location)
-    if not repository.is_folder and Path(location).exists():
-        raise InputError(f"{name} is a file. Name the folder that holds it and its config.json.")
-    if not repository.is_folder and "/" not in location:
-        if not timm.is_model(location):
-            close = difflib.get_close_matches(location, timm.list_models(pretrained=True), n=1)
+def locate(name: str, role: str = "teacher") -> tuple[str | Repository, bool]:
+    """A name that timm has registered, or else the model's files; and whether timm is its library."""
+    repository = repository_of(name, bare_names=True)
+    if not repository.may_hold_files:
+        if Path(repository.location).exists():
+            raise InputError(f"{name} is a file. Name the folder that holds it and its config.json.")
+        if not timm.is_model(name):
+            close = difflib.get_close_matches(name, timm.list_models(pretrained=True), n=1)
             raise InputError(
                 f"unknown {role} {name!r}. {f'Did you mean {close[0]}? ' if close else ''}{_KINDS}"
             )
-        return location, location
+        return name, True
     if not (config := repository.read_json(CONFIG_FILE)):
         raise InputError(f"{name} holds no config.json, so it is no model of timm or transformers. {_KINDS}")
-    if "architecture" in config:
-        return f"{'local-dir' if repository.is_folder else 'hf-hub'}:{location}", location
-    return None, location
+    return repository, "architecture" in config
 
 
 def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
-    timm_source, location = locate(name)
-    repository = Repository(location)
-    if timm_source:
-        return _through_timm(name, location if timm_source == location else repository)
-    config, processor = repository.read_json(CONFIG_FILE), read_processor(repository)
-    vit = import_transformers(name, config, processor, repository.read_weights)
+    source, is_timms = locate(name)
+    if is_timms or isinstance(source, str):
+        return _through_timm(name, source)
+    config, processor = source.read_json(CONFIG_FILE), read_processor(source)
+    vit = import_transformers(name, config, processor, source.read_weights)
     if vit.class_names and config.get("problem_type") == "regression":
         say(f"Warning: {name} is a regression model. Read its logits: `lisa predict` takes them for classes.")
     if not processor:

@@ -22,7 +22,6 @@ from lisa_models.models.folder import load_model_folder, options_of, preprocessi
 from lisa_models.models.folder_config import is_ours, read_model_config
 from lisa_models.models.imported import UnlikeOurViT
 from lisa_models.models.lisa_deit import VisionTransformer
-from lisa_models.models.repository import Repository
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.swap.linearize import linearize
 from lisa_models.training.loading import Preprocessing
@@ -48,19 +47,19 @@ def open_model(name: str, options: Options, say: Callable[[str], None]) -> Opene
 
 
 def _load(name: str, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
-    timm_source, location = locate(name, "model")
-    is_timm_name = timm_source == location
+    source, is_timms = locate(name, "model")
+    is_timm_name = isinstance(source, str)
     if is_timm_name and not timm.is_model_pretrained(name.partition(".")[0]):
         raise InputError(
             f"{name} has no pretrained weights, so its features would be random. Name a trained "
             "model's folder, or a model that has weights, such as lisa_vit_small_patch14_dinov2."
         )
-    if not timm_source:
+    if not is_timms:
         with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
             teacher = load_teacher(name, say)
             return Encoder(teacher.model, teacher.model.patch_size), teacher.preprocessing
-    elif not is_timm_name and is_ours(read_model_config(Repository(location))):
-        model = load_model_folder(Repository(location))
+    elif not is_timm_name and is_ours(read_model_config(source)):
+        model = load_model_folder(source)
         kind = Encoder if isinstance(model, VisionTransformer) else PyramidEncoder
         return kind(model, model.reductions[-1]), preprocessing_of(model, model.pretrained_cfg)
     return open_any_teacher(name, say)

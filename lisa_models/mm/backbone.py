@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 import mmdet.registry
@@ -22,11 +21,10 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, read_model_config
-from lisa_models.models.repository import Repository
+from lisa_models.models.folder_config import is_ours
+from lisa_models.models.repository import FOLDER_PREFIX, repository_of
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
-FOLDER_PREFIX = "local-dir:"
-_HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 
 
 @mmseg.registry.MODELS.register_module()
@@ -35,7 +33,8 @@ class LiSABackbone(BaseModule):
     """A `lisa_*` model or a timm ViT, with any attention, that returns maps `(batch, C, H, W)`.
 
     Args:
-        model_name: a name from `lisa list`, or `local-dir:FOLDER` for a saved model's options and weights.
+        model_name: a name from `lisa list`, or `local-dir:FOLDER` or `hf-hub:NAME` for a saved model's
+            options and weights.
         out_indices: the stages to return, or a ViT's blocks. By default the last four.
         frozen_stages: -1 freezes nothing, 0 the stem, and k the stem and the first k stages or blocks.
         with_cp: recompute each block in the backward pass, which saves memory.
@@ -74,9 +73,10 @@ class LiSABackbone(BaseModule):
             model_options["attention"] = "landmark"
         self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
         own_weights: dict[str, str] = {}  # those that the name brings
-        if str(model_name).startswith(FOLDER_PREFIX):
-            folder = Path(model_name.removeprefix(FOLDER_PREFIX)).expanduser()
-            saved = read_model_config(folder)
+        repository = repository_of(str(model_name))
+        is_saved = str(model_name).startswith(FOLDER_PREFIX) or not repository.is_folder
+        saved = read_model_config(repository) if is_saved else {}
+        if saved and (repository.is_folder or is_ours(saved)):  # timm fetches its own from the Hub
             model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
             options = saved.get("model_args", {})
             if model_name.startswith("lisa_"):
@@ -85,7 +85,7 @@ class LiSABackbone(BaseModule):
                 model_options = options | model_options
             model_options.pop("num_classes", None)
             if pretrained is not False:
-                own_weights = {"checkpoint": str(folder.absolute())}
+                own_weights = {"checkpoint": repository.absolute()}
         elif pretrained:
             own_weights = {"model": model_name}
         self._is_pretrained = "model" in own_weights and not self._sources()
@@ -163,8 +163,8 @@ class LiSABackbone(BaseModule):
     def standalone_settings(self) -> dict[str, Any]:
         """Arguments that build this backbone with no folder and no download, which only a new run needs."""
         name, options = self._model_name, self._model_options
-        if name.startswith(_HUB_PREFIXES):
-            saved = read_model_config(Repository(name.partition(":")[2]))
+        if not repository_of(name).is_folder:
+            saved = read_model_config(name)
             name, options = saved["architecture"], saved["model_args"] | options
             options.pop("num_classes", None)
         return {**options, "model_name": name, "pretrained": None, "init_cfg": self.init_cfg}
@@ -206,17 +206,17 @@ class LiSABackbone(BaseModule):
         self.folder_settings = published.pretrained_cfg
 
     def _load(self, checkpoint: str, prefix: str, use_ema: bool) -> None:
-        logger, path = MMLogger.get_current_instance(), Path(checkpoint).expanduser()
-        source = CheckpointLoader.load_checkpoint(checkpoint, "cpu") if "://" in checkpoint else path
+        logger, repository = MMLogger.get_current_instance(), repository_of(checkpoint)
+        source = CheckpointLoader.load_checkpoint(checkpoint, "cpu") if "://" in checkpoint else checkpoint
         options: dict[str, Any] = {"use_ema": use_ema, "prefix": prefix, "logger": logger}
         with checkpoint_globals():
             if isinstance(self.model, Backbone):
                 load_weights(self.model, source, **options)
             else:
                 load_timm_weights(self.model, source, self._added, **options)
-        if path.is_dir():
+        if repository.may_hold_files:
             with suppress(InputError):  # transformers' folders keep their preprocessing elsewhere
-                self.folder_settings = read_model_config(path)["pretrained_cfg"]
+                self.folder_settings = read_model_config(repository)["pretrained_cfg"]
         if prefix and self.out_norms.state_dict():
             logger.warning(
                 f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
@@ -238,7 +238,7 @@ def _with_source(steps: list[dict], source: dict[str, str]) -> dict | list[dict]
 def _create(name: str, pretrained: bool, linearize: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
     """The model, and the tensors in it that are foreign to timm's."""
     name = str(name)
-    if not name.startswith("lisa_") and (name.startswith(_HUB_PREFIXES) or timm.is_model(name)):
+    if not name.startswith("lisa_") and (not repository_of(name).is_folder or timm.is_model(name)):
         if not linearize:
             raise InputError(
                 f"{name} is not one of our models. For one of timm's ViTs, set linearize=True, "

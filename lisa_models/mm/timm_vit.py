@@ -5,7 +5,6 @@ import logging
 import re
 import sys
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -43,7 +42,7 @@ def create_linearized(name: str, pretrained: bool, options: dict[str, Any]) -> t
 
 def load_timm_weights(
     model: Any,
-    source: Path | Mapping[str, Any],
+    source: str | Mapping[str, Any],
     added: Collection[str],
     *,
     use_ema: bool,
@@ -51,8 +50,8 @@ def load_timm_weights(
     logger: logging.Logger,
 ) -> None:
     """Load all of the ViT or nothing. The `added` tensors stay fresh if the checkpoint has none of them."""
-    label = str(source) if isinstance(source, Path) else "the given weights"
-    content = read_stored(source).content if isinstance(source, Path) else source
+    label = source if isinstance(source, str) else "the given weights"
+    content = read_stored(source).content if isinstance(source, str) else source
     state, _ = find_state_dict(content, use_ema, prefix, label)
     target = model.state_dict()
     if any(name not in state or state[name].shape != target[name].shape for name in target):

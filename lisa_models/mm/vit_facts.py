@@ -9,10 +9,9 @@ import torch
 from timm.data import resolve_data_config
 
 from lisa_models.errors import InputError
-from lisa_models.mm.backbone import FOLDER_PREFIX, LiSABackbone
+from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.models.folder_config import is_ours, read_model_config
-from lisa_models.models.repository import CONFIG_FILE, Repository
-from lisa_models.models.stored import HUB_PREFIX
+from lisa_models.models.repository import CONFIG_FILE, FOLDER_PREFIX, repository_of
 from lisa_models.models.transformers_format import import_transformers, read_processor
 
 _KINDS = "Name a ViT such as lisa_vit_small_patch14_dinov2, one of timm's, a Hugging Face model or a folder"
@@ -51,17 +50,13 @@ def _locate(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         if not timm.is_model_pretrained(name):
             raise InputError(f"{name} has no published weights. {_KINDS}")
         return {"model_name": name, "pretrained": True, "linearize": not name.startswith("lisa_")}, {}
-    place = name.removeprefix(FOLDER_PREFIX).removeprefix(HUB_PREFIX)
-    if (folder := Path(place).expanduser()).exists():
-        repository, source = Repository(folder), str(folder.absolute())
-    elif "/" in place and not name.startswith(FOLDER_PREFIX):
-        repository, source = Repository(place), HUB_PREFIX + place
-    else:
+    repository = repository_of(name, bare_names=True)
+    if not repository.may_hold_files:
         close = difflib.get_close_matches(name, timm.list_models(pretrained=True), n=1)
         hint = f"Did you mean {close[0].rstrip('.')}? " if close else ""
         raise InputError(f"{name!r} is no model, and no folder here. {hint}{_KINDS}")
 
-    config = repository.read_json(CONFIG_FILE)
+    config, source = repository.read_json(CONFIG_FILE), repository.absolute()
     if "model_type" in config and "architecture" not in config:
         vit = import_transformers(name, config, read_processor(repository), repository.read_weights)
         layout = {key: value for key, value in vit.options.items() if key != "num_classes"}

@@ -1,7 +1,6 @@
 """One of our models or one of timm's, built for an input size with the same words."""
 
 import difflib
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -10,6 +9,7 @@ from timm.layers import to_2tuple
 from lisa_models.errors import InputError
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.folder_config import is_ours, read_model_config
+from lisa_models.models.repository import repository_of
 
 LOADING_OPTIONS = ("pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path")
 
@@ -19,8 +19,8 @@ def is_our_name(name: str) -> bool:
 
 
 def name_and_saved_options(model: str) -> tuple[str, dict[str, Any]]:
-    """`model` is a name, which has no saved options, or a saved model's folder."""
-    if timm.is_model(model) or not Path(model).is_dir():
+    """`model` is a name, which has no saved options, or a saved model's folder or `hf-hub:NAME`."""
+    if timm.is_model(model) or not repository_of(model).may_hold_files:
         return model, {}
     config = read_model_config(model)
     options = config["model_args"]

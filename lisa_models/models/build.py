@@ -15,8 +15,8 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.checkpoint import load_stored, load_weights
 from lisa_models.models.features import FeatureNet
 from lisa_models.models.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
-from lisa_models.models.repository import Repository
-from lisa_models.models.stored import HUB_PREFIX, read_stored
+from lisa_models.models.repository import HUB_PREFIX, Repository
+from lisa_models.models.stored import read_stored
 
 _logger = logging.getLogger(__name__)
 
@@ -61,8 +61,9 @@ def build(
             "softmax host with pretrained_cfg_overlay={'file': PATH}. "
             "timm.list_models('lisa_*', pretrained=True) lists the models that have weights"
         )
-    if source.file and not pretrained and not is_outline(given.get("device")):
-        _logger.warning("The weights in %s are not loaded: pretrained=True was not given", source.file)
+    named = source.file or (source.source == "hf-hub" and source.hf_hub_id)
+    if named and not pretrained and not is_outline(given.get("device")):
+        _logger.warning("The weights in %s are not loaded: pretrained=True was not given", named)
     subject, saved, settings = name, {}, {}
     if source.source in ("local-dir", "hf-hub"):
         place = Path(str(source.file)) if source.source == "local-dir" else str(source.hf_hub_id)

@@ -28,7 +28,7 @@ from lisa_models.models.folder_config import (
     is_ours,
     read_model_config,
 )
-from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE, Repository
+from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
 from lisa_models.models.state_dicts import plain_state_dict
 from lisa_models.models.stored import disagreement, read_stored
 from lisa_models.models.weight_files import sealed
@@ -92,9 +92,9 @@ def save_model_folder(
             weights_file.write(sealed(model.state_dict(), config["weights_id"]))
 
 
-def load_model_folder(folder: str | os.PathLike | Repository, **overrides: Any) -> Any:
-    """The saved model, in eval mode. `overrides` are model options, such as `num_classes` or `img_size`."""
-    repository = folder if isinstance(folder, Repository) else Repository(Path(folder))
+def load_model_folder(folder: Source, **overrides: Any) -> Any:
+    """The model in a folder or at `hf-hub:NAME`, in eval mode. `overrides` are model options."""
+    repository = repository_of(folder)
     config = read_model_config(repository)
     own = {key: config["pretrained_cfg"].pop(key) for key in OWN_SETTINGS if key in config["pretrained_cfg"]}
     source: dict[str, Any] = {"source": "local-dir", "file": str(repository)}
@@ -102,7 +102,7 @@ def load_model_folder(folder: str | os.PathLike | Repository, **overrides: Any) 
         stored = read_stored(repository)
         source, config["model_args"] = {"state_dict": plain_state_dict(stored.content)}, stored.options
     elif not repository.is_folder:
-        source = {"source": "hf-hub", "hf_hub_id": str(repository)}
+        source = {"source": "hf-hub", "hf_hub_id": repository.location}
     size = overrides.pop("img_size", None)
     try:  # not through `local-dir:`, because timm's reader fails on a byte-order mark
         settings, name, options = _parse_model_cfg(config, source)

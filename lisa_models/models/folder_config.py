@@ -1,15 +1,13 @@
 """Reading a model folder's `config.json`, which is in timm's format, as timm and we have written it."""
 
 import inspect
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import timm
 
 from lisa_models.errors import InputError
-from lisa_models.models.repository import CONFIG_FILE, Repository
+from lisa_models.models.repository import CONFIG_FILE, Source, repository_of
 
 FORMAT_VERSION = 1
 # timm refuses a `pretrained_cfg` with keys that it does not know, so on disk these stand beside it.
@@ -18,12 +16,13 @@ HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label")
 _NOT_OPTIONS = (*inspect.signature(timm.create_model).parameters, "features_only", "device", "dtype")
 
 
-def read_model_config(folder: str | os.PathLike | Repository) -> dict[str, Any]:
+def read_model_config(folder: Source) -> dict[str, Any]:
     """The checked config. Its `pretrained_cfg` has `OWN_SETTINGS` too, and `label_names` is a list."""
-    repository = folder if isinstance(folder, Repository) else Repository(Path(folder))
+    repository = repository_of(folder)
     path = f"{repository}/{CONFIG_FILE}"
     if not repository.find(CONFIG_FILE):
-        raise InputError(f"{repository} is not a model folder: it holds no {CONFIG_FILE}")
+        hint = "" if repository.may_hold_files else ". For a model on Hugging Face, give hf-hub:OWNER/NAME"
+        raise InputError(f"{repository} is not a model folder: it holds no {CONFIG_FILE}{hint}")
     config = repository.read_json(CONFIG_FILE)
     if "architecture" in config and "input_size" in config and "pretrained_cfg" not in config:
         config = _from_flat(config)

@@ -17,36 +17,46 @@ from huggingface_hub.errors import (
 from lisa_models.errors import InputError
 from lisa_models.models.weight_files import read_checkpoint
 
+HUB_PREFIX, FOLDER_PREFIX = "hf-hub:", "local-dir:"
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
-_ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_config.json"
 _SHARDS = ".index.json"
 
 
 @dataclass(frozen=True)
 class Repository:
-    location: str | os.PathLike  # a folder, or else `owner/name` with an optional `@revision`
+    location: Path | str  # a `str` is on the Hub: `owner/name`, with an optional `@revision`
     cache_dir: str | Path | None = None
 
     def __str__(self) -> str:
-        return str(self.location)
+        return str(self.location) if self.is_folder else f"{HUB_PREFIX}{self.location}"
 
     @property
     def is_folder(self) -> bool:
-        return not isinstance(self.location, str) or Path(self.location).is_dir()
+        return isinstance(self.location, Path)
+
+    @property
+    def may_hold_files(self) -> bool:
+        """False for a path that is a file, or is nothing. The Hub is not asked."""
+        return not self.is_folder or Path(self.location).is_dir()
+
+    def absolute(self) -> str:
+        """A name that means the same from any working directory."""
+        return str(Path(self.location).resolve() if self.is_folder else self)
 
     def find(self, filename: str) -> Path | None:
         if self.is_folder:
             return path if (path := Path(self.location, filename)).is_file() else None
-        name, _, revision = str(self).partition("@")
+        name, _, revision = str(self.location).partition("@")
         try:
             return Path(hf_hub_download(name, filename, revision=revision or None, cache_dir=self.cache_dir))
         except RemoteEntryNotFoundError:
             return None
         except (HFValidationError, RepositoryNotFoundError):
             raise InputError(
-                f"{self} is no folder here, and no model on Hugging Face that you may read. "
+                f"{self._subject()} is no model on Hugging Face that you may read. "
                 "Check the name; for a private or gated model, run `hf auth login`."
             ) from None
         except Exception as error:  # the hub passes on its HTTP library's errors
@@ -54,7 +64,7 @@ class Repository:
             if isinstance(error, LocalEntryNotFoundError) and filename != CONFIG_FILE:
                 return None
             raise InputError(
-                f"{self} is no folder here, and its {filename} cannot be downloaded ({one_line(error)}). "
+                f"{self._subject()} cannot be downloaded ({filename}: {one_line(error)}). "
                 "Check the name and your connection, or name a folder that holds the model."
             ) from None
 
@@ -72,9 +82,9 @@ class Repository:
 
     def read_weights(self) -> Any:
         """From the file, or the shards, that transformers and timm would choose."""
-        if self.is_folder and self.find(_ADAPTER_FILE):
+        if self.find(ADAPTER_FILE):
             raise InputError(
-                f"{self} holds an adapter ({_ADAPTER_FILE}), which would be left out. "
+                f"{self} holds an adapter ({ADAPTER_FILE}), which would be left out. "
                 "Merge it with peft's merge_and_unload, and save the result in a new folder."
             )
         for filename in (WEIGHTS_FILE, PICKLED_FILE):
@@ -96,8 +106,32 @@ class Repository:
             raise InputError(f"{self} lacks {filename}, a shard of its weights{self._if_offline()}")
         return read_checkpoint(path)
 
+    def _subject(self) -> str:
+        """A bare name may have been meant as a folder."""
+        return str(self) if Path(self.location).is_dir() else f"{self.location} is no folder here, and"
+
     def _if_offline(self) -> str:
         return "" if self.is_folder else ", or that cannot be downloaded. Check your connection."
+
+
+Source = str | os.PathLike | Repository
+
+
+def repository_of(
+    source: Source, cache_dir: str | Path | None = None, *, bare_names: bool = False
+) -> Repository:
+    """What the user typed: a path, `local-dir:PATH` or `hf-hub:OWNER/NAME`. A prefix has the last word.
+
+    With `bare_names`, an `OWNER/NAME` that is no path here is on the Hub, as transformers takes it.
+    """
+    if isinstance(source, Repository):
+        return source
+    text = source if isinstance(source, str) else Path(source).as_posix()  # the commands parse it as a path
+    if text.startswith((HUB_PREFIX, "hf_hub:")):  # the second is timm's older spelling
+        return Repository(text.partition(":")[2], cache_dir)
+    path = Path(os.path.expanduser(text.removeprefix(FOLDER_PREFIX)))
+    is_name = bare_names and "/" in text and not text.startswith(FOLDER_PREFIX) and not path.exists()
+    return Repository(text if is_name else path, cache_dir)
 
 
 def one_line(error: Exception) -> str:

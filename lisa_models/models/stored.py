@@ -1,7 +1,6 @@
 """Weights as they are stored, with whatever their folder says of them."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +12,17 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder_config import is_ours, read_model_config
-from lisa_models.models.repository import CONFIG_FILE, PICKLED_FILE, WEIGHTS_FILE, Repository
+from lisa_models.models.repository import (
+    CONFIG_FILE,
+    PICKLED_FILE,
+    WEIGHTS_FILE,
+    Repository,
+    Source,
+    repository_of,
+)
 from lisa_models.models.state_dicts import plain_state_dict
 from lisa_models.models.transformers_format import import_transformers
 from lisa_models.models.weight_files import read_checkpoint, read_seal
-
-HUB_PREFIX = "hf-hub:"
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,14 @@ class Stored:
             )
 
 
-def read_stored(source: str | os.PathLike | Repository, cache_dir: str | Path | None = None) -> Stored:
+def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
     """`source` is a checkpoint file, a folder in our, timm's or transformers' format, or `hf-hub:NAME`."""
-    label = str(source)
-    if isinstance(source, Repository):
-        repository = source
-    elif label.startswith(HUB_PREFIX):
-        repository = Repository(label.removeprefix(HUB_PREFIX), cache_dir)
-    elif Path(source).is_dir():
-        repository = Repository(Path(source))
-    elif Path(source).is_file():
-        return Stored(label, read_checkpoint(Path(source)))
-    else:
-        raise InputError(f"there are no weights at {source}; give a model folder or a checkpoint file")
+    repository = repository_of(source, cache_dir)
+    label = str(repository)
+    if not repository.may_hold_files:
+        if not Path(label).is_file():
+            raise InputError(f"there are no weights at {label}; give a model folder or a checkpoint file")
+        return Stored(label, read_checkpoint(Path(label)))
     config = repository.read_json(CONFIG_FILE)
     if "model_type" in config and "architecture" not in config:
         vit = import_transformers(label, config, {}, repository.read_weights)

@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -22,8 +21,9 @@ from lisa_models.models.any_model import (
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.flat_positions import resize_flat_table
 from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
+from lisa_models.models.repository import HUB_PREFIX, repository_of
 from lisa_models.models.state_dicts import plain_state_dict
-from lisa_models.models.stored import HUB_PREFIX, read_stored
+from lisa_models.models.stored import read_stored
 from lisa_models.training.class_folders import Say
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
@@ -44,7 +44,7 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     """A fresh model, or `recipe.init` fitted to these classes and this size, and its preprocessing."""
     if clashes := sorted(recipe.model_kwargs.keys() & DECIDED_ELSEWHERE):
         raise InputError(f"{clashes[0]} cannot be a model option here: {DECIDED_ELSEWHERE[clashes[0]]}.")
-    saved = read_model_config(recipe.init) if recipe.init and Path(recipe.init).is_dir() else {}
+    saved = init_config(recipe.init, recipe.model)
     name = recipe.model or saved.get("architecture")
     if name is None:
         raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
@@ -66,6 +66,13 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     elif preprocessing["crop_pct"] == 1.0:  # `init` was trained without them
         preprocessing["crop_pct"] = model.pretrained_cfg["crop_pct"]
     return model, preprocessing
+
+
+def init_config(init: str | None, model: str | None) -> dict[str, Any]:
+    """Empty unless `init` is a saved model. A publisher's weights come in transformers' format."""
+    if init and init != published_weights(model) and repository_of(init).may_hold_files:
+        return read_model_config(init)
+    return {}
 
 
 def published_weights(name: str | None) -> str | None:

@@ -9,6 +9,7 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
+from lisa_models.models.repository import repository_of
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
 from lisa_models.training.class_folders import held_out_by, read_evaluation_set
@@ -53,7 +54,8 @@ class SavedClassifier:
             raise InputError(
                 f"{self.folder} has no classifier. `lisa train DATA --init {self.folder}` adds one."
             )
-        if images := held_out_by(RunFolder(self.folder), data, reporter.say):
+        place = repository_of(self.folder).location  # a run's settings are never on the Hub
+        if isinstance(place, Path) and (images := held_out_by(RunFolder(place), data, reporter.say)):
             reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
         else:
             images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)

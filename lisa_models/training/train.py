@@ -12,13 +12,14 @@ import timm
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.files import atomic_write
 from lisa_models.models.any_model import create_model
-from lisa_models.models.folder import read_model_config, save_model_folder
+from lisa_models.models.folder import save_model_folder
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.training.class_folders import fingerprints, read_splits, splits_of_run
 from lisa_models.training.classifier import (
     build_classifier,
     describe_classifier,
+    init_config,
     layout_of,
     place_on_device,
     published_weights,
@@ -155,7 +156,7 @@ def _origin(init: str | None, model: str | None) -> dict[str, Any]:
     if init and init == published_weights(model):
         licence = timm.get_pretrained_cfg_value(str(model), "license")
         return {"teacher": {"name": init, "license": licence}, "license": licence}
-    config = read_model_config(init) if init and Path(init).is_dir() else {}
+    config = init_config(init, model)
     teacher = config.get("extra", {}).get("teacher")
     return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}
 

@@ -21,7 +21,10 @@ from lisa_models.models.folder import amended_options, options_of
 
 
 def command(
-    model: Annotated[str, Argument(help="A name from lisa list, any timm model, or a saved model's folder.")],
+    model: Annotated[
+        str,
+        Argument(help="A name from lisa list, any timm model, a model's folder or hf-hub:OWNER/NAME."),
+    ],
     img_size: Annotated[
         str | None, Option(help="Input pixels, as 384 or 800x1344.", show_default="the model's")
     ] = None,

@@ -32,7 +32,10 @@ DENSE = "Segmentors and detectors"
 
 def command(
     model: Annotated[
-        Path, typer.Argument(help="A saved model's folder, or the work directory of mmseg or mmdet.")
+        Path,
+        typer.Argument(
+            help="A saved model's folder, hf-hub:OWNER/NAME, or mmseg's or mmdet's work directory."
+        ),
     ],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
     top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,

@@ -19,6 +19,7 @@ from lisa_models.cli.options import (
     recipe_option,
 )
 from lisa_models.errors import InputError
+from lisa_models.models.repository import repository_of
 from lisa_models.training.hardware import Precision, join_processes
 from lisa_models.training.recipe import (
     CONVERTED_LR,
@@ -49,7 +50,10 @@ def command(
         recipe_option("A model option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"),
     ] = None,
     init: Annotated[
-        Path | None, recipe_option("Fine-tune this saved model, or this file of weights for --model.", "none")
+        Path | None,
+        recipe_option(
+            "Fine-tune this folder or hf-hub:OWNER/NAME, or this file of weights for --model.", "none"
+        ),
     ] = None,
     img_size: Annotated[str | None, recipe_option(f"{SIZE_HELP}.", "the model's", metavar="N|HxW")] = None,
     epochs: Annotated[int | None, recipe_option("Passes over the images.", Recipe.epochs, min=1)] = None,
@@ -104,7 +108,7 @@ def command(
         "data": data and str(data.resolve()),
         "model": model,
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
-        "init": init and str(init.resolve()),
+        "init": init and repository_of(init).absolute(),
         "img_size": parse_image_size(img_size),
         "epochs": epochs,
         "batch_size": batch_size,
