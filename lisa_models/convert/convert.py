@@ -214,7 +214,11 @@ class Conversion:
         teacher, student = self.teacher, self.student
         for stale in (REPORT_FILE, PICTURE_FILE):  # they describe the student that is being replaced
             (self.run.path / stale).unlink(missing_ok=True)
-        origin = {"name": teacher.name, "sha256": self.settings.teacher, "license": teacher.licence}
+        origin = {
+            "name": teacher.recorded_name(),
+            "sha256": self.settings.teacher,
+            "license": teacher.licence,
+        }
         save_model_folder(
             student,
             self.run.path,

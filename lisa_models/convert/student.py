@@ -10,6 +10,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
+from lisa_models.models.origin import UNKNOWN_LICENCE
 from lisa_models.pictures.sizes import size_text
 from lisa_models.training.classifier import create_model
 
@@ -40,7 +41,7 @@ def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> A
     student.load_state_dict(kept, strict=False)
     if lost := sorted({_within_block(name) for name in weights.keys() - kept.keys()}):
         say(f"Warning: {plan.attention} attention has no place for the teacher's {', '.join(lost)}.")
-    student.pretrained_cfg["license"] = teacher.licence or f"that of {teacher.name}"
+    student.pretrained_cfg["license"] = teacher.licence or UNKNOWN_LICENCE + teacher.recorded_name()
     for index in changed_blocks(student):
         if start := getattr(student.blocks[index].attn, "start_from_softmax", None):
             with torch.no_grad():

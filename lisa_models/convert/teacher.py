@@ -32,6 +32,11 @@ class Teacher:
     licence: str | None
     multi_label: bool = False
 
+    def recorded_name(self) -> str:
+        """A name on the Hub gets its prefix, by which a model card tells it from a private path."""
+        repository = repository_of(self.name, bare_names=True)
+        return self.name if repository.is_folder else str(repository)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for _, tensor in sorted(self.model.state_dict().items()):

@@ -20,11 +20,13 @@ from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.card import write_card
 from lisa_models.models.flat_positions import resize_flat_table
 from lisa_models.models.folder_config import (
     FORMAT_VERSION,
     HEAD_SETTINGS,
     OWN_SETTINGS,
+    for_transformers,
     is_ours,
     read_model_config,
 )
@@ -53,7 +55,9 @@ def save_model_folder(
     extra: Mapping[str, Any] | None = None,
     multi_label: bool | None = None,
 ) -> None:
-    """Write `config.json` and `model.safetensors`, each atomically. Other files in `folder` are left alone.
+    """Write `config.json`, `model.safetensors` and a model card, each atomically.
+
+    Other files in `folder` are left alone, and so is a `README.md` that somebody wrote or edited.
 
     Args:
         model: a whole model from `timm.create_model`: one of ours, or one of timm's.
@@ -74,7 +78,7 @@ def save_model_folder(
         )
     config = _describe(model, class_names, preprocessing or {}, multi_label)
     config["weights_id"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
-    text = json.dumps(config | ({"extra": dict(extra)} if extra else {}), indent=2) + "\n"
+    text = json.dumps(for_transformers(config) | ({"extra": dict(extra)} if extra else {}), indent=2) + "\n"
     if fault := disagreement(config["architecture"], config["model_args"], model.state_dict()):
         _logger.warning(
             "The model was changed after it was built (%s), so %s will load only into a model with the same "
@@ -90,6 +94,7 @@ def save_model_folder(
         config_file.flush()
         with atomic_write(folder / WEIGHTS_FILE) as weights_file:
             weights_file.write(sealed(model.state_dict(), config["weights_id"]))
+    write_card(folder, json.loads(text))
 
 
 def load_model_folder(folder: Source, **overrides: Any) -> Any:
@@ -137,7 +142,7 @@ def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, An
         are_numbers = all(isinstance(value, int | float) and lowest < value < math.inf for value in values)
         if not are_numbers or len(values) not in (1, 3, channels):
             raise InputError(f"the model's {name} is {config[name]!r}, which cannot normalise its pictures")
-        config[name] = values if len(values) == channels else (sum(values) / len(values),) * channels
+        config[name] = _per_channel(values, channels)
     for name, choices in _CHOICES.items():
         if config[name] not in choices:
             raise InputError(f"the model's {name} is {config[name]!r}, not one of {', '.join(choices)}")
@@ -175,6 +180,10 @@ def amended_options(name: str, saved: dict[str, Any], changes: dict[str, Any]) -
     return {
         key: value for key, value in saved.items() if not (key in dependent and is_default(key))
     } | changes
+
+
+def _per_channel(values: Sequence[float], channels: int) -> Sequence[float]:
+    return values if len(values) == channels else (sum(values) / len(values),) * channels
 
 
 def _input_size(model: Any, recorded: Sequence[int]) -> tuple[int, ...]:
@@ -223,6 +232,9 @@ def _describe(
         "custom_load": False,
         **preprocessing,
     }
+    for name in ("mean", "std"):  # or timm and transformers would normalise a grey picture as a colour one
+        if isinstance(settings.get(name), list | tuple) and len(settings[name]) == 3:
+            settings[name] = _per_channel(settings[name], settings["input_size"][0])
     if isinstance(model, Backbone) and settings["pool_size"]:
         settings["pool_size"] = model.grids()[-1]
     beside = head | {"pixel_range": settings.pop("pixel_range", None)}

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 # timm refuses a `pretrained_cfg` with keys that it does not know, so on disk these stand beside it.
 OWN_SETTINGS = ("pixel_range", "multi_label")
 HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label")
+_MULTI_LABEL = "multi_label_classification"
 _NOT_OPTIONS = (*inspect.signature(timm.create_model).parameters, "features_only", "device", "dtype")
 
 
@@ -47,7 +48,7 @@ def read_model_config(folder: Source) -> dict[str, Any]:
     options = {key: value for key, value in config.get("model_args", {}).items() if key not in _NOT_OPTIONS}
     config["model_args"] = options
     for key in ("num_classes", "global_pool") if is_ours(config) else ("num_classes",):
-        # Before 1.0.32, timm records these only outside model_args.
+        # Before 1.0.32, timm records these only outside model_args. So do we with num_classes.
         if key in config and options.setdefault(key, config[key]) != config[key]:
             raise InputError(
                 f"{path} disagrees with itself: {key} is {config[key]!r}, and {options[key]!r} in "
@@ -57,6 +58,16 @@ def read_model_config(folder: Source) -> dict[str, Any]:
         options.setdefault("global_pool", config["global_pool"])
     _settle_settings(config, path)
     return config
+
+
+def for_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same config, in a form that transformers' wrapper for timm reads too."""
+    options, added = dict(config.get("model_args") or {}), {}
+    if "num_classes" in options:  # the wrapper passes its own, and Python refuses a keyword twice
+        added["num_classes"] = options.pop("num_classes")
+    if config.get("multi_label"):  # for the sigmoid in its pipeline
+        added["problem_type"] = _MULTI_LABEL
+    return {**config, "model_args": options, **added}
 
 
 def is_ours(config: Mapping[str, Any]) -> bool:
@@ -88,8 +99,8 @@ def _settle_settings(config: dict[str, Any], path: str) -> None:
     names = config.pop("label_names", None) or (inherited if len(inherited or ()) == count else None)
     if names and count:
         config["label_names"] = settings["label_names"] = names_by_index(names, count, path)
-    if config.get("problem_type") == "multi_label_classification":  # from transformers' timm wrapper
-        config["multi_label"] = True
+    if config.get("problem_type") == _MULTI_LABEL:  # from transformers' timm wrapper
+        config.setdefault("multi_label", True)
     settings["num_classes"] = count
     settings |= {key: config[key] for key in ("label_descriptions", *OWN_SETTINGS) if key in config}
 

@@ -32,7 +32,7 @@ class RunSettings:
     images: dict[str, str]  # a fingerprint of each split
     model: dict[str, Any]  # its name and options
     preprocessing: dict[str, Any]
-    origin: dict[str, Any] = field(default_factory=dict)  # a converted `init`'s teacher and licence
+    origin: dict[str, Any] = field(default_factory=dict)  # `init`'s licence, and any teacher
     # The defaults are what runs did before these were recorded.
     piece_size: int | None = None  # the most images in one pass, if not the whole batch
     crop_aspect: float = 1.0

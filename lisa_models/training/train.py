@@ -53,7 +53,7 @@ def train(
         if "init" not in options and (source := published_weights(options.get("model"))):
             options = options | {"init": source}
         origin = _origin(options.get("init"), options.get("model"))
-        recipe = Recipe.from_options(options, init_is_converted=bool(origin))
+        recipe = Recipe.from_options(options, init_is_converted="teacher" in origin)
     root = Path(recipe.data)
     splits = (
         splits_of_run(saved, root, reporter.say)
@@ -79,7 +79,7 @@ def train(
             preprocessing["pixel_range"] = recipe.pixel_range
     if origin:
         model.pretrained_cfg["license"] = origin["license"]
-    extra = {"teacher": origin["teacher"]} if origin else None
+    lineage = {"teacher": origin["teacher"]} if "teacher" in origin else {}
     place_on_device(model, preprocessing, hardware)
     _, height, width = preprocessing["input_size"]
     if saved:
@@ -101,6 +101,15 @@ def train(
 
     def publish() -> None:
         if history := trainer.position.history:
+            scores = {
+                "epoch": len(history),
+                "epochs": recipe.epochs,
+                "images": len(train_set),
+                "held_out": len(val_set),
+                "top1": history[-1]["val_top1"],
+                "top5": history[-1]["val_top5"],
+            }
+            extra = lineage | {"training": scores}
             save_model_folder(
                 model, run.path, class_names=class_names, preprocessing=preprocessing, extra=extra
             )
@@ -152,13 +161,14 @@ def _piece_size(model: Any, size: tuple[int, int], reporter: Reporter) -> int | 
 
 
 def _origin(init: str | None, model: str | None) -> dict[str, Any]:
-    """A teacher's licence goes with whatever is trained from its student."""
+    """A licence goes with whatever is trained from the weights that it covers."""
     if init and init == published_weights(model):
         licence = timm.get_pretrained_cfg_value(str(model), "license")
         return {"teacher": {"name": init, "license": licence}, "license": licence}
-    config = init_config(init, model)
+    if not (config := init_config(init, model)):
+        return {}
     teacher = config.get("extra", {}).get("teacher")
-    return {"teacher": teacher, "license": config["pretrained_cfg"].get("license")} if teacher else {}
+    return ({"teacher": teacher} if teacher else {}) | {"license": config["pretrained_cfg"].get("license")}
 
 
 def _restore(trainer: Trainer, checkpoint: dict[str, Any], run: RunFolder) -> None:

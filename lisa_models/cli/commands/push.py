@@ -1,0 +1,22 @@
+"""`lisa push`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    folder: Annotated[
+        Path, typer.Argument(help="A saved model's folder, such as the --output of lisa train.")
+    ],
+    repo: Annotated[str, typer.Argument(help="OWNER/NAME on Hugging Face. It is created if need be.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anybody read it.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
+) -> None:
+    """Upload a saved model and its card to the Hugging Face Hub, privately unless you say --public."""
+    from lisa_models.models.push import push
+    from lisa_models.training.progress import Reporter
+
+    target = push(folder, repo, public, overwrite, Reporter().say)
+    print(f"Next: lisa predict {target} IMAGES")

@@ -1,0 +1,28 @@
+"""Where a model came from, as strangers may read it."""
+
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+from lisa_models.models.repository import FOLDER_PREFIX, repository_of
+
+UNKNOWN_LICENCE = "that of "  # followed by the teacher's name
+
+
+def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A folder's config, in which a teacher that was a folder keeps only its last name."""
+    public, settings = dict(config), config["pretrained_cfg"]
+    if (licence := str(settings.get("license"))).startswith(UNKNOWN_LICENCE):
+        name = _public_name(licence.removeprefix(UNKNOWN_LICENCE))
+        public["pretrained_cfg"] = settings | {"license": UNKNOWN_LICENCE + name}
+    match config.get("extra"):
+        case {"teacher": {"name": str(name)} as teacher} as extra:
+            public["extra"] = {**extra, "teacher": {**teacher, "name": _public_name(name)}}
+    return public
+
+
+def _public_name(name: str) -> str:
+    """Without its prefix, a name on the Hub cannot be told from a relative path."""
+    if not repository_of(name).is_folder:
+        return name
+    return PureWindowsPath(name.removeprefix(FOLDER_PREFIX)).name or "."  # which splits at / too

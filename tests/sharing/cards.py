@@ -1,0 +1,29 @@
+"""Reading a model card as its reader would."""
+
+import contextlib
+import io
+import json
+import shutil
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+from tests.training.commands import lisa
+
+
+def blocks(card, language):
+    return [token.content for token in MarkdownIt().parse(card) if token.info == language]
+
+
+def follow(card, folder, picture):
+    """Run its Python in `folder`. Returns what that printed, and its probabilities or features."""
+    shutil.copy(picture, Path(folder, "picture.jpg"))
+    (snippet,), names, printed = blocks(card, "python"), {}, io.StringIO()
+    with contextlib.chdir(folder), contextlib.redirect_stdout(printed):
+        exec(snippet, names)
+    return printed.getvalue(), names["probabilities" if "probabilities" in names else "features"].tolist()
+
+
+def predicted(model, picture):
+    (answer,) = json.loads(lisa("predict", model, picture, "--json", "--top-k=999", "--device=cpu").out)
+    return answer.get("features") or {guess["class"]: guess["probability"] for guess in answer["predictions"]}
