@@ -9,8 +9,10 @@ import venv
 from pathlib import Path
 
 import pytest
+import transformers
+from PIL import Image
 
-pytestmark = pytest.mark.slow
+from tests.manual import commands
 
 CHECKOUT = Path(__file__).parents[1]
 OVERRIDES = ("PYTHONPATH", "LISA_BACKEND", "CC", "CXX")
@@ -66,26 +68,37 @@ def run_demo(scripts, folder, **variables):
     return result.stderr
 
 
+def draw_features(scripts, folder):
+    """The first command of the manual's page, with a small model in a folder of the published one's name."""
+    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    transformers.Dinov2Model(config).save_pretrained(folder / "facebook/dinov2-small")
+    (folder / "photos").mkdir()
+    Image.effect_noise((90, 60), 50).save(folder / "photos/field.jpg")
+    run(scripts / "lisa", *commands("docs/features.md")[0], cwd=folder)
+    return Image.open(folder / "features/field.jpg-components.png")
+
+
 def test_a_wheel_runs_on_native(source, scripts, tmp_path):
     """The wheel is built from the source archive, as a release is, so the archive must be complete too."""
-    run(sys.executable, "-c", "import setuptools.build_meta as meta; meta.build_sdist('dist')", cwd=source)
-    (archive,) = source.glob("dist/*.tar.gz")
-    run(scripts / "python", "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", archive, cwd=tmp_path)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=source)
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("*.whl")
     install(scripts, wheel)
     assert "Backend: native" in run_demo(scripts, tmp_path / "elsewhere")
+    assert draw_features(scripts, tmp_path / "features").size == (90, 60)
     (configs,) = scripts.parent.glob("lib/python*/site-packages/lisa_models/configs")
     for kind in ("timm", "mmseg", "mmdet"):
         assert recipes_in(configs / kind) == recipes_in(CHECKOUT / f"{kind}_configs") != set()
 
 
+@pytest.mark.slow
 def test_a_git_url_runs_on_native(source, scripts, tmp_path):
     install(scripts, f"git+{source.as_uri()}")
     shutil.rmtree(source)
     assert "Backend: native" in run_demo(scripts, tmp_path / "elsewhere")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_runs_on_portable_and_says_so(source, scripts, tmp_path):
     install(scripts, source, PATH=str(scripts))
     shutil.rmtree(source)

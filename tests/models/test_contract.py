@@ -24,6 +24,11 @@ def x():
     return torch.randn(2, 3, 64, 72)
 
 
+def with_gradients(model, x):
+    y = model(x)
+    return [y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))]
+
+
 @pytest.mark.parametrize(("layout", "attention"), HOSTS)
 def test_pruning_keeps_each_level_and_nothing_unused(layout, attention, x):
     model = perturbed(create(layout, attention=attention))
@@ -156,11 +161,16 @@ def test_pruned_features_script(family, x):
 def test_compiles_as_one_graph(layout, attention, x):
     torch.compiler.reset()
     model = perturbed(two_levels(layout, attention=attention))
-    results = []
-    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
-        y = run(x)
-        results.append([y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))])
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(with_gradients(run, x) for run in (compiled, model)), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_inductor_gives_the_same_outputs_and_gradients(x):
+    torch.compiler.reset()
+    model = perturbed(two_levels("pvt"))
+    compiled = torch.compile(model, fullgraph=True, backend="inductor")
+    torch.testing.assert_close(*(with_gradients(run, x) for run in (compiled, model)), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
