@@ -8,12 +8,27 @@ KERNEL = setup.py $(wildcard lisa_models/ops/native/csrc/*)
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 INTERPRETED = tests/ops/test_triton_without_gpu.py tests/ops/landmark/test_triton.py \
     tests/training/test_interpreted.py -k interpreted
+# timm's training scripts are not in its package. TIMM_CHECKOUT=... names a clone that you have.
+TIMM_CHECKOUT ?= $(VENV)/pytorch-image-models
+TIMM_VERSION = $(shell sed -n 's/^timm==//p' constraints.txt)
 BROWSERS = chromium-headless-shell chromium chromium-browser google-chrome
 
-.PHONY: browser demo lint test test-all test-gpu
+.PHONY: browser demo dist docs lint release test test-all test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/lisa train --demo
+
+docs: $(VENV)/.test-tools
+	$(BIN)/mkdocs build
+
+dist: $(VENV)/.test-tools
+	rm -rf dist
+	$(BIN)/python -m build
+
+# Publishes the tag's archives on GitHub. The wheel holds a kernel for this platform; the source builds anywhere.
+release: dist
+	test "$$TAG" = "v$$(sed -n 's/^version = //p' setup.cfg)" || { echo "TAG must be v and setup.cfg's version"; exit 1; }
+	gh release create "$$TAG" dist/* --verify-tag --generate-notes
 
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
@@ -23,6 +38,8 @@ lint: $(VENV)/.test-tools
 
 test: MARKERS = not gpu and not slow
 test-all: MARKERS = not gpu
+test-all: export TIMM_CHECKOUT := $(abspath $(TIMM_CHECKOUT))
+test-all: | $(TIMM_CHECKOUT)
 test test-all: lint browser
 	$(BIN)/lisa mm install --no-cuda
 	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
@@ -39,6 +56,9 @@ browser:
 	if [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
 	    apt-get update -qq && apt-get install -qq --no-install-recommends chromium-headless-shell; \
 	else echo "Chromium is not on PATH, so the tests of the attention page will be skipped."; fi
+
+$(TIMM_CHECKOUT): | $(BIN)/python
+	git clone --depth 1 --branch v$(TIMM_VERSION) https://github.com/huggingface/pytorch-image-models $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """Reading the manual's pages, which are named from the repository's root."""
 
 import re
+import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -8,6 +9,13 @@ ROOT = Path(__file__).parents[1]
 
 def snippets(page, language="python"):
     return re.findall(rf"```(?:{language})\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+
+
+def commands(page):
+    """The arguments of each `lisa` command that a page shows."""
+    script = "\n".join(snippets(page, "sh|bash")).replace("\\\n", "")
+    lines = re.findall(r"^(?:\w+=\S+ )?lisa (.*)", script, re.M)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def run_snippets(page):

@@ -1,7 +1,6 @@
 """What holds for the whole manual. Snippets that need more are run beside their subject's tests."""
 
 import re
-import shlex
 
 import pytest
 import torch
@@ -9,17 +8,11 @@ import transformers
 import typer
 
 from lisa_models.cli.app import build_app
-from tests.manual import ROOT, run_snippets, snippets
+from tests.manual import ROOT, commands, run_snippets
 from tests.training.commands import TINY, lisa
 from tests.training.folders import CLASSES, write_classes
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def commands(page):
-    script = "\n".join(snippets(page, "sh|bash")).replace("\\\n", "")
-    lines = re.findall(r"^(?:\w+=\S+ )?lisa (.*)", script, re.M)
-    return [shlex.split(line, comments=True) for line in lines]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):

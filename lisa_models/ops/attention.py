@@ -20,7 +20,8 @@ def lisa_attention(
     """The random walk over the tokens, blended with local attention: (1 − α) Σₜ βₜ Sᵗ v + α Yl.
 
     Args:
-        q, k: non-negative features, `(batch, h, n, d)`.
+        q: the queries' non-negative features, `(batch, h, n, d)`.
+        k: the keys' features, likewise.
         v: values, of the same shape, as is the result.
         hop_weights: β, `(batch, h, n, T)`.
         grid: height and width of the tokens that follow the prefix, in row-major order.

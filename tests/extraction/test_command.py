@@ -18,8 +18,7 @@ from lisa_models.extraction.extractor import Extractor
 from lisa_models.pictures.finding import find_images
 from tests.convert.teachers import edit_config, save_transformers
 from tests.extraction.support import by_transformers, close, files_in, noise, read, write_noise
-from tests.manual import ROOT, run_snippets
-from tests.test_manual import commands
+from tests.manual import ROOT, commands, run_snippets
 from tests.training.commands import lisa, refusal, run_lisa
 from tests.training.test_distributed import torchrun
 

@@ -16,9 +16,8 @@ from lisa_models.layers import registry
 from lisa_models.layers.agent import AgentAttention
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.models.folder import load_model_folder, read_model_config, save_model_folder
-from tests.manual import snippets
+from tests.manual import commands, snippets
 from tests.models.small import LAYOUTS, create, perturbed, without_gradient
-from tests.test_manual import commands
 from tests.training.commands import TINY, lisa, metrics, refusal
 from tests.training.folders import write_classes
 

@@ -8,9 +8,9 @@ import numpy as np
 import timm
 import torch
 import typer
-from mmdet.registry import DATASETS as DETECTION_SETS
+from mmdet import registry as mmdet
 from mmengine.registry import HOOKS
-from mmseg.registry import DATASETS as SEGMENTATION_SETS
+from mmseg import registry as mmseg
 
 import lisa_models
 import mhla.cli
@@ -96,7 +96,7 @@ def current():
         for name in names:
             lines.update(members(f"{module}.{name}", getattr(importlib.import_module(module), name)))
     lines.update(fitted_attributes(), (f"backend {name}" for name in BACKENDS))
-    for registry in (DETECTION_SETS, SEGMENTATION_SETS, HOOKS):
+    for registry in (mmdet.DATASETS, mmdet.MODELS, mmseg.DATASETS, mmseg.TRANSFORMS, HOOKS):
         lines.update(f"registered {name}" for name, kind in registry.module_dict.items() if is_ours(kind))
     lines.update(f"model {name}" for name in timm.list_models("lisa_*"))
     for family in ("deit", "pvt", "swin", "biformer"):

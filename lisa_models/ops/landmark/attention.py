@@ -27,7 +27,9 @@ def landmark_attention(
     """Nearly `scaled_dot_product_attention(q, k, v, scale=scale)`, at linear cost.
 
     Args:
-        q, k, v: `(batch, h, n, d)`, with the prefix tokens first and then the grid, row by row.
+        q: queries, `(batch, h, n, d)`, with the prefix tokens first and then the grid, row by row.
+        k: keys, of the same shape.
+        v: values, of the same shape, as is the result.
         grid: its height and width.
         num_prefix_tokens: class and register tokens, which see and are seen exactly.
         scale: of the logits; 1/√d by default.
