@@ -8,8 +8,8 @@ a head of their own.
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import normalize, to_tensor
 
 from lisa_models import linearize
+from lisa_models.analysis.bench.meters import timed
 from lisa_models.pictures.finding import find_images
 from lisa_models.pictures.opening import open_image, upright
 from lisa_models.pictures.reading import read_image
@@ -105,11 +106,8 @@ def main() -> None:
     for name, way in ways_to_run(model, *given.size).items():
         if name != LANDMARKS:
             heads[name] = fit_head([way(x) for x, _ in training], [mask for _, mask in training], classes)
-        maps, seconds = [], []
-        for picture, _ in validation:
-            start = time.perf_counter()
-            maps.append(way(picture))
-            seconds.append(time.perf_counter() - start)
+        results = [timed(partial(way, picture), picture.device) for picture, _ in validation]
+        maps, seconds = zip(*results, strict=True)
         score = mean_iou(heads.get(name, heads[EXACT]), maps, [mask for _, mask in validation])
         print(f"| {name} | {score:.1f} | {statistics.median(seconds):.2f} |", flush=True)
 

@@ -8,9 +8,7 @@ import json
 import shutil
 import statistics
 import tempfile
-import timeit
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models import use_backend
+from lisa_models.analysis.bench.meters import median_seconds
 from lisa_models.analysis.export import int8
 from lisa_models.analysis.export.check import outputs_of, runner
 from lisa_models.analysis.export.request import Request
@@ -52,12 +51,6 @@ def files_of(name: str, subject: Subject, folder: Path) -> tuple[Path, Path]:
     return full, small
 
 
-def median_ms(calls: list[Callable[[], object]], count: int) -> list[float]:
-    """In turns, so that a change in the machine's speed falls on all alike. The first turn warms up."""
-    turns = [[timeit.timeit(call, number=1) for call in calls] for _ in range(count + 1)]
-    return [1e3 * statistics.median(times) for times in zip(*turns[1:], strict=True)]
-
-
 def linear_layers_ms(path: Path, images: Tensor) -> float:
     """By onnxruntime's profiler."""
     options = onnxruntime.SessionOptions()
@@ -84,7 +77,9 @@ def times(subject: Subject, full: Path, small: Path, count: int) -> list[float]:
             eager(images)
 
     ways = eager, portable, partial(in_bf16, subject), runner(full), runner(small)
-    *others, in_int8 = median_ms([partial(way, images) for way in ways], count)
+    *others, in_int8 = (
+        1e3 * taken for taken in median_seconds([partial(way, images) for way in ways], count)
+    )
     return [*others, linear_layers_ms(full, images), in_int8]
 
 

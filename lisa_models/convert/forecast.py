@@ -1,12 +1,13 @@
 """How long a conversion will take on this machine, from one block's pass at each size."""
 
 import math
-import time
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import torch
+from torch import nn
 
+from lisa_models.analysis.bench import meters
 from lisa_models.convert import blockwise
 from lisa_models.convert.blockwise import PASSES_PER_STEP, Costs
 from lisa_models.convert.comparison import images_at, report_sizes
@@ -89,11 +90,8 @@ def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
     return seconds * len(fitter.student.blocks)
 
 
-def _seconds(block: Any, inputs: tuple) -> float:
-    best = math.inf
-    for _ in range(2):
-        start = time.perf_counter()
-        block(*inputs)[0, 0, 0].item()  # waits for a GPU
-        if (best := min(best, time.perf_counter() - start)) > QUICK_SECONDS:
-            break
-    return best
+def _seconds(block: nn.Module, inputs: tuple) -> float:
+    """The better of two calls, unless the first is slow."""
+    work, device = partial(block, *inputs), inputs[0].device
+    first = meters.seconds(work, device)
+    return first if first > QUICK_SECONDS else min(first, meters.seconds(work, device))

@@ -6,6 +6,7 @@ import time
 import torch
 from torch import Tensor
 
+from lisa_models.analysis.bench import meters
 from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import is_exact
 from lisa_models.training.progress import Reporter
@@ -16,11 +17,7 @@ MIN_ROUNDS, MAX_ROUNDS, ENOUGH_SECONDS = 2, 10, 1.5
 
 def timed(encoder: Encoder, images: Tensor) -> tuple[Features, float]:
     """The features, and the seconds that they took."""
-    images[0, 0, 0, 0].item()  # waits for a GPU
-    start = time.perf_counter()
-    features = encoder(images)
-    features.summary[0, 0].item()
-    return features, time.perf_counter() - start
+    return meters.timed(lambda: encoder(images), images.device)
 
 
 def faster_from(teacher: Encoder, student: Encoder, channels: int, reporter: Reporter) -> int | None:

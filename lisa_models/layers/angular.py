@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,7 +10,7 @@ from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.ops import half_safe
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.capture import exported_as
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.portable import merge_heads, split_heads
 from lisa_models.ops.precision import widened
@@ -52,15 +51,7 @@ class AngularAttention(nn.Module):
         silence_convolutions(self)
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-            if is_exported():
-                factor = half_safe.token_root(grid, self.num_prefix_tokens, widened(v))
-                mean = (_unit(k) * factor).transpose(2, 3) @ (v * factor)
-                return _unit(v * factor * (0.5 * factor) + _unit(q) @ mean / math.pi).to(v.dtype)
-        # The result is scaled to unit length, so the sum over tokens can be a mean, which fp16 can hold.
-        root = v.shape[2] ** -0.5
-        summary = (_unit(k) * root).to(v.dtype).transpose(2, 3) @ (v * root)
-        return _unit(widened(v) * (0.5 / v.shape[2]) + _unit(q).to(v.dtype) @ summary / math.pi).to(v.dtype)
+        return _angular_attention(q, k, v, grid, self.num_prefix_tokens)
 
 
 class LiSAAngularAttention(AngularAttention, HopMixer):
@@ -89,12 +80,22 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         left, keys = _normalised_kernel(q, k)
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-            if is_exported():
-                root = half_safe.token_root(grid, self.num_prefix_tokens, keys)
-                right = keys.transpose(2, 3) * root
-                return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens, root)
-        return self.mix(q, k, v, left, keys.transpose(2, 3) / k.shape[2], grid, self.num_prefix_tokens)
+        right, root = _averaging_factor(keys, grid, self.num_prefix_tokens)
+        return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens, root)
+
+
+@exported_as(half_safe.angular_attention)
+def _angular_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int) -> Tensor:
+    # The result is scaled to unit length, so the sum over tokens can be a mean, which fp16 can hold.
+    root = v.shape[2] ** -0.5
+    summary = (_unit(k) * root).to(v.dtype).transpose(2, 3) @ (v * root)
+    return _unit(widened(v) * (0.5 / v.shape[2]) + _unit(q).to(v.dtype) @ summary / math.pi).to(v.dtype)
+
+
+@exported_as(half_safe.averaging_factor)
+def _averaging_factor(keys: Tensor, grid: tuple[int, int], prefix: int) -> tuple[Tensor, Tensor | None]:
+    """`right` and `root`, as `mix` takes them."""
+    return keys.transpose(2, 3) / keys.shape[2], None
 
 
 def _normalised_kernel(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,10 +104,8 @@ def _normalised_kernel(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return queries / (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True), keys  # above 0.18, so no ε
 
 
+@exported_as(half_safe.unit)
 def _unit(x: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():
-            return half_safe.unit(widened(x))
     return F.normalize(widened(x), dim=-1)
 
 

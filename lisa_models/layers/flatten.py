@@ -1,15 +1,12 @@
 """FLatten's focused linear attention (Han et al., ICCV 2023): LiSA's one-hop baseline."""
 
-import math
-
-import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
 
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.focused import FocusedLayer
 from lisa_models.ops import half_safe
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.capture import exported_as
 from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import EPSILON, Grid, as_plane
 from lisa_models.ops.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
@@ -25,7 +22,9 @@ class FLattenAttention(FocusedLayer):
         k = add_key_positions(k, self._key_table(sides, mask), self.key_pos_prefix)
         q, k = self._features(q), real_only(self._features(k), mask)
         q, k, v, plane = self._heads(q), self._heads(k), self._heads(merged_v), as_plane(sides)
-        y = merge_heads(self._propagate(q, k, v, plane, mask))
+        if mask is not None:  # so that means are over the real tokens
+            k = k / mask.to(k.dtype).mean(1).clamp_min(1e-12)[:, None, None, None]
+        y = merge_heads(_linear_attention(q, k, v, plane, self.num_prefix_tokens))
 
         weight, bias = self._conv_parameters()
         if weight is None:
@@ -33,29 +32,6 @@ class FLattenAttention(FocusedLayer):
         else:
             y = y + depthwise_conv(merged_v, weight, bias, plane, self.num_prefix_tokens)
         return self._output(y, mask)
-
-    def _propagate(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        grid: tuple[int, int],
-        mask: Tensor | None,
-        epsilon: float = EPSILON,
-    ) -> Tensor:
-        if mask is not None:  # so that the means below are over the real tokens
-            k = k / mask.to(k.dtype).mean(1).clamp_min(1e-12)[:, None, None, None]
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-            if is_exported():
-                factor = half_safe.token_root(grid, self.num_prefix_tokens, q)
-                sqrt_epsilon = torch.full_like(factor, math.sqrt(epsilon))
-                left, right = half_safe.stochastic_factors(q, k, factor, sqrt_epsilon)
-                return (left @ (right @ (v * factor))).to(v.dtype)
-        # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
-        root = v.shape[2] ** -0.5
-        summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
-        normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + epsilon
-        return (q / normaliser).to(v.dtype) @ summary
 
     def _features(self, x: Tensor) -> Tensor:
         scale = self.scale
@@ -72,3 +48,14 @@ class FLattenAttention(FocusedLayer):
 
     def extra_products(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> int:
         return x.numel()  # the normaliser
+
+
+@exported_as(half_safe.linear_attention)
+def _linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int, epsilon: float = EPSILON
+) -> Tensor:
+    # Means, not sums: 1/√n on each factor keeps the product inside fp16's range.
+    root = v.shape[2] ** -0.5
+    summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
+    normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + epsilon
+    return (q / normaliser).to(v.dtype) @ summary

@@ -8,23 +8,62 @@ from timm.layers import register_notrace_function
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.capture import is_recorded, is_traced_or_exported, replaced_by
 from lisa_models.ops.operands import Grid
-from lisa_models.ops.precision import widened
+from lisa_models.ops.precision import full_precision, widened
 from lisa_models.ops.torch_internals import is_intercepted, is_transformed
 
 MAX_REMEMBERED_BYTES = 16 * 2**20  # for each table, so that a deep model at a huge size does not hoard memory
 _latest = WeakIdKeyDictionary()
 
 
+def _resize_sparingly(table: Tensor, grid: Grid) -> Tensor:
+    if table.shape[:-1] == tuple(grid):
+        return table
+    return remembered(table, tuple(grid), lambda source: resampled(source, grid, "bilinear"))
+
+
 @register_notrace_function
+@replaced_by(_resize_sparingly, when=lambda *_: not is_traced_or_exported())  # which would bake in a shortcut
 def resize_table(table: Tensor, grid: Grid) -> Tensor:
     """A `(*sides, C)` table at another grid: linear on each axis, without aligned corners or antialiasing."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        # An export would bake in each shortcut.
-        if not is_traced_or_exported():
-            return _resize_sparingly(table, tuple(grid))
-    return _interpolate(table, grid)
+    return resampled(table, grid, "bilinear")
+
+
+def _resize_by_products(table: Tensor, grid: Grid, mode: str) -> Tensor:
+    def weights(old: int, new: int) -> Tensor:
+        identity = torch.eye(old, device=table.device)[None, None]
+        return _interpolated(identity, (new, old), mode)[0, 0].to(table.dtype)
+
+    rows, columns = weights(table.shape[0], grid[0]), weights(table.shape[1], grid[1])
+    with full_precision(table.device):
+        return torch.einsum("yh,hxc->yxc", rows, torch.einsum("xw,hwc->hxc", columns, table))
+
+
+def _needs_products(table: Tensor, grid: Grid, mode: str) -> bool:
+    """On a GPU, `interpolate`'s deterministic backward pass is slow if bilinear, and missing if bicubic."""
+    if mode != "bilinear":
+        return not table.is_cpu or is_recorded()
+    is_deterministic = table.is_cuda and torch.are_deterministic_algorithms_enabled()
+    return is_deterministic and len(grid) == 2 and not is_traced_or_exported()
+
+
+@replaced_by(_resize_by_products, when=_needs_products)
+def resampled(table: Tensor, grid: Grid, mode: str) -> Tensor:
+    """`mode` is `"bilinear"`, for any number of sides, or `"bicubic"` or `"bicubic_antialias"`, for two."""
+    if len(grid) != 2:
+        kind = "linear" if len(grid) == 1 else "trilinear"
+        return F.interpolate(table[None].movedim(-1, 1), size=grid, mode=kind).movedim(1, -1).squeeze(0)
+    # Bicubic as transformers rounds it: twelve blocks can magnify a last bit past 1e-4.
+    image = (table if mode == "bilinear" else widened(table))[None].permute(0, 3, 1, 2)
+    return _interpolated(image, grid, mode).permute(0, 2, 3, 1).squeeze(0)
+
+
+def _interpolated(image: Tensor, grid: Grid, mode: str) -> Tensor:
+    kind = "bilinear" if mode == "bilinear" else "bicubic"
+    return F.interpolate(
+        image, size=grid, mode=kind, align_corners=False, antialias=mode == "bicubic_antialias"
+    )
 
 
 def resized_parameter(table: nn.Parameter, grid: Grid) -> nn.Parameter:
@@ -85,33 +124,3 @@ def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
     x = x.expand(shape)
     shape[axis] = index.shape[axis]
     return x.gather(axis, index.expand(shape))
-
-
-def _resize_sparingly(table: Tensor, grid: tuple[int, ...]) -> Tensor:
-    if table.shape[:-1] == grid:
-        return table
-    if table.is_cuda and len(grid) == 2 and torch.are_deterministic_algorithms_enabled():
-        return _resize_by_products(table, grid)
-    return remembered(table, grid, lambda source: _interpolate(source, grid))
-
-
-def _interpolate(table: Tensor, grid: Grid) -> Tensor:
-    if len(grid) == 2:
-        image = table.unsqueeze(0).permute(0, 3, 1, 2)
-        resized = F.interpolate(image, size=grid, mode="bilinear", align_corners=False)
-        return resized.permute(0, 2, 3, 1).squeeze(0)
-    mode = "linear" if len(grid) == 1 else "trilinear"
-    resized = F.interpolate(table.unsqueeze(0).movedim(-1, 1), size=grid, mode=mode, align_corners=False)
-    return resized.movedim(1, -1).squeeze(0)
-
-
-def _resize_by_products(table: Tensor, grid: Grid) -> Tensor:
-    """On a GPU, the deterministic backward pass of `interpolate` is a slow sorted scatter."""
-
-    def interpolation(old: int, new: int) -> Tensor:
-        identity = torch.eye(old, device=table.device)[None]
-        return F.interpolate(identity, size=new, mode="linear", align_corners=False)[0].T.to(table.dtype)
-
-    rows, columns = interpolation(table.shape[0], grid[0]), interpolation(table.shape[1], grid[1])
-    with torch.autocast(table.device.type, enabled=False):
-        return (rows @ (columns @ table).flatten(1)).unflatten(1, (grid[1], -1))

@@ -18,7 +18,7 @@ from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.predicting import kind_of, pipeline_of
 from lisa_models.mm.runs import Run
 from lisa_models.models.blocks import padding_to
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.torch_internals import is_exported
 
 DEFAULT_SIZE = (512, 512)
 USUAL_STRIDE = 32  # of a backbone that is not ours

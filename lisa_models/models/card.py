@@ -75,7 +75,7 @@ def _install(config: Config) -> str:
     line = install_line()
     text = "lisa-models needs Python 3.11 or later. It is not on PyPI, so do not install it by its name."
     if line == FROM_A_COPY:
-        text += "\nGet its source from whoever gave you this model, as a folder called `lisa-models`. Beside that:"
+        text += "\nGet its source folder, `lisa-models`, from whoever gave you this model. Beside it, run:"
     text += f"\n\n```sh\n{line}\n```"
     if is_ours(config) and _is_foreign(config["model_args"].get("attention")):
         text += "\n\nThis model's attention is its author's own. First import the module that registers it."
@@ -121,7 +121,8 @@ def _use(config: Config, source: str) -> str:
         where = "If this model is private, first run `hf auth login`."
     text = "\n".join([where, "", "```python", *lines, "```"])
     if channels in (1, 3):
-        text += f"\n\nOr, in a shell:\n\n```sh\nlisa predict {source.removeprefix(FOLDER_PREFIX)} picture.jpg\n```"
+        command = f"lisa predict {source.removeprefix(FOLDER_PREFIX)} picture.jpg"
+        text += f"\n\nOr, in a shell:\n\n```sh\n{command}\n```"
     return text
 
 

@@ -17,7 +17,7 @@ from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, pad_to_m
 from lisa_models.models.build import build, is_outline, pretrained_cfg
 from lisa_models.models.layout import drop_path_rates, is_stand_in, linear_layout, stage_depths, stage_heads
 from lisa_models.models.windows import from_windows, to_windows
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.capture import exported_as
 
 PUBLISHED_WINDOW = 7
 NORM_EPS = 1e-5
@@ -82,15 +82,18 @@ class WindowAttention(nn.Module):
         return table[position[:, None] - position + span * span // 2].permute(2, 0, 1)
 
 
+def _rolled_by_index(image: Tensor, shift: tuple[int, int]) -> Tensor:
+    """The ONNX exporter cannot roll by an amount that depends on the size."""
+    for axis, step in enumerate(shift, 1):
+        side = image.shape[axis]
+        source = torch.arange(side, device=image.device) - step
+        source = torch.where(source < 0, source + side, source)
+        image = image.index_select(axis, torch.where(source < side, source, source - side))
+    return image
+
+
+@exported_as(_rolled_by_index)
 def _rolled(image: Tensor, shift: tuple[int, int]) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():  # the ONNX exporter cannot roll by an amount that depends on the size
-            for axis, step in enumerate(shift, 1):
-                side = image.shape[axis]
-                source = torch.arange(side, device=image.device) - step
-                source = torch.where(source < 0, source + side, source)
-                image = image.index_select(axis, torch.where(source < side, source, source - side))
-            return image
     return image.roll(shift, (1, 2))
 
 

@@ -110,9 +110,7 @@ def _upload(
         if f'"{HERE}"'.encode() in card:
             say(f'Your {CARD_FILE} goes up as you edited it. On the Hub, its "{HERE}" should be "{target}".')
     else:
-        say(
-            f"The repository's {CARD_FILE} is kept, as somebody wrote or edited it. Check it against this model."
-        )
+        say(f"The repository's {CARD_FILE} is kept, as somebody edited it. Check that it fits this model.")
     operations = [CommitOperationAdd(filename, content) for filename, content in files.items()]
     api.create_commit(name, operations, commit_message="Upload with lisa push", parent_commit=found.sha)
     say(f"Pushed {', '.join(files)} to {api.endpoint}/{name}, which is {'public' if public else 'private'}.")

@@ -1,18 +1,13 @@
 """The key table and the focused feature map φ, in plain PyTorch."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lisa_models.ops import half_safe
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.capture import exported_as
 from lisa_models.ops.operands import EPSILON, Settings, Weights
 from lisa_models.ops.precision import widened
-from lisa_models.ops.torch_internals import is_transformed
 
 
 def add_key_positions(k: Tensor, key_pos: Tensor | None, key_pos_prefix: Tensor | None) -> Tensor:
@@ -38,11 +33,11 @@ def focus(x: Tensor, scale: Tensor, power: float, elu: bool, epsilon: float = EP
         u = (torch.where(x > 0, x + 1, x.clamp_max(0).exp()) + epsilon) / F.softplus(scale)
     else:
         u = (F.elu(x) + (1 + epsilon) if elu else F.relu(x) + epsilon) / F.softplus(scale)
-    if power == 1.0:
-        return u
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():
-            return half_safe.focus(u, power)
+    return u if power == 1.0 else _sharpened(u, power)
+
+
+@exported_as(half_safe.focus)
+def _sharpened(u: Tensor, power: float) -> Tensor:
     # The row maximum cancels. Without it ‖u³‖ overflows fp32 near u = 1e7.
     powered = (u / u.detach().amax(-1, keepdim=True)) ** power
     length = torch.linalg.vector_norm(u, dim=-1, keepdim=True)
@@ -57,10 +52,3 @@ def mapped_ahead(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     k = add_key_positions(k, weights.key_pos, weights.key_pos_prefix)
     features = [focused_features(x, scale, settings.focus_power, settings.elu) for x in (q, k)]
     return torch.cat([features[0], features[1], widened(v)], dim=-1)
-
-
-def recomputed(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-    """For φ, which is cheap and keeps four copies of `x`. Tracers and transforms cannot recompute."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not x.requires_grad or is_transformed():
-        return function(x, *arguments)
-    return checkpoint(function, x, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from lisa_models.ops.landmark import layout
-from lisa_models.ops.operands import Settings
+from lisa_models.ops.operands import EPSILON, Settings
+from lisa_models.ops.precision import widened
+from lisa_models.ops.torch_internals import is_exported
 
 SMALL = 1e-4  # a normal number in fp16. It bounds only divisors that cancel, so it changes no result
 FAINTEST_LOGIT = -30.0  # e⁻³⁰ is lost beside 1, in fp32 too
@@ -33,6 +35,7 @@ def focus(u: Tensor, power: float) -> Tensor:
 
 def unit(x: Tensor) -> Tensor:
     """Rows of length 1, or of zeros."""
+    x = widened(x)
     scaled = x / _nonzero(x.abs().amax(-1, keepdim=True))
     return scaled / _length(scaled)
 
@@ -50,6 +53,32 @@ def stochastic_factors(q: Tensor, k: Tensor, root: Tensor, sqrt_epsilon: Tensor)
     left = (q / query_top) * (mean / mean_top)
     epsilon = (sqrt_epsilon / query_top) * (sqrt_epsilon / mean_top)
     return left / _nonzero(left.sum(-1, keepdim=True) + epsilon), (k / _nonzero(total)).transpose(-1, -2)
+
+
+def lisa_factors(q: Tensor, k: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+    root = token_root((settings.height, settings.width), settings.num_prefix_tokens, q)
+    return *stochastic_factors(q, k, root, math.sqrt(EPSILON) * root), root
+
+
+def linear_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int) -> Tensor:
+    root = token_root(grid, prefix, q)
+    left, right = stochastic_factors(q, k, root, torch.full_like(root, math.sqrt(EPSILON)))
+    return (left @ (right @ (v * root))).to(v.dtype)
+
+
+def angular_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int) -> Tensor:
+    root = token_root(grid, prefix, widened(v))
+    mean = (unit(k) * root).mT @ (v * root)
+    return unit(v * root * (0.5 * root) + unit(q) @ mean / math.pi).to(v.dtype)
+
+
+def averaging_factor(keys: Tensor, grid: tuple[int, int], prefix: int) -> tuple[Tensor, Tensor]:
+    root = token_root(grid, prefix, keys)
+    return keys.mT * root, root
+
+
+def takes_local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> bool:
+    return is_exported() and settings.depth == 1 and settings.mask is None
 
 
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lisa_models.ops import portable
-from lisa_models.ops.features import add_key_positions, focus, recomputed
+from lisa_models.ops.capture import recomputed
+from lisa_models.ops.features import add_key_positions, focus
 from lisa_models.ops.operands import Settings, Weights
 from lisa_models.ops.precision import widened
 
@@ -14,7 +15,7 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     q, k, merged_v = qkv.chunk(3, dim=-1)
     # fp16 cannot hold R's own entries, which are near 1/n.
     root = qkv.shape[1] ** -0.5 if qkv.dtype == torch.float16 else None
-    q, k, *factors = recomputed(_operands, q, k, root, settings, *weights)
+    q, k, *factors = _operands(q, k, root, settings, *weights)
     v = portable.split_heads(merged_v, settings.num_heads)
     weights = Weights(None, None, None, *(_narrowed(name, weights, v) for name in Weights._fields[3:]))
     if factors:
@@ -25,6 +26,7 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
     return portable.add_convolution(portable.merge_heads(y), merged_v, weights, settings)
 
 
+@recomputed
 def _operands(
     q: Tensor, k: Tensor, root: float | None, settings: Settings, *tensors: Tensor | None
 ) -> list[Tensor]:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops import half_safe
-from lisa_models.ops.capture import is_exported
-from lisa_models.ops.features import add_key_positions, focused_features, recomputed
+from lisa_models.ops.capture import exported_as, recomputed, replaced_by
+from lisa_models.ops.features import add_key_positions, focused_features
 from lisa_models.ops.operands import EPSILON, Grid, Settings, Weights
 from lisa_models.ops.precision import HALVES, WideDots, widened
 
@@ -128,21 +128,20 @@ def walk(left: Tensor, right: Tensor, v: Tensor, beta: Tensor, root: Tensor | No
 def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float, root: Tensor | None = None) -> Tensor:
     """(1 − β) Σₜ βᵗ Sᵗ v, by one solve with the core R L."""
     core, summary = _times(right @ left, root), right @ _times(v, root)
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():
-            return (1 - beta) * v + beta * (left @ half_safe.geometric_series(core, summary, beta))
+    return (1 - beta) * v + beta * (left @ _geometric_series(core, summary, beta).to(v.dtype))
+
+
+@exported_as(half_safe.geometric_series)
+def _geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
     core, summary = widened(core), widened(summary)
     identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
     # With β < 1 this is never singular, and `solve` would wait for the card to check that.
-    series = (1 - beta) * torch.linalg.solve_ex(identity - beta * core, summary)[0]
-    return (1 - beta) * v + beta * (left @ series.to(v.dtype))
+    return (1 - beta) * torch.linalg.solve_ex(identity - beta * core, summary)[0]
 
 
+@replaced_by(half_safe.local_attention, when=half_safe.takes_local_attention)
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported() and settings.depth == 1 and settings.mask is None:
-            return half_safe.local_attention(q, k, v, settings)
     prefix, window, mask = settings.num_prefix_tokens, settings.local_window, settings.mask
     grid = [settings.height, settings.width]
     if settings.depth != 1:
@@ -177,13 +176,9 @@ def depthwise_conv(
     return y if num_prefix_tokens == 0 else F.pad(y, (0, 0, num_prefix_tokens, 0))
 
 
+@exported_as(half_safe.lisa_factors)
 def _factors(q: Tensor, k: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
     """`left`, `right` and `root`, as `mix` takes them."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_exported():
-            root = half_safe.token_root((settings.height, settings.width), settings.num_prefix_tokens, q)
-            left, right = half_safe.stochastic_factors(q, k, root, math.sqrt(EPSILON) * root)
-            return left, right, root
     left, right = stochastic_factors(q, k)
     return left, right, None
 
@@ -192,10 +187,8 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
     return x if factor is None else x * factor
 
 
+@replaced_by(lambda q, keys: WideDots.apply(q, *keys), when=lambda q, _: q.dtype in HALVES)
 def _dots(queries: Tensor, keys: list[Tensor]) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if queries.dtype in HALVES:
-            return WideDots.apply(queries, *keys)
     return torch.stack([(queries * key).sum(-1) for key in keys])
 
 
@@ -211,7 +204,6 @@ def _shifted_views(image: Tensor, window: int) -> list[Tensor]:
     return views
 
 
+@recomputed  # φ would keep four copies of x
 def _features(x: Tensor, scale: Tensor, settings: Settings) -> Tensor:
-    if not torch.jit.is_scripting():
-        return recomputed(focused_features, x, scale, settings.focus_power, settings.elu)
     return focused_features(x, scale, settings.focus_power, settings.elu)

@@ -11,10 +11,11 @@ from lisa_models.layers.position import _resize_by_products, resize_table
 from tests.ops.agreement import Case
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "bicubic_antialias"])
 @pytest.mark.parametrize("grid", [(1, 1), (3, 20), (17, 4)])
-def test_the_deterministic_resize_is_the_same_resize(grid):
+def test_the_deterministic_resize_is_the_same_resize(grid, mode):
     table = torch.randn(5, 7, 3)
-    torch.testing.assert_close(_resize_by_products(table, grid), resize_table(table, grid))
+    torch.testing.assert_close(_resize_by_products(table, grid, mode), position.resampled(table, grid, mode))
 
 
 @torch.no_grad()

@@ -1,8 +1,7 @@
 """An ONNX file in onnxruntime, beside its model in PyTorch."""
 
-import statistics
-import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from lisa_models.analysis.bench.meters import median_seconds
 from lisa_models.analysis.export.subject import Subject
 from lisa_models.analysis.export.ties import exposing_choices, following
 from lisa_models.errors import InputError
@@ -50,9 +50,9 @@ def seconds_per_call(subject: Subject, path: Path) -> dict[str, float]:
     """Each runtime's median for one picture of the recorded size, on PyTorch's number of threads."""
     images = _noise(subject, (1, *subject.size))
     # PyTorch goes first, because onnxruntime's idle threads spin.
-    in_pytorch = _median_seconds(lambda: subject.module(images))
-    run = runner(path)
-    return {"onnxruntime": _median_seconds(lambda: run(images)), "PyTorch": in_pytorch}
+    (in_pytorch,) = median_seconds([partial(subject.module, images)], 15, warm_up=3)
+    (in_onnxruntime,) = median_seconds([partial(runner(path), images)], 15, warm_up=3)
+    return {"onnxruntime": in_onnxruntime, "PyTorch": in_pytorch}
 
 
 def outputs_of(subject: Subject, images: Tensor) -> tuple[Tensor, ...]:
@@ -94,11 +94,6 @@ def runner(file: Path | bytes) -> Callable[[Tensor], list[Tensor]]:
 def _noise(subject: Subject, shape: Shape) -> Tensor:
     batch, height, width = shape
     return torch.randn(batch, subject.channels, height, width, generator=torch.Generator().manual_seed(0))
-
-
-def _median_seconds(call: Callable[[], object]) -> float:
-    warm_up = 3
-    return statistics.median(timeit.repeat(call, number=1, repeat=warm_up + 15)[warm_up:])
 
 
 def _describe(shape: Shape) -> str:

@@ -1,11 +1,10 @@
 """InLine attention (Han et al., NeurIPS 2024): rows normalised by subtraction, and a predicted filter."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lisa_models.layers.peers.parts import Peer, mean_outer_product, read
-from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.capture import is_traced_or_exported, replaced_by
 from lisa_models.ops.operands import check_grid
 
 
@@ -36,17 +35,20 @@ class InLineAttention(Peer):
             nn.init.zeros_(parameter)
 
 
+def _filtered_by_taps(cells: Tensor, filters: Tensor) -> Tensor:
+    """A convolution's groups would fix a graph's batch."""
+    _, height, width, channels = cells.shape
+    padded, taps = F.pad(cells, (0, 0, 1, 1, 1, 1)), filters.reshape(-1, 1, 1, channels, 9)
+    terms = [
+        padded.narrow(1, tap // 3, height).narrow(2, tap % 3, width) * taps[..., tap] for tap in range(9)
+    ]
+    return sum(terms[1:], terms[0]).permute(0, 3, 1, 2)
+
+
+@replaced_by(_filtered_by_taps, when=lambda *_: is_traced_or_exported())
 def _filtered(cells: Tensor, filters: Tensor) -> Tensor:
     """`(batch, H, W, C)` as an image, under a filter for each picture and channel."""
     batch, height, width, channels = cells.shape
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test
-        if is_traced_or_exported():  # a convolution's groups would fix the batch
-            padded, taps = F.pad(cells, (0, 0, 1, 1, 1, 1)), filters.reshape(-1, 1, 1, channels, 9)
-            terms = [
-                padded.narrow(1, tap // 3, height).narrow(2, tap % 3, width) * taps[..., tap]
-                for tap in range(9)
-            ]
-            return sum(terms[1:], terms[0]).permute(0, 3, 1, 2)
     side_by_side = cells.permute(1, 2, 0, 3).contiguous().view(1, height, width, batch * channels)
     y = F.conv2d(
         side_by_side.permute(0, 3, 1, 2), filters.reshape(-1, 1, 3, 3), padding=1, groups=batch * channels

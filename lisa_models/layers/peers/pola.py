@@ -8,6 +8,7 @@ from lisa_models.layers import options
 from lisa_models.layers.from_softmax import silence_convolutions
 from lisa_models.layers.peers.parts import Peer, mean_outer_product, open_gate, read
 from lisa_models.layers.position import resize_table, resized_parameter
+from lisa_models.ops.capture import replaced_by
 from lisa_models.ops.features import add_key_positions
 from lisa_models.ops.operands import EPSILON, check_grid
 from lisa_models.ops.portable import as_images, as_tokens
@@ -50,11 +51,6 @@ class PolaAttention(Peer):
         q, k = self._signed_features(q), self._signed_features(k)
         prefix, heads = self.num_prefix_tokens, self.num_heads
         local = self._heads(as_tokens(self.dwc(as_images(v, grid, prefix, heads)), prefix, heads))
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-            if v.dtype == torch.float16:  # which cannot hold the products of two powers
-                with full_precision(v.device):
-                    y = _attend(q, k, widened(self._heads(v)), local).to(v.dtype)
-                return self.proj(y * self.output_gate(x))
         return self.proj(_attend(q, k, self._heads(v), local) * self.output_gate(x))
 
     def reset_parameters(self) -> None:
@@ -77,6 +73,13 @@ class PolaAttention(Peer):
         return torch.cat([signed, -signed], -1).relu_()
 
 
+def _attend_widened(q: Tensor, k: Tensor, v: Tensor, local: Tensor) -> Tensor:
+    """fp16 cannot hold the products of two powers."""
+    with full_precision(v.device):
+        return _attend(q, k, widened(v), local).to(v.dtype)
+
+
+@replaced_by(_attend_widened, when=lambda q, k, v, local: v.dtype == torch.float16)
 def _attend(q: Tensor, k: Tensor, v: Tensor, local: Tensor, epsilon: float = EPSILON) -> Tensor:
     """Swapping the two signs in the small summaries spares swapping them in every query."""
     width, halves = v.shape[-1], (2, v.shape[-1] // 2)

@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.backends import requested_backend
-from lisa_models.ops.capture import is_exported
+from lisa_models.ops.capture import replaced_by
 from lisa_models.ops.landmark import backends, clusters, placeholder, reference, tiled
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
 from lisa_models.ops.precision import full_precision
+from lisa_models.ops.torch_internals import is_exported
 
 
 def landmark_attention(
@@ -114,6 +115,7 @@ def attend(
     )  # as the projection reads it
 
 
+@replaced_by(lambda *given: reference.attend(*given[:-1]), when=lambda *given: given[-1] == "reference")
 def _on_grid(
     q: Tensor,
     k: Tensor,
@@ -125,7 +127,4 @@ def _on_grid(
     window: int,
     backend: str,
 ) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-        if backend == "reference":
-            return reference.attend(q, k, v, members, grid, scale, landmarks, window)
     return tiled.attend(q, k, v, members, grid, scale, landmarks, window, backend)

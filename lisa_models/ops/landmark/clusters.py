@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lisa_models.ops.landmark import fused, layout, portable
+from lisa_models.ops.landmark import layout, portable, steps
 from lisa_models.ops.precision import widened
 
 
@@ -29,11 +29,7 @@ def sizes(members: Tensor, landmarks: int) -> Tensor:
 
 def means(x: Tensor, members: Tensor, landmarks: int, backend: str = "portable") -> Tensor:
     """R x, in at least fp32. An empty cluster's is zero."""
-    counts = sizes(members, landmarks).clamp_min(1)
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-        if backend in fused.LAUNCHERS:
-            return fused.sums(backend, x, members, landmarks) / counts
-    return portable.sums(x, members, landmarks) / counts
+    return steps.sums(x, members, landmarks, backend) / sizes(members, landmarks).clamp_min(1)
 
 
 def _nearest(keys: Tensor, centres: Tensor, origin: Tensor, unused: Tensor, backend: str) -> Tensor:
@@ -42,7 +38,4 @@ def _nearest(keys: Tensor, centres: Tensor, origin: Tensor, unused: Tensor, back
     offsets = (-0.5 * (directions * (centres + origin)).sum(-1, keepdim=True)).masked_fill(
         unused, -float("inf")
     )
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if backend in fused.LAUNCHERS:
-            return fused.nearest(backend, keys, directions, offsets)
-    return portable.nearest(keys, directions, offsets)
+    return steps.nearest(keys, directions, offsets, backend)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lisa_models.ops.capture import is_exported
 from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.ops.torch_internals import is_exported
 
 DOMAIN = "lisa"
 

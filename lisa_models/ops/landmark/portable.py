@@ -3,11 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from lisa_models.ops.capture import recomputed
 from lisa_models.ops.landmark import layout
 from lisa_models.ops.precision import widened
-from lisa_models.ops.torch_internals import is_transformed
 
 
 def sums(x: Tensor, members: Tensor, landmarks: int) -> Tensor:
@@ -41,12 +40,7 @@ def softmax(
     heads: list[Tensor] = []
     for head in range(bias.shape[1]):  # a head's windows take many times its keys' memory
         q, k, v, shared_k, shared_v = [x[head] for x in split]
-        arguments = (q, k, v, shared_k, shared_v, bias[:, head], grid, window, scale)
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this test
-            if _recomputing_pays(inputs):
-                heads.append(checkpoint(_one_head, *arguments, use_reentrant=False, preserve_rng_state=False))
-                continue
-        heads.append(_one_head(*arguments))
+        heads.append(_one_head(q, k, v, shared_k, shared_v, bias[:, head], grid, window, scale))
     y = torch.stack(heads, 2).transpose(1, 2)
     return y[..., :width], y[..., width]
 
@@ -66,6 +60,7 @@ def unfused_softmax(
     return y.index_select(2, places), share.index_select(2, places).squeeze(3)
 
 
+@recomputed
 def _one_head(
     q: Tensor,
     k: Tensor,
@@ -84,10 +79,3 @@ def _one_head(
     mask = torch.cat([inside.to(bias.dtype).log().expand(q.shape[0], -1, -1), bias], 2)
     y = F.scaled_dot_product_attention(q[:, queries], k, v, mask.unsqueeze(2).to(q.dtype), scale=scale)
     return y.flatten(1, 2)[:, places]
-
-
-def _recomputing_pays(inputs: list[Tensor]) -> bool:
-    """Tracers and function transforms cannot recompute."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return any(x.requires_grad for x in inputs) and not is_transformed()

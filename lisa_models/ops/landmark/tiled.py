@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.capture import is_exported
-from lisa_models.ops.landmark import clusters, fused, layout, portable
+from lisa_models.ops.landmark import clusters, layout, steps
 from lisa_models.ops.landmark.options import DAMPING
 from lisa_models.ops.precision import widened
 
@@ -32,7 +31,7 @@ def attend(
     shared_k = torch.cat([mean_k.to(k.dtype), k[:, :, :prefix]], 2)
     shared_v = torch.cat([mean_v.to(v.dtype), v[:, :, :prefix]], 2)
     bias = F.pad(_counts_outside(members, sizes, grid, window).log(), (0, prefix))
-    y, share = _softmax(
+    y, share = steps.softmax(
         [q, grid_k, grid_v, shared_k, shared_v], bias, grid, landmarks, window, scale, backend
     )
 
@@ -50,21 +49,3 @@ def _counts_outside(members: Tensor, sizes: Tensor, grid: tuple[int, int], windo
     return sizes.mT.expand(-1, -1, keys.shape[0], -1).scatter_add(
         3, near, (-inside.to(sizes)).expand_as(near)
     )
-
-
-def _softmax(
-    inputs: list[Tensor],
-    bias: Tensor,
-    grid: tuple[int, int],
-    landmarks: int,
-    window: int,
-    scale: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    if not torch.jit.is_scripting():
-        if backend in fused.LAUNCHERS:
-            y, share, _ = fused.softmax(backend, inputs, bias, [*grid, window, landmarks], scale)
-            return y, share
-        if is_exported():
-            return portable.unfused_softmax(inputs, bias, grid, landmarks, window, scale)
-    return portable.softmax(inputs, bias, grid, landmarks, window, scale)
