@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import timm
 
+from lisa_models.models.backbone import Backbone
+
 
 class PaperRow(NamedTuple):
     millions_of_parameters: float
@@ -40,7 +42,7 @@ PAPER_ROWS = {
 }
 
 
-def paper_row(model: Any) -> PaperRow | None:
+def paper_row(model: Backbone) -> PaperRow | None:
     """The row whose network is exactly `model`, if there is one."""
     options = model.resolved_options()
     for (name, attention), row in PAPER_ROWS.items():

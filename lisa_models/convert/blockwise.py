@@ -4,13 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lisa_models.convert.descent import Descent
 from lisa_models.convert.likeness import stream_error
+from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.pictures.sizes import Size, compact
 
 LR, NEW_GAIN = 7e-4, 25
@@ -41,8 +41,8 @@ class BlockFitter:
 
     def __init__(
         self,
-        teacher: Any,
-        student: Any,
+        teacher: VisionTransformer,
+        student: VisionTransformer,
         descent: Descent,
         clock: Callable[[], float],
         costs: Costs,
@@ -108,6 +108,6 @@ class BlockFitter:
             tokens.copy_(self._run(block, tokens, streams.grid))
             self.clock()  # which shows the progress
 
-    def _run(self, block: Any, tokens: Tensor, grid: tuple[int, int]) -> Tensor:
+    def _run(self, block: nn.Module, tokens: Tensor, grid: tuple[int, int]) -> Tensor:
         with self.descent.autocast():
             return block(tokens.float(), grid)

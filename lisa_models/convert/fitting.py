@@ -15,6 +15,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.convert.student import changed_blocks, choose_attention
 from lisa_models.convert.tuning import Tuner
 from lisa_models.convert.views import RandomViews
+from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.pictures.sizes import area
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
@@ -39,8 +40,8 @@ class Fitter:
 
     def __init__(
         self,
-        teacher: Any,
-        student: Any,
+        teacher: VisionTransformer,
+        student: VisionTransformer,
         views: RandomViews,
         plan: Plan,
         hardware: Hardware,

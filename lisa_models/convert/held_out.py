@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import Likeness, measure
 from lisa_models.convert.loader import Picture
 from lisa_models.convert.views import RandomViews
+from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.pictures.sizes import Size, by_area, size_text
 from lisa_models.training.progress import Reporter
 
@@ -44,7 +44,7 @@ class HeldOut:
     def batches_at(self, size: Size) -> int:
         return -(-len(self.pictures[size]) // self.views.batch_size(size))
 
-    def check(self, model: Any) -> Check:
+    def check(self, model: VisionTransformer) -> Check:
         student, likeness, exact_sizes = self.teacher.around(model), {}, []
         for size in self.steps:
             batches = self.reporter.track(

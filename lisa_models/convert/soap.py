@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 MOMENTUM, SQUARES_MOMENTUM, COVARIANCE_MOMENTUM = 0.9, 0.99, 0.95
 STEPS_PER_BASIS = 20
@@ -16,7 +17,7 @@ _EARLY_BASES = (1, 3, 8)  # the first estimates change fast
 class Soap(torch.optim.Optimizer):
     """Rotates a matrix's input side, with products in `product_dtype`. Other parameters get plain Adam."""
 
-    def __init__(self, parameters: Any, lr: float, product_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, parameters: ParamsT, lr: float, product_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(parameters, {"lr": lr})
         self.product_dtype = product_dtype
 

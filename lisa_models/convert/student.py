@@ -10,6 +10,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
+from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.models.origin import UNKNOWN_LICENCE
 from lisa_models.pictures.sizes import size_text
 from lisa_models.training.classifier import create_model
@@ -29,7 +30,7 @@ def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
     return factory
 
 
-def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Any:
+def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> VisionTransformer:
     options = teacher.model.resolved_options() | {"img_size": plan.img_size[0], "blocks": plan.blocks}
     torch.manual_seed(plan.seed)
     student = create_model(
@@ -51,11 +52,11 @@ def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> A
     return student.eval().requires_grad_(False)
 
 
-def changed_blocks(student: Any) -> list[int]:
+def changed_blocks(student: VisionTransformer) -> list[int]:
     return list(student.resolved_options().get("blocks") or range(len(student.blocks)))
 
 
-def _growth_warning(teacher: Any, student: Any) -> str | None:
+def _growth_warning(teacher: VisionTransformer, student: VisionTransformer) -> str | None:
     before, after = (sum(tensor.numel() for tensor in model.parameters()) for model in (teacher, student))
     if after < NOTABLE_GROWTH * before:
         return None

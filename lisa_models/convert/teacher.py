@@ -16,6 +16,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder
 from lisa_models.models.folder_config import read_model_config
 from lisa_models.models.imported import ImportedViT, refuse_features
+from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.models.repository import CONFIG_FILE, Repository, one_line, repository_of
 from lisa_models.models.transformers_format import import_transformers, read_processor
 
@@ -26,7 +27,7 @@ _KINDS = "Give a timm name, a Hugging Face name such as facebook/dinov2-small, o
 @dataclass(frozen=True)
 class Teacher:
     name: str
-    model: Any
+    model: VisionTransformer
     preprocessing: dict[str, Any]
     class_names: list[str] | None
     licence: str | None
@@ -54,6 +55,7 @@ def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     architecture = min(_WIDTHS, key=lambda size: abs(_WIDTHS[size] - vit.options["embed_dim"]))
     size = vit.preprocessing["input_size"][1:]
     model = timm.create_model(architecture, attention="softmax", img_size=size, device="meta", **vit.options)
+    assert isinstance(model, VisionTransformer)
     _fill(name, model, vit.weights)
     model.eval().requires_grad_(False)
     return Teacher(name, model, vit.preprocessing, vit.class_names, vit.licence, vit.multi_label)
@@ -116,7 +118,7 @@ def _through_timm(name: str, source: str | Repository) -> ImportedViT:
         ) from None
 
 
-def _fill(name: str, model: Any, weights: dict[str, Tensor]) -> None:
+def _fill(name: str, model: VisionTransformer, weights: dict[str, Tensor]) -> None:
     """Give a model on the meta device its tensors."""
     wanted = model.state_dict()
     unknown = [

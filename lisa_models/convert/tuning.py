@@ -1,20 +1,26 @@
 """The second stage: the whole student follows its teacher, on fresh views at every step."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from lisa_models.convert.descent import Descent
 from lisa_models.convert.encoder import Features, summary
 from lisa_models.convert.likeness import cosines, stream_error
+from lisa_models.models.lisa_deit import VisionTransformer
 
 SUMMARY_WEIGHT = 0.5
 NEW_GAIN = 12
 
 
 class Tuner:
-    def __init__(self, teacher: Any, student: Any, descent: Descent, lr: float, full_batch: int) -> None:
+    def __init__(
+        self,
+        teacher: VisionTransformer,
+        student: VisionTransformer,
+        descent: Descent,
+        lr: float,
+        full_batch: int,
+    ) -> None:
         self.teacher, self.student, self.descent, self.full_batch = teacher, student, descent, full_batch
         descent.begin(student.blocks, teacher.blocks, lr, NEW_GAIN)
 

@@ -140,7 +140,8 @@ class Extractor:
         if (width, height) != picture.size:
             interpolation = Image.Resampling[self._preprocessing["interpolation"].upper()]
             picture = picture.resize((width, height), interpolation)
-        pixels = np.atleast_3d(picture.convert("L") if self._preprocessing["input_size"][0] == 1 else picture)
+        is_grey = self._preprocessing["input_size"][0] == 1
+        pixels = np.atleast_3d(np.asarray(picture.convert("L") if is_grey else picture))
         return np.pad(pixels, ((0, -height % self._stride), (0, -width % self._stride), (0, 0)), "symmetric")
 
     def _stored(self, name: str, features: Tensor) -> Tensor:

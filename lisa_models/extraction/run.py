@@ -51,7 +51,7 @@ def extract_all(request: Request, hardware: Hardware, reporter: Reporter) -> Cou
         errors = reporter if hardware.is_primary else Reporter()  # only the first process shows progress
         worker = _Worker(extractor, folder, request.components, reporter, errors)
         worker.run(jobs[hardware.rank :: hardware.world_size])
-        if group is None:
+        if not isinstance(group, dist.ProcessGroup):
             return worker.counts
         # A process that left early with a failure would make torchrun stop the others.
         counts: list[Any] = [None] * hardware.world_size

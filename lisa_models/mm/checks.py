@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
@@ -67,7 +68,7 @@ class InputCheckHook(Hook):
                 )
 
 
-def _check_scored_data(model: nn.Module, dataset: Any, evaluator: Any) -> None:
+def _check_scored_data(model: nn.Module, dataset: BaseDataset, evaluator: Any) -> None:
     _check_class_count(model, dataset)
     check_evaluator(evaluator, dataset, model)
     if isinstance(model, BaseSegmentor) and "seg_map_path" in dataset.get_data_info(0):
@@ -88,7 +89,7 @@ def _bare_model(runner: Runner) -> nn.Module:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
-def _check_class_count(model: nn.Module, dataset: Any) -> None:
+def _check_class_count(model: nn.Module, dataset: BaseDataset) -> None:
     classes = dataset.metainfo.get("classes")
     if not classes:
         return

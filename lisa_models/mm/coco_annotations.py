@@ -3,7 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from typing import Any
+
+from pycocotools.coco import COCO
 
 from lisa_models.errors import InputError
 from lisa_models.mm.survey import warn
@@ -13,7 +14,7 @@ _BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
 _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
 
 
-def put_right(coco: Any) -> None:
+def put_right(coco: COCO) -> None:
     """Mend what has one meaning only, for training and scoring alike. The file is not changed."""
     coco.dataset.setdefault("info", {})  # pycocotools 2.0.9 and 2.0.10 cannot score without it
     annotations = coco.dataset.get("annotations", [])
@@ -83,7 +84,7 @@ def check_objects(content: dict, path: str, classes: Collection[str], with_masks
         warn(f"In {path}, {len(found)} objects, such as {annotation['id']} in {image['file_name']}, {doubt}")
 
 
-def _are_numbers(values: Any) -> bool:
+def _are_numbers(values: object) -> bool:
     try:
         return isinstance(values, list) and math.isfinite(sum(values))
     except TypeError:

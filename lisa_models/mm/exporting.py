@@ -41,7 +41,8 @@ class Exportable(nn.Module):
         backbone = run.model.backbone
         is_ours = isinstance(backbone, LiSABackbone)
         self.stride = backbone.model.feature_info[-1]["reduction"] if is_ours else USUAL_STRIDE
-        self.multiple, self.least = 1, (0, 0)  # a config sets one or the other
+        self.multiple = 1
+        self.least: tuple[int, ...] = (0, 0)  # a config sets this or the multiple
 
     @property
     def smallest_side(self) -> int:
@@ -75,7 +76,7 @@ class Exportable(nn.Module):
             torch.sym_max(least - side, 0) if least else padding_to(side, self.multiple)
             for side, least in zip(images.shape[2:], self.least, strict=True)
         )
-        return F.pad(images, (0, across, 0, down), value=value)
+        return F.pad(images, (0, across, 0, down), value=value)  # type: ignore[arg-type]  # it takes SymInt
 
 
 class Segmentor(Exportable):

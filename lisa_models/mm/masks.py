@@ -2,9 +2,10 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from mmengine.dataset import BaseDataset
 from PIL import ExifTags
 
 from lisa_models.errors import InputError
@@ -72,7 +73,7 @@ class _Contents(NamedTuple):
     pages: int
 
 
-def checked_labels(dataset: Any) -> set[int]:
+def checked_labels(dataset: BaseDataset) -> set[int]:
     """Every value in the dataset's masks."""
     classes = dataset.metainfo["classes"]
     check_classes(classes, dataset.get_data_info(0)["reduce_zero_label"])
@@ -150,7 +151,7 @@ def _warn_of_mixed_palettes(masks: list[_Contents]) -> None:
                 return
 
 
-def check_training_labels(dataset: Any, labels: set[int]) -> None:
+def check_training_labels(dataset: BaseDataset, labels: set[int]) -> None:
     classes, record = dataset.metainfo["classes"], dataset.get_data_info(0)
     if record.get("label_map"):  # a subset of a known dataset, renumbered as it loads
         return

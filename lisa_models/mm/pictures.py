@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from mmcv.transforms import LoadImageFromFile
+from mmengine.dataset import BaseDataset
 from mmengine.fileio import get_local_path
 from PIL import ExifTags, Image
 
@@ -81,7 +82,7 @@ def upright_size(path: str | Path, expected: tuple[int, int] | None = None) -> t
         return size if expected in (None, size) else upright(stored).size
 
 
-def check_pictures(dataset: Any, training: bool) -> None:
+def check_pictures(dataset: BaseDataset, training: bool) -> None:
     """Load pictures by the pipeline's own first step: each must decode, fit its mask and show something."""
     for part in _parts(dataset):
         load: Any = next(iter(part.pipeline.transforms), None)
@@ -101,7 +102,7 @@ def check_pictures(dataset: Any, training: bool) -> None:
                 brightness.survey(paths, None, warn, _LOADER_SETTING)
 
 
-def _parts(dataset: Any) -> Iterator[Any]:
+def _parts(dataset: BaseDataset) -> Iterator[Any]:
     """The datasets inside wrappers that repeat or join them."""
     if hasattr(dataset, "datasets") or hasattr(dataset, "dataset"):
         for inner in getattr(dataset, "datasets", None) or [dataset.dataset]:

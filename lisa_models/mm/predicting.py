@@ -149,7 +149,7 @@ def kind_of(step: dict) -> str:
 
 
 def _masks_in_turn(
-    predict_mask: Callable[..., list], maps: Any, metas: list[dict], found: list, rescale: bool
+    predict_mask: Callable[..., list], maps: Sequence[Tensor], metas: list[dict], found: list, rescale: bool
 ) -> list[InstanceData]:
     """mmdet would hold every object's mask at once, each as large as the picture."""
     (objects,), step = found, max(1, MASK_PIXELS // math.prod(metas[0]["ori_shape"]))

@@ -7,6 +7,7 @@ from typing import Any
 import pycocotools.coco
 import torch
 from mmdet.evaluation import CocoMetric
+from mmengine.dataset import BaseDataset
 from mmseg.evaluation import IoUMetric
 from torch import Tensor
 
@@ -45,7 +46,7 @@ def _count_pixels(
     return both, predicted + true - both, predicted, true
 
 
-def check_evaluator(evaluator: Any, dataset: Any, model: Any) -> None:
+def check_evaluator(evaluator: Any, dataset: BaseDataset, model: Any) -> None:
     for metric in getattr(evaluator, "metrics", ()):
         if not isinstance(metric, CocoMetric):
             continue
@@ -55,7 +56,7 @@ def check_evaluator(evaluator: Any, dataset: Any, model: Any) -> None:
             _check_ground_truth(metric, dataset)
 
 
-def _check_ground_truth(metric: CocoMetric, dataset: Any) -> None:
+def _check_ground_truth(metric: CocoMetric, dataset: BaseDataset) -> None:
     coco, classes = metric._coco_api, dataset.metainfo["classes"]
     for index in range(len(dataset)):
         record = dataset.get_data_info(index)

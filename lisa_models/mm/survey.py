@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from mmengine.dataset import BaseDataset
 from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.logging import print_log
 
@@ -21,7 +22,9 @@ def warn(message: str) -> None:
     print_log(message, "current", logging.WARNING)
 
 
-def survey(dataset: Any, indices: Sequence[int], look: Callable[[dict], Finding], what: str) -> list[Finding]:
+def survey(
+    dataset: BaseDataset, indices: Sequence[int], look: Callable[[dict], Finding], what: str
+) -> list[Finding]:
     """`look` at each of these records. Each rank takes a share, and all ranks return or raise together."""
     rank, ranks = get_dist_info()
     print_log(f"Checking {len(indices)} {what}", "current")

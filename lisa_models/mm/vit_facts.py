@@ -27,8 +27,9 @@ def describe_vit(name: str | Path, **options: Any) -> dict[str, Any]:
     """
     settings, preprocessing = _locate(str(name))
     backbone = {"type": "LiSABackbone", **settings, **options}
+    unloaded: dict[str, Any] = settings | options | {"pretrained": False}
     with torch.device("meta"):
-        outline = LiSABackbone(**settings | options | {"pretrained": False})
+        outline = LiSABackbone(**unloaded)
     levels = outline.model.feature_info
     if len({level["reduction"] for level in levels}) > 1:
         raise InputError(f"{name} is a pyramid, which needs no ViT's neck: use template_own-*.py. {_KINDS}")
@@ -61,8 +62,8 @@ def _locate(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         vit = import_transformers(name, config, read_processor(repository), repository.read_weights)
         layout = {key: value for key, value in vit.options.items() if key != "num_classes"}
         weights = {"type": "Pretrained", "checkpoint": source}
-        settings = {"model_name": "lisa_vit_base", "attention": "landmark", "init_cfg": weights}
-        return settings | layout, vit.preprocessing
+        host = {"model_name": "lisa_vit_base", "attention": "landmark", "init_cfg": weights}
+        return host | layout, vit.preprocessing
     config = read_model_config(repository)
     model_name = FOLDER_PREFIX + source if repository.is_folder else source
     settings = {"model_name": model_name, "pretrained": True, "linearize": not is_ours(config)}

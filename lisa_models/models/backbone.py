@@ -1,7 +1,7 @@
 """timm's model contract, written once for every family."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import timm.models
 import torch
@@ -28,6 +28,8 @@ class Backbone(nn.Module):
 
     levels_name = "stages"
     classifier_name = "head"
+    if TYPE_CHECKING:  # timm sets it, and TorchScript must not see its type
+        pretrained_cfg: dict[str, Any]
 
     def __init__(
         self,

@@ -82,7 +82,7 @@ def _install(config: Config) -> str:
     return text
 
 
-def _is_foreign(attention: Any) -> bool:
+def _is_foreign(attention: str | None) -> bool:
     return attention is not None and not attention_class(attention).__module__.startswith("lisa_models.")
 
 

@@ -195,12 +195,11 @@ def _resize(model: Any, size: Any) -> None:
     if hasattr(model, "set_input_size"):
         table, grid = getattr(model, "pos_embed", None), _patch_grid(model)
         model.set_input_size(img_size=sides)
-        is_flat = isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone)
-        # timm keeps a table that has the right length, even if its grid has another shape.
-        if is_flat and model.pos_embed is table and (new := _patch_grid(model)) != grid:
-            prefix = model.pos_embed.shape[1] - math.prod(grid)
-            resized = resize_flat_table(model.pos_embed.data, grid, new, prefix, "bicubic_antialias")
-            model.pos_embed.data = resized
+        if isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone):
+            new, prefix = _patch_grid(model), table.shape[1] - math.prod(grid or ())
+            # timm keeps a table that has the right length, even if its grid has another shape.
+            if model.pos_embed is table and new != grid:
+                table.data = resize_flat_table(table.data, grid, new, prefix, "bicubic_antialias")
     if not isinstance(model, Backbone):
         model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
 

@@ -9,6 +9,7 @@ from timm.layers import register_notrace_module
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from lisa_models.layers.factors import Factors
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import refuse_given, whole_number
 from lisa_models.models.backbone import Backbone, ImageSize
@@ -88,7 +89,7 @@ class StandInAttention(FullAttention):
         super().__init__(dim, num_heads, **place)
         self.product = product
 
-    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
         return self.product.factors(self.qkv(x), grid)
 
     def _attend(self, qkv: Tensor, grid: tuple[int, int]) -> Tensor:

@@ -9,6 +9,7 @@ from timm.layers import LayerNorm2d, trunc_normal_
 from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from lisa_models.layers.factors import Factors
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import flag, whole_number
 from lisa_models.layers.position import resize_table, resized_parameter
@@ -56,7 +57,7 @@ class StandInAttention(ReducedAttention):
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         return self.proj(self.product(torch.cat([self.q(x), self.kv(x)], dim=-1), grid))
 
-    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
         return self.product.factors(torch.cat([self.q(x), self.kv(x)], dim=-1), grid)
 
 

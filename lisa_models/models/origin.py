@@ -16,8 +16,8 @@ def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
         name = _public_name(licence.removeprefix(UNKNOWN_LICENCE))
         public["pretrained_cfg"] = settings | {"license": UNKNOWN_LICENCE + name}
     match config.get("extra"):
-        case {"teacher": {"name": str(name)} as teacher} as extra:
-            public["extra"] = {**extra, "teacher": {**teacher, "name": _public_name(name)}}
+        case {"teacher": {"name": str(name)} as teacher}:
+            public["extra"] = {**config["extra"], "teacher": {**teacher, "name": _public_name(name)}}
     return public
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.ImageFile import ImageFile
 
 from lisa_models.pictures.opening import SIDEWAYS, turn_of
 
@@ -47,7 +47,7 @@ class Bands:
         return values
 
 
-def upright_bands(stored: Any) -> Bands:
+def upright_bands(stored: ImageFile) -> Bands:
     """Decode the picture. Its bands are turned as its orientation asks."""
     stored.load()
     turn = turn_of(stored)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from lisa_models.pictures import tiff
 from lisa_models.pictures.bands import upright_bands
@@ -37,7 +39,7 @@ class DeepPixels:
         return values if known.all() else values[known]
 
 
-def deep_pixels(stored: Any) -> DeepPixels | None:
+def deep_pixels(stored: ImageFile) -> DeepPixels | None:
     """`None` for a picture of at most 8 bits, which is then still undecoded."""
     if stored.format in READERS:
         return READERS[stored.format](stored)
@@ -46,7 +48,7 @@ def deep_pixels(stored: Any) -> DeepPixels | None:
     return None
 
 
-def _from_png(stored: Any) -> DeepPixels | None:
+def _from_png(stored: ImageFile) -> DeepPixels | None:
     (layout,) = tiff.raw_modes(stored)
     if ";16" not in layout:
         if layout in ("L;2", "L;4") and "transparency" in stored.info:
@@ -63,7 +65,7 @@ def _from_png(stored: Any) -> DeepPixels | None:
     return DeepPixels(values, SIXTEEN_BITS, alpha)
 
 
-def _from_tiff(stored: Any) -> DeepPixels | None:
+def _from_tiff(stored: TiffImageFile) -> DeepPixels | None:
     bits, kind = tiff.bits(stored), tiff.sample_format(stored)
     if (bits <= 8 and kind == tiff.UNSIGNED) or stored.mode == "CMYK":  # ink has no range to choose
         return None

@@ -4,10 +4,10 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.ImageFile import ImageFile
 
 from lisa_models.pictures.bands import Bands, upright_bands
 from lisa_models.pictures.deep import DeepPixels, deep_pixels
@@ -84,7 +84,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _decode(stored: Any, pixel_range: Sequence[float] | None, option: str) -> Bands:
+def _decode(stored: ImageFile, pixel_range: Sequence[float] | None, option: str) -> Bands:
     if deep := deep_pixels(stored):
         return _to_eight_bits(deep, pixel_range, option).converted(to_rgb)
     bands = upright_bands(stored)

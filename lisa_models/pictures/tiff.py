@@ -3,6 +3,7 @@
 from typing import Any
 
 from PIL import TiffImagePlugin as tags
+from PIL.TiffImagePlugin import TiffImageFile
 
 NEW_SUBFILE_TYPE, DNG_VERSION = 254, 50706
 PREVIEW_OR_MASK = 0b101  # bits of NEW_SUBFILE_TYPE
@@ -37,7 +38,7 @@ def prepare(stored: Any) -> None:
         stored.palette.palette = bytes(colours)  # some writers leave 8-bit colours in the 16-bit table
 
 
-def pages(stored: Any) -> list[int]:
+def pages(stored: TiffImageFile) -> list[int]:
     """The frames that are pictures in their own right. This moves `stored` to its last frame."""
     found = []
     for frame in range(stored.n_frames):
@@ -47,24 +48,24 @@ def pages(stored: Any) -> list[int]:
     return found
 
 
-def bits(stored: Any) -> int:
+def bits(stored: TiffImageFile) -> int:
     return stored.tag_v2.get(tags.BITSPERSAMPLE, (1,))[0]
 
 
-def sample_format(stored: Any) -> int:
+def sample_format(stored: TiffImageFile) -> int:
     return stored.tag_v2.get(tags.SAMPLEFORMAT, (UNSIGNED,))[0]
 
 
-def has_planes(stored: Any) -> bool:
+def has_planes(stored: TiffImageFile) -> bool:
     return stored.tag_v2.get(tags.PLANAR_CONFIGURATION) == 2
 
 
-def other_channels(stored: Any) -> int:
+def other_channels(stored: TiffImageFile) -> int:
     """Those that are neither colour nor alpha, such as infrared or a second stain."""
     return stored.tag_v2.get(tags.EXTRASAMPLES, ()).count(0)
 
 
-def is_inverted(stored: Any) -> bool:
+def is_inverted(stored: TiffImageFile) -> bool:
     return stored.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
 
 
@@ -80,10 +81,10 @@ def set_raw_modes(stored: Any, modes: list[str]) -> None:
     ]
 
 
-def _is_subsampled(stored: Any) -> bool:
+def _is_subsampled(stored: TiffImageFile) -> bool:
     is_ycbcr = stored.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == YCBCR and stored.mode != "L"
     return is_ycbcr and stored.tag_v2.get(tags.YCBCRSUBSAMPLING, (2, 2)) != (1, 1)
 
 
-def _is_preview(stored: Any) -> bool:
+def _is_preview(stored: TiffImageFile) -> bool:
     return bool(stored.tag_v2.get(NEW_SUBFILE_TYPE, 0) & PREVIEW_OR_MASK)

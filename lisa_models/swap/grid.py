@@ -103,19 +103,19 @@ class GridTracker:
     def _remember(self, layout: Layout | None) -> None:
         self._thread.state.layout, self._thread.state.step = layout, backward_step()
 
-    def _forget(self, module: nn.Module, inputs: Any) -> None:
+    def _forget(self, module: nn.Module, inputs: tuple) -> None:
         self._remember(None)
 
-    def _forget_unless_fresh(self, module: nn.Module, inputs: Any) -> None:
+    def _forget_unless_fresh(self, module: nn.Module, inputs: tuple) -> None:
         if not self._thread.state.is_fresh:
             self._remember(None)
         self._thread.state.is_fresh = False
 
-    def _read_grid(self, module: nn.Module, inputs: Any, patches: Tensor) -> None:
+    def _read_grid(self, module: nn.Module, inputs: tuple, patches: Tensor) -> None:
         self._thread.state.is_fresh = True
         self._remember(Layout((patches.shape[2], patches.shape[3]), requested_backend()))
 
-    def _read_shuffle(self, module: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    def _read_shuffle(self, module: nn.Module, inputs: tuple, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
         grid, backend, _ = self.layout()
         self._remember(Layout(grid, backend, outputs[2]))
 
@@ -123,7 +123,7 @@ class GridTracker:
         if is_exported():
             self._thread.state.mask_is_blank = len(args) <= 1 and kwargs.get("attention_mask") is None
 
-    def _forget_mask(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _forget_mask(self, module: nn.Module, inputs: tuple, outputs: Any) -> None:
         if is_exported():
             self._thread.state.mask_is_blank = False
 
@@ -134,7 +134,7 @@ class GridTracker:
             self._note_or_recall(inputs)
 
     @never_compiled_alone
-    def _leave(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _leave(self, module: nn.Module, inputs: tuple, outputs: Any) -> None:
         if not torch.compiler.is_compiling():
             self._note_origin(outputs)
 

@@ -78,7 +78,7 @@ class Recipe:
         return Recipe(**saved | options)
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return "not given" if value is None else size_text(value) if isinstance(value, tuple) else str(value)
 
 

@@ -61,7 +61,7 @@ def capture(
     maps: dict[int, LayerMaps] = {}
     alphas: dict[int, float] = {}
 
-    def keep(index: int, _norm: nn.Module, _inputs: Any, x: Tensor) -> None:
+    def keep(index: int, _norm: nn.Module, _inputs: tuple, x: Tensor) -> None:
         site = sites[index]
         extent = (width / site.reduction, height / site.reduction)
         grid = model._grid((height, width), site.reduction)

@@ -32,7 +32,7 @@ def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | No
     return height, width
 
 
-def to_pixels(model: Any, image: Image.Image, size: tuple[int, int]) -> Tensor:
+def to_pixels(model: Backbone, image: Image.Image, size: tuple[int, int]) -> Tensor:
     """`(C, H, W)`, with the model's own interpolation and statistics."""
     if model.in_chans not in (1, 3):
         raise InputError(

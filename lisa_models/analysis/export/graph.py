@@ -11,16 +11,18 @@ from typing import Any
 import onnx_ir
 import torch
 from onnx_ir.passes import Sequential, common
-from onnxscript import opset18 as op
-from onnxscript import optimizer
+from onnxscript import opset18, optimizer
 from torch import Tensor, nn
 
 from lisa_models.ops.backends import use_backend
 
 OPSET = 18  # the first with an antialiased Resize
+op: Any = opset18  # its annotations refuse the plain numbers that it takes
 
 
-def trace(module: nn.Module, inputs: dict[str, tuple[Tensor, dict[int, str]]], outputs: Sequence[str]) -> Any:
+def trace(
+    module: nn.Module, inputs: dict[str, tuple[Tensor, dict[int, str]]], outputs: Sequence[str]
+) -> onnx_ir.Model:
     """`inputs` gives each name an example, and names for the axes that are free."""
     examples, axes = zip(*inputs.values(), strict=True)
     aten = torch.ops.aten
@@ -43,12 +45,12 @@ def trace(module: nn.Module, inputs: dict[str, tuple[Tensor, dict[int, str]]], o
     return program.model
 
 
-def inline(model: Any) -> None:
+def inline(model: onnx_ir.Model) -> None:
     """Replaces each call of one of the model's functions with its body."""
     Sequential(common.InlinePass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass())(model)
 
 
-def save(model: Any, path: Path) -> None:
+def save(model: onnx_ir.Model, path: Path) -> None:
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the machine that exported
     onnx_ir.save(model, path)
@@ -66,7 +68,7 @@ def quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
-def _simplify(model: Any) -> None:
+def _simplify(model: onnx_ir.Model) -> None:
     """The exporter's own optimiser takes minutes, on rewrites that inference engines make anyway."""
     optimizer.inline(model)
     optimizer.fold_constants(model)

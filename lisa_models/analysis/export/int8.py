@@ -44,7 +44,7 @@ def read_pictures(subject: Subject, paths: Sequence[Path]) -> list[Tensor]:
     for index in np.linspace(0, len(paths) - 1, min(len(paths), MAX_PICTURES)).round().astype(int):
         picture = read_image(paths[index], max(subject.size), settings.get("pixel_range"))
         picture = ImageOps.fit(picture, subject.size[::-1]).convert("L" if subject.channels == 1 else "RGB")
-        pixels = torch.tensor(np.atleast_3d(picture)) / 255
+        pixels = torch.tensor(np.atleast_3d(np.asarray(picture))) / 255
         if subject.facts.get("channel_order") == "BGR":
             pixels = pixels.flip(-1)
         pixels = (pixels - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])

@@ -3,8 +3,6 @@
 One head at a time stays in the cache, and bounds the memory.
 """
 
-from typing import Any
-
 import onnx
 import onnx_ir
 import torch
@@ -50,7 +48,7 @@ _CHOICE = """
 """
 
 
-def fill_in(model: Any, cases: dict[Case, str]) -> None:
+def fill_in(model: onnx_ir.Model, cases: dict[Case, str]) -> None:
     """Replaces each placeholder with standard operators. Blocks that are alike share one trace."""
     for case, name in cases.items():
         settings = {"exact_below": case.options.exact_below, "scale": case.scale}

@@ -36,7 +36,7 @@ def subject_of(model: Any, size: Size | None = None, patches: bool = False) -> S
     """One of our models, for its own output or for its patch map. `size` is the one to record and check."""
     if not isinstance(model, Backbone):
         raise InputError(f"a {type(model).__name__} is not one of our models; `lisa list` shows them")
-    settings: Any = model.pretrained_cfg
+    settings = model.pretrained_cfg
     stride, input_size = model.reductions[-1], (model.in_chans, *(size or model.img_size))
     facts = {
         "architecture": settings["architecture"],

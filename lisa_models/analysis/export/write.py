@@ -4,18 +4,19 @@ import json
 import math
 import tempfile
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
 from lisa_models.analysis.export import graph, int8, landmarks
 from lisa_models.analysis.export.check import Comparison, Shape, compare
 from lisa_models.analysis.export.request import Request, require_free
 from lisa_models.analysis.export.subject import Size, Subject
 from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.ops.landmark import placeholder
 
@@ -60,10 +61,10 @@ def _check_subject(subject: Subject) -> None:
         )
 
 
-def _why_size_is_fixed(model: Any) -> str | None:
+def _why_size_is_fixed(model: nn.Module) -> str | None:
     if any(isinstance(module, WindowedBlock) for module in model.modules()):
         return "windowed linear Swin cuts its border windows to fit each size"
-    reasons = (module.why_one_size() for module in model.modules() if hasattr(module, "why_one_size"))
+    reasons = (ask() for module in model.modules() if (ask := getattr(module, "why_one_size", None)))
     return next(filter(None, reasons), None)
 
 
@@ -72,8 +73,11 @@ def _write(subject: Subject, is_fixed: bool, path: Path) -> set[int]:
     size = subject.size if is_fixed else _example_size(subject)
     axes = {0: "batch"} if is_fixed else {0: "batch", 2: "height", 3: "width"}
     inputs = {"images": (torch.zeros(2, subject.channels, *size), axes)}
+    cases: dict[placeholder.Case, str] = {}
     try:
-        with nullcontext({}) if is_fixed else placeholder.collecting() as cases:
+        with ExitStack() as stack:
+            if not is_fixed:
+                cases = stack.enter_context(placeholder.collecting())
             model = graph.trace(subject.module, inputs, list(subject.outputs))
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
@@ -88,8 +92,8 @@ def _write(subject: Subject, is_fixed: bool, path: Path) -> set[int]:
 
 def _example_size(subject: Subject) -> Size:
     """The exporter takes a count of 1 for a constant, so this has several windows and regions."""
-    parts = subject.module.modules()
-    options = next((part.resolved_options() for part in parts if hasattr(part, "resolved_options")), {})  # type: ignore[operator]
+    hosts = (part for part in subject.module.modules() if isinstance(part, Backbone))
+    options = next((host.resolved_options() for host in hosts), {})
     cells = 2 * max(options.get("window_size") or 7, options.get("n_win") or 7) + 1
     return cells * subject.stride, (cells + 2) * subject.stride
 
