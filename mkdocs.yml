@@ -22,6 +22,7 @@ nav:
       - Pictures: pictures.md
   - Trained models:
       - Checkpoints: checkpoints.md
+      - Sharing: sharing.md
       - Export: export.md
       - Attention maps: attention-maps.md
   - LiSA:

@@ -18,8 +18,7 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-def run_snippets(page):
-    """Run a page's Python in order, and return the names that it defines."""
-    names = {}
-    exec("\n".join(snippets(page)), names)
+def run_snippets(page, language="python", **names):
+    """Run a page's Python in order, and return its names. Snippets marked `py` need more, and run apart."""
+    exec("\n".join(snippets(page, language)), names)
     return names

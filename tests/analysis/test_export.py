@@ -90,6 +90,14 @@ def test_pyramids_match_eager(layout, options, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["deit", "pvt", "swin", "biformer"])
+def test_each_family_exports_as_it_is_shipped(family, tmp_path):
+    model = timm.create_model(f"lisa_{family}_tiny").eval()
+    assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
+    assert_file_matches(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

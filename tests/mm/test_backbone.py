@@ -14,7 +14,7 @@ from mmengine.registry import DefaultScope
 from timm.utils import CheckpointSaver, ModelEmaV3
 
 from lisa_models import LiSAAttention
-from lisa_models.analysis.bench.meters import peak_bytes, seconds
+from lisa_models.analysis.bench.meters import peak_bytes
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone
 from lisa_models.mm.compat import checkpoint_globals
@@ -254,8 +254,6 @@ def test_a_training_step_at_detection_size_is_finite(options, bf16):
         optimizer.step()
 
     step(images[..., :64, :64])  # allocates the gradients and the optimiser's state
-    times = []  # of one step only: a CPU that emulates bf16 takes minutes
-    peak = peak_bytes(lambda: times.append(seconds(step, images.device)), images.device)
-    print(f"\n{options or 'lisa'}, bf16={bf16}: {times[0]:.2f} s, {peak / 2**20:.0f} MiB")
+    print(f"\n{options or 'lisa'}, bf16={bf16}: {peak_bytes(step, images.device) / 2**20:.0f} MiB")
     assert torch.stack(losses).isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in adapter.parameters())

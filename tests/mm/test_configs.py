@@ -6,6 +6,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from lisa_models.models.folder import save_model_folder
+from tests.manual import snippets
 from tests.mm.support import DET_CONFIGS, SEG_CONFIGS
 
 ALL = sorted([*SEG_CONFIGS.glob("*.py"), *DET_CONFIGS.glob("*.py")])
@@ -48,3 +49,16 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
     default = "landmark" if is_published else "lisa"
     named = next((kind for kind in ("flatten", "softmax") if kind in path.name), default)
     assert model.backbone.model.resolved_options()["attention"] == named
+
+
+def test_the_manuals_backbones_build():
+    _, in_a_config, vits = snippets("docs/openmmlab.md")
+    exec(in_a_config, config := {})
+    settings = config["model"]["backbone"]
+    assert settings.pop("_delete_")
+    maps = MODELS.build(settings)(torch.randn(1, 3, 64, 64))
+    assert [level.shape[1] for level in maps] == config["model"]["neck"]["in_channels"]
+    for line in vits.splitlines():
+        exec(line, config)
+        vit = MODELS.build(config["backbone"] | {"pretrained": False})  # spares the download
+        assert vit(torch.randn(1, 3, 28, 42))[-1].shape == (1, 384, 2, 3)

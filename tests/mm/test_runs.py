@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone, predicting
 from lisa_models.mm.drawing import draw_objects
 from lisa_models.mm.runs import load_run
+from lisa_models.models.checkpoint import load_weights
+from tests.manual import run_snippets, snippets
 from tests.mm import support
 from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, save_vit, shrunk, train
 from tests.training.commands import lisa, run_lisa
@@ -60,6 +63,30 @@ def edited(run, target, change):
     change(content)
     torch.save(content, target)
     return target
+
+
+def test_the_manuals_inferencers_draw(segmentor, detector, photo):
+    for run, name, old, new in (
+        (segmentor, "masks", "iter_30", "iter_20000"),
+        (detector, "objects", "epoch_1", "epoch_12"),
+    ):
+        copy = Path(shutil.copytree(run, f"runs/{name}"))
+        (copy / "small.py").rename(copy / f"{name}.py")
+        (copy / f"{old}.pth").rename(copy / f"{new}.pth")
+    Image.open(photo).save("photo.jpg")
+    exec(snippets("docs/openmmlab.md")[0], {})
+    assert Image.open("drawn/vis/photo.jpg").size == (107, 75)
+
+
+def test_the_manual_takes_a_backbone_from_a_run(detector, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs/fpn").mkdir(parents=True)
+    shutil.copy(detector / "epoch_1.pth", "runs/fpn/iter_40000.pth")
+    model = timm.create_model("lisa_pvt_tiny", depths=(1, 1, 1, 1), img_size=64)
+    run_snippets("docs/checkpoints.md", "py", model=model, load_weights=load_weights)
+    torch.testing.assert_close(
+        model.stages.state_dict(), load_run(detector).model.backbone.model.stages.state_dict()
+    )
 
 
 def test_upstreams_tools_need_only_the_run(segmentor, photo, tmp_path):
