@@ -1,9 +1,11 @@
 """The `mhla` command."""
 
+import csv
+import io
 import json
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,12 +16,13 @@ from rich.console import Console
 from rich.table import Table
 
 from . import _benchmark
-from ._data import check_labels, dtype_epsilon
+from ._data import Dataset, check_labels, dtype_epsilon
 from ._data_file import read_dataset
 from ._files import replacing
 from ._progress import showing_progress
 from ._solver import DEFAULT_MEMORY_LIMIT_GB
-from .certificate import certify
+from ._table import Layout, Samples, is_table, read_table
+from .certificate import Certificate, certify
 from .errors import InputError
 from .experiments._runner import Name, Size, run_experiment
 from .machines._drawing import history_figure, history_text
@@ -36,11 +39,6 @@ app = typer.Typer(
 
 # What --compress may change, by the epsilon of float64, float32 and float16 data.
 _TOLERANCES = {2**-52: 1e-9, 2**-23: 1e-5, 2**-10: 2e-3}
-_TABLE_WRITERS: dict[str, Callable[[Any, np.ndarray], None]] = {
-    ".npy": np.save,
-    ".npz": lambda file, table: np.savez(file, y=table),
-    ".csv": lambda file, table: np.savetxt(file, table, fmt="%.17g", delimiter=","),
-}
 
 
 class Solver(StrEnum):
@@ -51,13 +49,26 @@ class Solver(StrEnum):
 Data = Annotated[
     Path,
     typer.Argument(
-        help="An .npz of X (N, tokens, width), y (N, outputs) to fit, and lengths (N) if X is padded."
+        help="A .csv with one row for each token; "
+        "or an .npz of X (N, tokens, width), y (N, outputs) to fit, and lengths (N) if X is padded."
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 SolverChoice = Annotated[Solver, typer.Option(help="gram is faster, but squares the condition number.")]
 MemoryLimit = Annotated[float, typer.Option(help="Refuse a width whose solver would need more.")]
+
+
+def _table_option(text: str, *flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="For a table", **settings)
+
+
+Label = Annotated[list[str] | None, _table_option("A column to predict. Repeat it for more.")]
+Column = Annotated[list[str] | None, _table_option("A column of the token; by default, all the others.")]
+SequenceColumn = Annotated[str | None, _table_option("The column that says which sequence a row is in.")]
+Window = Annotated[int | None, _table_option("Make a sequence of every run of this many rows.", min=1)]
+Ahead = Annotated[int, _table_option("Take a window's label from this many rows after it.", min=0)]
+Constant = Annotated[bool, _table_option("Append 1 to each token, as the layer has no bias.", "--constant")]
 
 
 @app.command()
@@ -74,13 +85,22 @@ def fit(
     memory_limit_gb: MemoryLimit = DEFAULT_MEMORY_LIMIT_GB,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
+    label: Label = None,
+    column: Column = None,
+    sequence: SequenceColumn = None,
+    window: Window = None,
+    ahead: Ahead = 0,
+    constant: Constant = False,
 ) -> None:
     """Fit the best layer to labelled sequences, and certify them."""
     if tolerance is not None and not compress:
         raise InputError("--tolerance applies only to --compress; add that flag")
     _check_output(out, overwrite, inputs=[data])
+    if is_table(data) and not label:
+        raise InputError(f"say which column of {data} to predict, with --label NAME")
     with showing_progress("fitting"):
-        X, y = read_dataset(data, _warn, required=["y"])
+        table = _read_if_table(data, Layout(label or [], column or [], sequence, window, ahead, constant))
+        X, y = table.labelled(_warn) if table else read_dataset(data, _warn, required=["y"])
         assert y is not None
         regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
         model = regressor.model_
@@ -95,10 +115,10 @@ def fit(
             "outputs": model.outputs,
             "train_loss": loss,
             "relative_train_loss": relative_loss,
-            **regressor.certify().to_dict(),
+            **_certificate_report(regressor.certify(), table),
         }
     if out:
-        model.save(out)
+        model._save(out, table.layout.to_arrays() if table else {})
     _print_report(report | {"model": out and str(out)}, as_json)
 
 
@@ -106,7 +126,11 @@ def fit(
 def predict(
     model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="A model from `mhla fit --out`.")],
     data: Annotated[
-        Path, typer.Argument(help="An .npz of X, lengths if X is padded, and y to score the predictions.")
+        Path,
+        typer.Argument(
+            help="A .csv with the columns that the model was fitted to; "
+            "or an .npz of X, lengths if X is padded, and y to score the predictions."
+        ),
     ],
     out: Annotated[
         Path | None,
@@ -117,25 +141,38 @@ def predict(
 ) -> None:
     """Give a saved layer's output for each sequence, and its loss if there are labels."""
     _check_output(out, overwrite, inputs=[model_file, data])
-    if out and out.suffix.lower() not in _TABLE_WRITERS:
+    if out and out.suffix.lower() not in (".npy", ".npz", ".csv"):
         raise InputError(f"--out is {out}; its name must end in .npy, .npz or .csv")
     with showing_progress("predicting"), np.errstate(over="ignore", invalid="ignore"):
         model = MHLA.load(model_file)
-        X, y = read_dataset(data, _warn, optional=["y"])
+        table = None
+        if is_table(data):
+            table = read_table(data, Layout.of_model(model_file), _warn, predicting=True)
+        X, y = (table.X, None) if table else read_dataset(data, _warn, optional=["y"])
         predictions = model.predict(X)
     if len(overflowed := np.flatnonzero(~np.isfinite(predictions).all(axis=1))):
-        raise InputError(f"the output for X[{overflowed[0]}] overflows; give X the units of the fitted data")
+        where = f"line {table.lines[overflowed[0]]}" if table else f"X[{overflowed[0]}]"
+        raise InputError(f"the output for {where} overflows; use the units of the fitted data")
     report: dict[str, Any] = {"n_samples": len(predictions), "outputs": model.outputs}
     if y is not None and len(predictions):
         report["loss"], report["relative_loss"] = _losses(predictions, check_labels(y, len(predictions)))
+    if table and (known := ~np.isnan(table.y).any(axis=1)).any():
+        report["n_labelled"] = int(known.sum())
+        report["loss"], report["relative_loss"] = _losses(predictions[known], table.y[known])
     if out:
         with replacing(out) as file:
-            _TABLE_WRITERS[out.suffix.lower()](file, predictions)
+            if out.suffix.lower() == ".csv":
+                file.write(_as_csv(predictions, table).encode())
+            elif out.suffix.lower() == ".npz":
+                np.savez(file, y=predictions)
+            else:
+                np.save(file, predictions)
         _print_report(report | {"out": str(out)}, as_json)
     elif as_json:
-        _print_report(report | {"predictions": predictions.tolist()}, as_json)
+        lines = {"lines": table.lines} if table else {}
+        _print_report(report | lines | {"predictions": predictions.tolist()}, as_json)
     else:
-        _TABLE_WRITERS[".csv"](sys.stdout, predictions)
+        sys.stdout.write(_as_csv(predictions, table))
         if "loss" in report:
             print("loss {loss:.3g}, relative loss {relative_loss:.3g}".format(**report), file=sys.stderr)
 
@@ -151,11 +188,21 @@ def certify_file(
     memory_limit_gb: MemoryLimit = DEFAULT_MEMORY_LIMIT_GB,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
+    label: Label = None,
+    column: Column = None,
+    sequence: SequenceColumn = None,
+    window: Window = None,
+    ahead: Ahead = 0,
+    constant: Constant = False,
 ) -> None:
     """Check whether the sequences determine the layer that labels them."""
     _check_output(counterexample, overwrite, folder=True)
     with showing_progress("certifying"):
-        X, _ = read_dataset(data, _warn)
+        table = _read_if_table(data, Layout(label or [], column or [], sequence, window, ahead, constant))
+        if table:
+            X: Dataset = table.labelled(_warn)[0] if label else table.X
+        else:
+            X, _ = read_dataset(data, _warn)
         certificate = certify(X, solver=solver.value, memory_limit_gb=memory_limit_gb)
         example = certificate.counterexample() if counterexample else None
     written = None
@@ -165,7 +212,7 @@ def certify_file(
         with replacing(counterexample / "sequence.npy") as file:
             np.save(file, example.sequence)
         written = str(counterexample)
-    _print_report(certificate.to_dict() | {"counterexample": written}, as_json)
+    _print_report(_certificate_report(certificate, table) | {"counterexample": written}, as_json)
 
 
 @app.command()
@@ -229,16 +276,23 @@ def experiment(
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="The first seed.")] = 0,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds to run.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, if any, keeping its trials.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Rerun one of the paper's experiments, and write results.json and figure.png."""
     if paper and quick:
         raise InputError("--paper and --quick are different sizes; choose one")
+    if resume and overwrite:
+        raise InputError("--resume keeps the earlier trials and --overwrite discards them; choose one")
     size: Size = "paper" if paper else "quick" if quick else "default"
     out = out or Path("runs/mhla", name if size == "default" else f"{name}-{size}")
-    _check_output(out, overwrite, folder=True)
+    if (out / "results.json").exists() and not (resume or overwrite):
+        raise InputError(f"{out} already exists; choose another name, or pass --resume or --overwrite")
+    _check_output(out, overwrite or resume, folder=True)
     with showing_progress() as progress:
-        summary = run_experiment(name, size, out, seed, seeds, progress)
+        summary = run_experiment(name, size, out, seed, seeds, progress, resume=resume)
     _print_table(summary)
     print(f"Wrote {out / 'results.json'} and {out / 'figure.png'}")
 
@@ -285,6 +339,37 @@ def _check_output(
         raise InputError(f"{path} is a {'file' if folder else 'folder'}; choose another name")
     if not overwrite and (not folder or any(path.iterdir())):
         raise InputError(f"{path} already exists; choose another name or pass --overwrite")
+
+
+def _read_if_table(data: Path, layout: Layout) -> Samples | None:
+    if is_table(data):
+        return read_table(data, layout, _warn)
+    if given := [name for name, value in vars(layout).items() if value]:
+        raise InputError(f"--{given[0]} applies only to a table, whose name ends in .csv, .tsv or .txt")
+    return None
+
+
+def _certificate_report(certificate: Certificate, table: Samples | None) -> dict[str, Any]:
+    report = certificate.to_dict()
+    if not table:
+        return report
+    if certificate.identifiable and certificate.condition_number * table.rounding > 1:
+        report["reason"] += (
+            " But rounding to the table's digits could alone have given that rank; "
+            "unless its numbers are exact, write them with more digits."
+        )
+    return {"columns": table.layout.column, **report}
+
+
+def _as_csv(predictions: np.ndarray, table: Samples | None) -> str:
+    """A table's predictions get a header, and the line on which each sequence ends."""
+    text = io.StringIO()
+    if table:
+        header = ["line", *(f"predicted {name}" for name in table.layout.label)]
+        csv.writer(text, lineterminator="\n").writerow(header)
+        predictions = np.column_stack([table.lines, predictions])
+    np.savetxt(text, predictions, fmt="%.17g", delimiter=",")
+    return text.getvalue()
 
 
 def _parse_tape(text: str) -> list[int]:

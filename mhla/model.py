@@ -1,7 +1,7 @@
 """One layer of multi-head linear attention."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -175,8 +175,11 @@ class MHLA:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write an `.npz` archive of `V`, `Q` and `format_version`."""
+        self._save(path, {})
+
+    def _save(self, path: str | os.PathLike, extras: dict[str, Any]) -> None:
         with replacing(path) as file:
-            np.savez(file, format_version=_FORMAT_VERSION, V=self.V, Q=self.Q)
+            np.savez(file, format_version=_FORMAT_VERSION, V=self.V, Q=self.Q, **extras)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "MHLA":

@@ -1,5 +1,6 @@
 """Grouping and plotting result rows across seeds."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Row = dict[str, Any]
+
+
+def select(rows: Sequence[Row], **values: Any) -> list[Row]:
+    return [row for row in rows if all(row[key] == value for key, value in values.items())]
 
 
 def group(rows: list[Row], *keys: str) -> dict[tuple, list[Row]]:

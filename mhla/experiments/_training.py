@@ -8,6 +8,10 @@ import torch
 from torch import Tensor, nn
 
 
+def training_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """For tiny models, which gain nothing from more threads and stall when they share a core."""

@@ -3,7 +3,7 @@
 A sequence is four key-value pairs and a query. Gaussian tables are identifiable and orthogonal ones are not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._features import features
+from ..certificate import certify
 from ..model import MHLA
 from ..regressor import MHLARegressor
-from ._rows import Row, column, group, medians
-from ._training import Descent, one_thread, warmup_cosine
+from ._rows import Row, column, group, medians, select
+from ._training import Descent, one_thread, training_device, warmup_cosine
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ SIZES = {
     "default": Settings(2**14, adam_steps=3200),
     "paper": Settings(2**14, adam_steps=9600),
 }
+_CONVEX_SOLVERS = ("exact", "exact, noisy labels", "gradient descent on p")
 KEY_SIZE = 4
 _KEYS, _VALUES = np.diag(np.repeat([1.0, 0.0], KEY_SIZE)), np.diag(np.repeat([0.0, 1.0], KEY_SIZE))
 TEACHER = MHLA(V=_VALUES[None], Q=_KEYS[None])
@@ -56,39 +58,41 @@ def draw_tables(samples: int, gaussian_share: float, rng: np.random.Generator) -
 
 
 def count(settings: Settings) -> int:
-    return 3 * len(settings.gaussian_shares) + 2 * len(settings.heads)
+    return len(_CONVEX_SOLVERS) * len(settings.gaussian_shares) + 2 * len(settings.heads)
 
 
-def run(settings: Settings, seed: int) -> Iterator[Row]:
-    rng = np.random.default_rng(seed)
-    torch.manual_seed(seed)
-    for share in settings.gaussian_shares:
-        X = draw_tables(settings.samples, share, rng)
+def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
+    for mixture, share in enumerate(settings.gaussian_shares):
+        X = draw_tables(settings.samples, share, np.random.default_rng([seed, mixture]))
         y = TEACHER.predict(X)  # the paper's printed label leaves out the last token's attention to itself
-        exact = MHLARegressor().fit(X, y)
-        certificate = exact.certify()
-        for solver, model in _fits(X, y, exact.model_, share, settings, rng):
+        certificate = certify(X)
+        trials: list[tuple[str, int | None]] = [(solver, None) for solver in _CONVEX_SOLVERS]
+        if share in (settings.gaussian_shares[0], settings.gaussian_shares[-1]):
+            trials += [("Adam", heads) for heads in settings.heads]
+        for number, (solver, heads) in enumerate(trials, start=1):
+            if select(kept, solver=solver, heads=heads, gaussian_share=share):
+                continue
+            model = _fit(X, y, solver, heads, settings, np.random.default_rng([seed, mixture, number]))
             yield {
                 "solver": solver,
-                "heads": model.heads if solver == "Adam" else None,
+                "heads": heads,
                 "gaussian_share": share,
                 "rank": certificate.rank,
                 "lambda_min": certificate.lambda_min,
                 "distance": model.distance(TEACHER),
                 "train_loss": float(np.mean(np.sum((model.predict(X) - y) ** 2, axis=1))),
+                "device": training_device() if heads else "cpu",
             }
 
 
-def _fits(
-    X: np.ndarray, y: np.ndarray, exact: MHLA, share: float, settings: Settings, rng: np.random.Generator
-) -> Iterator[tuple[str, MHLA]]:
-    yield "exact", exact
-    noisy = y + settings.label_noise * rng.standard_normal(y.shape)
-    yield "exact, noisy labels", MHLARegressor().fit(X, noisy).model_
-    yield "gradient descent on p", _descend_coefficients(X, y, settings.descent_steps, rng)
-    if share in (settings.gaussian_shares[0], settings.gaussian_shares[-1]):
-        for heads in settings.heads:
-            yield "Adam", _train_heads(X, y, MHLA.random(TEACHER.width, heads, seed=rng), settings)
+def _fit(
+    X: np.ndarray, y: np.ndarray, solver: str, heads: int | None, settings: Settings, rng: np.random.Generator
+) -> MHLA:
+    if heads:
+        return _train_heads(X, y, heads, settings, rng)
+    if solver == "gradient descent on p":
+        return _descend_coefficients(X, y, settings.descent_steps, rng)
+    return MHLARegressor().fit(X, y if solver == "exact" else rng.normal(y, settings.label_noise)).model_
 
 
 def _descend_coefficients(X: np.ndarray, y: np.ndarray, steps: int, rng: np.random.Generator) -> MHLA:
@@ -103,13 +107,16 @@ def _descend_coefficients(X: np.ndarray, y: np.ndarray, steps: int, rng: np.rand
 
 
 @one_thread()
-def _train_heads(X: np.ndarray, y: np.ndarray, start: MHLA, settings: Settings) -> MHLA:
-    student = start.to_torch().float()
-    tokens, labels = torch.from_numpy(X).float(), torch.from_numpy(y).float()
+def _train_heads(
+    X: np.ndarray, y: np.ndarray, heads: int, settings: Settings, rng: np.random.Generator
+) -> MHLA:
+    device = training_device()
+    student = MHLA.random(TEACHER.width, heads, seed=rng).to_torch().float().to(device)
+    tokens, labels = (torch.from_numpy(array).float().to(device) for array in (X, y))
     moments, last = tokens.mT @ tokens, tokens[:, -1].contiguous()
     descent = Descent(student, settings.rate, warmup_cosine(settings.adam_steps))
     for _ in range(settings.adam_steps):
-        batch = torch.randint(len(X), (settings.batch,))
+        batch = torch.from_numpy(rng.integers(len(X), size=settings.batch)).to(device)
         outputs = student.attend(moments.index_select(0, batch), last.index_select(0, batch))
         descent.step(torch.nn.functional.mse_loss(outputs, labels.index_select(0, batch)))
     return MHLA.from_torch(student)

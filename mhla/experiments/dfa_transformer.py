@@ -1,17 +1,22 @@
 """Figure 4: how much data does a softmax Transformer need to execute a DFA that is given in its prompt?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ._rows import Row, group
-from ._training import Descent
+from ._dfa_task import Task
+from ._rows import Row, column, group, select
+from ._training import Descent, training_device
+
+
+def _ladder(first: int, last: int, attempts: int) -> tuple[int, ...]:
+    """As many sizes, in equal ratios, as bisection tells apart in that many attempts."""
+    return tuple(round(size) for size in np.geomspace(first, last, 2**attempts - 1))
 
 
 @dataclass(frozen=True)
@@ -21,22 +26,28 @@ class Settings:
     samples: tuple[int, ...]
     steps: int | None = None  # or else
     epochs: int = 100
+    parentheses: bool = False  # they tell the model nothing, and make a sequence half as long again
+    score: str = "table_accuracy"
+    target: float = 0.95
     layers: int = 2
     heads: int = 4
     width: int = 32
     rate: float = 5e-3
     batch: int = 32
     test_samples: int = 512
-    seeds: int = 1
+    seeds: int = 3
 
 
 SIZES = {
-    "quick": Settings((2, 2, 2), ((2,), (2,), (1, 2)), (16,), steps=3, test_samples=32),
-    "default": Settings((2, 2, 4), ((2, 3), (2, 3), (2, 4, 6)), (16, 64, 256, 1024, 4096), steps=1000),
+    "quick": Settings((2, 2, 2), ((2,), (2,), (1, 2)), _ladder(16, 32, 2), steps=3, seeds=1),
+    "default": Settings((3, 2, 4), ((2, 3, 4, 5), (2, 3, 4, 5), (2, 4, 6, 8)), _ladder(48, 12288, 4), 5000),
     "paper": Settings(
         (4, 4, 4),
         ((2, 4, 8, 16),) * 3,
-        (*(2**power for power in range(4, 13)), 6144, 8192, 12290, 16384, 20480, 32768, 65536),
+        _ladder(16, 65536, 5),
+        parentheses=True,
+        score="token_accuracy",
+        target=0.99,
         layers=4,
         heads=16,
         width=2048,
@@ -44,35 +55,8 @@ SIZES = {
     ),
 }
 AXES = ("states", "letters", "length")
-TARGET_ACCURACY = 0.99
-OPEN, CLOSE, BAR, FIRST_STATE = range(4)
-_GROUP = 5  # the tokens of "( state letter next )"
 _STEPS_BETWEEN_TESTS = 100
 _MEMORISED_LOSS = 2e-3
-
-
-def draw_sequences(count: int, states: int, letters: int, length: int, rng: np.random.Generator) -> Tensor:
-    """Every transition of a random DFA, a bar, a random word, a bar, and the transitions that it takes."""
-    tables = rng.integers(states, size=(count, states, letters))
-    words = rng.integers(letters, size=(count, length))
-    first_letter, each = FIRST_STATE + states, np.arange(count)
-
-    def transition(state: np.ndarray | int, letter: np.ndarray | int) -> list:
-        return [
-            OPEN,
-            FIRST_STATE + state,
-            first_letter + letter,
-            FIRST_STATE + tables[each, state, letter],
-            CLOSE,
-        ]
-
-    columns = [token for pair in np.ndindex(states, letters) for token in transition(*pair)]
-    columns += [BAR, *(first_letter + words.T), BAR]
-    state = np.zeros(count, dtype=int)
-    for letter in words.T:
-        columns += transition(state, letter)
-        state = tables[each, state, letter]
-    return torch.from_numpy(np.stack(np.broadcast_arrays(*columns), axis=1))
 
 
 def _tasks(settings: Settings) -> dict[tuple[int, ...], list[str]]:
@@ -87,28 +71,33 @@ def _tasks(settings: Settings) -> dict[tuple[int, ...], list[str]]:
 
 
 def count(settings: Settings) -> int:
-    return len(_tasks(settings))
+    return len(_tasks(settings)) * len(settings.samples).bit_length()
 
 
-def run(settings: Settings, seed: int) -> Iterator[Row]:
+def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
+    """One row for each attempt of a bisection, which ends on a size that works above one that does not."""
     for (states, letters, length), sweeps in _tasks(settings).items():
+        task = Task(states, letters, length, settings.parentheses)
         rng = np.random.default_rng([seed, states, letters, length])
-        test = draw_sequences(settings.test_samples, states, letters, length, rng)
-        attempts = []
-        for samples in settings.samples:
-            train = draw_sequences(samples, states, letters, length, rng)
-            torch.manual_seed(seed)
-            attempts.append(_attempt(train, test, FIRST_STATE + states + letters, _GROUP * length, settings))
-            if attempts[-1]["reached"]:
-                break
-        task = {"states": states, "letters": letters, "length": length}
-        yield task | attempts[-1] | {"sweeps": sweeps, "attempts": attempts}
+        pool, test = task.split(max(settings.samples), settings.test_samples, rng)
+        low, high = 0, len(settings.samples)
+        while low < high:
+            middle = (low + high) // 2
+            samples = settings.samples[middle]
+            trial = {"states": states, "letters": letters, "length": length, "samples": samples}
+            if earlier := select(kept, **trial):
+                row = earlier[0]
+            else:
+                torch.manual_seed(seed)
+                row = trial | _attempt(task, pool[:samples], test, settings) | {"sweeps": sweeps}
+                yield row
+            low, high = (low, middle) if row["outcome"] == "reached" else (middle + 1, high)
 
 
-def _attempt(train: Tensor, test: Tensor, vocabulary: int, history: int, settings: Settings) -> Row:
+def _attempt(task: Task, train: np.ndarray, test: np.ndarray, settings: Settings) -> Row:
     """Train until the target is reached, the training set is memorised, or the steps run out."""
     config = LlamaConfig(
-        vocab_size=vocabulary,
+        vocab_size=task.vocabulary,
         hidden_size=settings.width,
         intermediate_size=2 * settings.width,
         num_hidden_layers=settings.layers,
@@ -116,9 +105,9 @@ def _attempt(train: Tensor, test: Tensor, vocabulary: int, history: int, setting
         max_position_embeddings=train.shape[1],
         use_cache=False,
     )
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = training_device()
     model: torch.nn.Module = LlamaForCausalLM(config)
-    model, train, test = model.to(device), train.to(device), test.to(device)
+    model.to(device)
     steps = settings.steps or settings.epochs * math.ceil(len(train) / settings.batch)
     descent = Descent(
         model,
@@ -129,52 +118,65 @@ def _attempt(train: Tensor, test: Tensor, vocabulary: int, history: int, setting
         weight_decay=0.01,
     )
 
-    def logits(sequences: Tensor) -> Tensor:
-        return model(sequences[:, :-1], logits_to_keep=history).logits
+    def logits(sequences: torch.Tensor) -> torch.Tensor:
+        return model(sequences[:, :-1].to(device), logits_to_keep=task.history).logits
 
-    losses = []
+    @torch.no_grad()
+    def scores() -> dict[str, float]:
+        parts = torch.from_numpy(test).split(4 * settings.batch)
+        predicted = torch.cat([logits(part).argmax(dim=-1) for part in parts]).cpu().numpy()
+        correct = predicted == test[:, -task.history :]
+        return {
+            "token_accuracy": float(correct.mean()),
+            "table_accuracy": float(correct[task.needs_table(test)].mean()),
+        }
+
+    losses, outcome = [], "out of steps"
     for step in range(1, steps + 1):
-        batch = train[torch.randperm(len(train))[: settings.batch]]
-        loss = torch.nn.functional.cross_entropy(logits(batch).flatten(0, 1), batch[:, -history:].flatten())
+        batch = torch.from_numpy(train)[torch.randperm(len(train))[: settings.batch]].to(device)
+        loss = torch.nn.functional.cross_entropy(logits(batch).mT, batch[:, -task.history :])
         descent.step(loss)
         losses.append(loss.item())
         if step % _STEPS_BETWEEN_TESTS == 0 or step == steps:
-            with torch.no_grad():
-                predicted = torch.cat(
-                    [logits(part).argmax(dim=-1) for part in test.split(4 * settings.batch)]
-                )
-            correct = (predicted == test[:, -history:]).double()
-            train_loss = float(np.mean(losses[-_STEPS_BETWEEN_TESTS:]))
-            if correct.mean() >= TARGET_ACCURACY or train_loss < _MEMORISED_LOSS:
+            accuracy, train_loss = scores(), float(np.mean(losses[-_STEPS_BETWEEN_TESTS:]))
+            reached = accuracy[settings.score] >= settings.target
+            if reached or train_loss < _MEMORISED_LOSS:
+                outcome = "reached" if reached else "memorised"
                 break
+    return {"outcome": outcome, **accuracy, "steps": step, "train_loss": train_loss, "device": device}
 
-    seen = set(map(tuple, train.tolist()))
-    return {
-        "samples": len(train),
-        "reached": correct.mean().item() >= TARGET_ACCURACY,
-        "token_accuracy": correct.mean().item(),
-        "state_accuracy": correct[:, 3::_GROUP].mean().item(),  # the only tokens that need the table
-        "test_seen": float(np.mean([tuple(sequence) in seen for sequence in test.tolist()])),
-        "steps": step,
-        "train_loss": train_loss,
-    }
+
+def _least_sufficient(attempts: list[Row]) -> Row:
+    """The attempt that reached the target on the least data, or else the one that had the most."""
+    ordered = sorted(attempts, key=lambda row: row["samples"])
+    return (select(ordered, outcome="reached") or ordered[-1:])[0]
 
 
 def summarise(rows: list[Row]) -> list[Row]:
-    shown = ("seed", *AXES, "samples", "reached", "token_accuracy", "state_accuracy", "test_seen")
-    return [{name: row[name] for name in shown} for row in rows]
+    shown = (*AXES, "seed", "samples", "outcome", "token_accuracy", "table_accuracy")
+    searches = group(rows, *AXES, "seed")
+    return [{name: _least_sufficient(searches[key])[name] for name in shown} for key in sorted(searches)]
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    for axes, name in zip(figure.subplots(1, len(AXES), sharey=True), AXES, strict=True):
+    figure.set_figheight(6)
+    panels = figure.subplots(2, len(AXES), sharey="row")
+    for (need, accuracy), name in zip(panels.T, AXES, strict=True):
         sweep = sorted((row for row in rows if name in row["sweeps"]), key=lambda row: row[name])
-        for part in group(sweep, "seed").values():
-            needed = [row["samples"] * row["length"] if row["reached"] else np.nan for row in part]
-            axes.plot([row[name] for row in part], needed, marker="o", color="C0", alpha=0.8)
-        if missed := [(row[name], row["samples"] * row["length"]) for row in sweep if not row["reached"]]:
-            axes.scatter(*zip(*missed, strict=True), marker="^", color="C3", label="99% not reached")
-            axes.legend()
+        values, medians = [], []
+        for index, ((value,), attempts) in enumerate(group(sweep, name).items()):
+            ends = [_least_sufficient(part) for part in group(attempts, "seed").values()]
+            reached, cost = column(ends, "outcome") == "reached", column(ends, "samples") * ends[0]["length"]
+            x = value + 0.06 * (np.arange(len(ends)) - (len(ends) - 1) / 2)  # seeds often tie
+            need.scatter(x[reached], cost[reached], color=f"C{index}", zorder=2)
+            need.scatter(x[~reached], cost[~reached], color=f"C{index}", marker="^", facecolor="none")
+            values.append(value)
+            medians.append(np.median(np.where(reached, cost, np.inf)))
+            accuracy.scatter(column(attempts, "samples"), column(attempts, "table_accuracy"), 14, label=value)
+        need.plot(values, medians, color="grey", zorder=1)
         fixed = ", ".join(f"{other} = {sweep[0][other]}" for other in AXES if other != name)
-        axes.set(title=fixed, xlabel=name, xticks=sorted({row[name] for row in sweep}))
-        axes.set_yscale("log", base=2)
-    figure.axes[0].set_ylabel("examples × length for 99% token accuracy")
+        need.set(title=fixed, xlabel=name, xticks=values, yscale="log")
+        accuracy.set(xlabel="examples", xscale="log")
+        accuracy.legend(title=name, loc="lower right")
+    panels[0, 0].set_ylabel("examples × length needed\n(△: target missed)")
+    panels[1, 0].set_ylabel("test accuracy where the table\nis needed, each attempt")

@@ -1,7 +1,8 @@
 """Theorem 2.2: does the excess risk fall as 1 / N, even when no layer can produce the labels?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +11,7 @@ from scipy.special import softmax
 from .._features import feature_count
 from ..model import MHLA
 from ..regressor import MHLARegressor
-from ._rows import Row, column, group, plot_rows
+from ._rows import Row, column, group, plot_rows, select
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ def count(settings: Settings) -> int:
     return len(LABELS) * len(settings.widths) * len(settings.samples_per_feature)
 
 
-def run(settings: Settings, seed: int) -> Iterator[Row]:
+def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
     for width in settings.widths:
         for labels in LABELS:
-            yield from _learning_curve(width, labels, settings, np.random.default_rng([seed, width]))
+            done = len(select(kept, width=width, labels=labels))
+            if done < len(settings.samples_per_feature):  # each fit goes on from the one before
+                curve = _learning_curve(width, labels, settings, np.random.default_rng([seed, width]))
+                yield from islice(curve, done, None)
 
 
 def _learning_curve(width: int, labels: str, settings: Settings, rng: np.random.Generator) -> Iterator[Row]:

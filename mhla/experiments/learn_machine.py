@@ -4,7 +4,7 @@ One-hot histories cannot pass the certificate, because most of their features ar
 those out, and the per-input test says on which runs every exact fit must be right.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from .._solver import GramSummary
 from ..certificate import Certificate
 from ..machines import DFA, Rule, TuringMachine, UniversalDFA, UniversalTuringMachine
 from ..model import MHLA
-from ._rows import Row, group, medians, plot_rows
+from ._rows import Row, group, medians, plot_rows, select
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def count(settings: Settings) -> int:
     return len(TASKS) * len(settings.training_runs)
 
 
-def run(settings: Settings, seed: int) -> Iterator[Row]:
+def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
     for task in TASKS:
         histories = random_histories(task, settings, np.random.default_rng(seed))
         tests = list(islice(histories, settings.test_runs))
@@ -103,6 +103,8 @@ def run(settings: Settings, seed: int) -> Iterator[Row]:
         others = (history for history in histories if history.program not in held_out)
         training = list(islice(others, max(settings.training_runs)))
         for runs in settings.training_runs:
+            if select(kept, task=task, training_runs=runs):
+                continue
             model, certificate = learn(training[:runs])
             exact = np.array([_reproduces(model, history) for history in tests])
             covered = np.array([certificate.covers(history.prefixes()).all() for history in tests])

@@ -1,6 +1,6 @@
 """Figure 1: do more heads or more layers help gradient descent to fit a one-head teacher?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,8 @@ from .._data import prefix_statistics
 from .._solver import QRSummary
 from ..model import MHLA
 from ..nn import LinearAttention
-from ._rows import Row, column, group, medians, plot_band
-from ._training import Descent, one_thread, warmup_cosine
+from ._rows import Row, column, group, medians, plot_band, select
+from ._training import Descent, one_thread, training_device, warmup_cosine
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,20 @@ class LinearStack(nn.Module):
         self.last = LinearAttention(*_random_heads(width, heads, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        """What the layers' own `forward` gives, several times faster at these tiny widths.
+
+        Coordinates come first, (width, batch, tokens), so that every operation runs over long rows.
+        """
+        z = x.permute(2, 0, 1).contiguous()
         for layer in self.hidden:
-            x = x + self.scale * layer(x)
-        return self.scale * self.last(x)
+            retrieved = (_prefix_moments(z) * torch.tensordot(layer.Q, z, 1)[:, None]).sum(dim=2)
+            z = z + torch.tensordot(self.scale * layer.V.transpose(0, 1), retrieved, 2)
+        weights = self.scale * torch.tensordot(self.last.V[:, 0], self.last.Q, ([0], [0]))  # sums the heads
+        return (_prefix_moments(z) * torch.tensordot(weights, z, 1)).sum(dim=(0, 1))[..., None]
+
+
+def _prefix_moments(z: Tensor) -> Tensor:
+    return (z[:, None] * z).cumsum(dim=-1)
 
 
 class SoftmaxBlock(nn.Module):
@@ -89,7 +100,7 @@ def count(settings: Settings) -> int:
     return len(settings.widths_and_samples) * (len(STUDENTS) + 1)
 
 
-def run(settings: Settings, seed: int) -> Iterator[Row]:
+def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
     for width, samples in settings.widths_and_samples:
         torch.manual_seed(seed)
         teacher = LinearStack(width, 1, 1).double().requires_grad_(False)
@@ -98,12 +109,16 @@ def run(settings: Settings, seed: int) -> Iterator[Row]:
         label_power = y_test.square().mean().item()
 
         for kind, heads, layers in [*STUDENTS, ("convex", width, 1)]:
+            if select(kept, width=width, model=kind, heads=heads, layers=layers):
+                continue
             if kind == "convex":
                 errors = (
                     _fit_every_prefix(X.numpy(), y.numpy()).predict_prefixes(X_test.numpy()) - y_test.numpy()
                 )
                 curve = dict.fromkeys([0, settings.epochs], float(np.mean(errors**2)))
             else:
+                trial = np.random.SeedSequence([seed, width, STUDENTS.index((kind, heads, layers))])
+                torch.manual_seed(int(trial.generate_state(1)[0]))
                 curve = _train(build_student(kind, width, heads, layers), X, y, X_test, y_test, settings)
             yield {
                 "width": width,
@@ -114,6 +129,7 @@ def run(settings: Settings, seed: int) -> Iterator[Row]:
                 "relative_mse": curve[settings.epochs] / label_power,
                 "epochs": list(curve),
                 "curve": list(curve.values()),
+                "device": "cpu" if kind == "convex" else training_device(),
             }
 
 
@@ -130,11 +146,14 @@ def _train(
     student: nn.Module, X: Tensor, y: Tensor, X_test: Tensor, y_test: Tensor, settings: Settings
 ) -> dict[int, float]:
     """The test error at evenly spaced epochs."""
+    device = training_device()
+    student = student.to(device)
+    X, y, X_test, y_test = (tensor.to(device) for tensor in (X, y, X_test, y_test))
     descent = Descent(student, settings.rate, warmup_cosine(settings.epochs * (len(X) // settings.batch)))
     curve = {}
     for epoch in range(settings.epochs + 1):
         if epoch:
-            for batch in torch.randperm(len(X)).split(settings.batch):
+            for batch in torch.randperm(len(X)).to(device).split(settings.batch):
                 descent.step(functional.mse_loss(student(X[batch]), y[batch]))
         if epoch % max(1, settings.epochs // _EVALUATIONS) == 0 or epoch == settings.epochs:
             with torch.no_grad():

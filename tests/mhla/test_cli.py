@@ -11,25 +11,9 @@ from numpy.testing import assert_allclose
 
 from mhla import MHLA
 from mhla._progress import showing_progress
-from mhla.cli import main
 from tests.mhla.oracles import label
 
 TEACHER = MHLA.random(3, 2, seed=0)
-
-
-@pytest.fixture
-def mhla(monkeypatch, capsys, tmp_path):
-    """Runs the command in an empty folder, and returns its output or its error message. See `.stderr`."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["mhla", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed, run.stderr = capsys.readouterr()
-        return stop.value.code or printed
-
-    return run
 
 
 def test_fit_reads_padded_sequences_and_saves_the_model(mhla, rng):
@@ -159,7 +143,9 @@ def test_a_lack_of_memory_gets_one_line(rng, tmp_path):
         ["sh", "-c", capped, sys.executable, tmp_path / "data.npz"], capture_output=True, text=True
     )
     assert result.returncode == 1
-    assert result.stderr.startswith("error: out of memory") and result.stderr.count("\n") == 1
+    *progress, last = result.stderr.splitlines()  # a busy machine has time for signs of life
+    assert last.startswith("error: out of memory")
+    assert all(line.startswith(("Still working", "fitting: ")) for line in progress)
 
 
 def test_a_log_hears_from_long_work(monkeypatch, capsys):

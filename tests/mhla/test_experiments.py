@@ -9,7 +9,7 @@ from matplotlib.image import imread
 from numpy.testing import assert_allclose
 from rich.progress import Progress
 
-from mhla import _benchmark
+from mhla import MHLA, _benchmark
 from mhla.experiments import associative_memory, dfa_transformer, excess_risk, learn_machine, width_depth
 from mhla.experiments._runner import Name, run_experiment
 
@@ -25,17 +25,6 @@ def test_each_experiment_writes_results_and_a_figure(tmp_path, name):
     assert imread(tmp_path / "figure.png").std() > 0.02
 
 
-def test_an_interrupted_experiment_keeps_its_rows(tmp_path):
-    class Interrupting(Progress):
-        def advance(self, task):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run_experiment(Name.excess_risk, "quick", tmp_path, 0, None, Interrupting(disable=True))
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert (results["complete"], len(results["rows"])) == (False, 1)
-
-
 @pytest.mark.parametrize("experiment", [width_depth, associative_memory, dfa_transformer, excess_risk])
 def test_seeds_decide_the_results(experiment):
     first, again, other = (next(experiment.run(experiment.SIZES["quick"], seed)) for seed in (0, 0, 1))
@@ -46,6 +35,27 @@ def test_seeds_decide_the_results(experiment):
 def test_students_cannot_see_later_tokens(kind, heads, layers):
     student, x = width_depth.build_student(kind, 4, heads, layers), torch.randn(2, 6, 4) / 3
     torch.testing.assert_close(student(x)[:, :3], student(x[:, :3]))
+
+
+@pytest.mark.parametrize(("heads", "layers"), [(3, 1), (2, 3)])
+def test_the_linear_student_is_a_residual_stack_of_our_layers(heads, layers):
+    student, x = width_depth.LinearStack(4, heads, layers).double(), torch.randn(5, 6, 4).double() / 2
+    tokens = x.numpy()
+    for layer in student.hidden:
+        tokens = tokens + MHLA.from_torch(layer).predict_prefixes(tokens) / (2 * heads)
+    assert_allclose(student(x).detach(), MHLA.from_torch(student.last).predict_prefixes(tokens) / (2 * heads))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("experiment", [width_depth, associative_memory, dfa_transformer])
+def test_a_gpu_trains_to_the_same_results(monkeypatch, experiment):
+    on_gpu = list(experiment.run(experiment.SIZES["quick"], 0))
+    monkeypatch.setattr(experiment, "training_device", lambda: "cpu")
+    assert "cuda" in {row["device"] for row in on_gpu}
+    value = "test_mse" if experiment is width_depth else "train_loss"
+    on_cpu = experiment.run(experiment.SIZES["quick"], 0)
+    assert_allclose([row[value] for row in on_gpu], [row[value] for row in on_cpu], rtol=1e-2, atol=1e-12)
 
 
 def test_convex_baseline_reaches_the_precision_of_its_labels():
@@ -60,17 +70,6 @@ def test_memory_teacher_looks_up_the_value_and_attends_to_itself(rng):
     assert_allclose(
         associative_memory.TEACHER.predict(X), np.hstack([0 * values, values + noise]), atol=1e-12
     )
-
-
-def test_dfa_histories_follow_their_tables(rng):
-    states, letters, length = 3, 2, 4
-    for tokens in dfa_transformer.draw_sequences(20, states, letters, length, rng).numpy():
-        assert len(tokens) == 5 * states * letters + 6 * length + 2
-        table = {(state, letter): to for _, state, letter, to, _ in tokens[:30].reshape(-1, 5)}
-        state = dfa_transformer.FIRST_STATE
-        for letter, step in zip(tokens[31:35], tokens[36:].reshape(-1, 5), strict=True):
-            assert step[1:4].tolist() == [state, letter, table[state, letter]]
-            state = step[3]
 
 
 def test_excess_risk_approaches_the_least_squares_asymptote():

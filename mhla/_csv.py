@@ -1,0 +1,141 @@
+"""A CSV file's columns, by name, as text or as numbers."""
+
+import csv
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from ._data_file import Warn
+from .errors import InputError
+
+_DELIMITERS = ",;\t"
+_ROWS_TO_SEARCH = 50  # for the header
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+
+
+def name_key(name: str) -> str:
+    """Names of columns match whatever their case and spacing."""
+    return " ".join(name.casefold().split())
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    names: list[str]
+    rows: list[list[str]]  # without the empty ones
+    lines: list[int]  # where each is in the file
+
+    def has(self, name: str) -> bool:
+        return name_key(name) in map(name_key, self.names)
+
+    def text(self, name: str) -> list[str]:
+        places = [place for place, other in enumerate(self.names) if name_key(other) == name_key(name)]
+        if not places:
+            raise InputError(f"{self.path} has no column named {name!r}; its header is {self.names}")
+        if len(places) > 1:
+            raise InputError(f"{self.path} has {len(places)} columns named {name!r}; rename all but one")
+        return [row[places[0]] for row in self.rows]
+
+    def numbers(self, names: Sequence[str], remedy: str) -> np.ndarray:
+        """(rows, names), with NaN where a value is missing."""
+        values = np.empty((len(self.rows), len(names)))
+        for column, name in enumerate(names):
+            for row, cell in enumerate(self._numerals(name)):
+                number = math.nan if cell.casefold() in _MISSING else _number(cell)
+                if number is None:
+                    raise InputError(
+                        f"{self.where(row, name)} is {self.text(name)[row][:40]!r}; "
+                        f"write a plain number, such as 1234.5{remedy}"
+                    )
+                values[row, column] = number
+        return values
+
+    def rounding(self, name: str) -> float:
+        """The usual worth of the last digit in a column of numbers. Whole numbers are taken as exact."""
+        numbers = [Decimal(cell) for cell in self._numerals(name)[:1000]]
+        exponents = [int(number.as_tuple().exponent) for number in numbers if float(number) % 1]
+        return 10 ** float(np.median(exponents)) if exponents else 0.0
+
+    def where(self, row: int, name: str) -> str:
+        return f"{self.path}, line {self.lines[row]}: {name!r}"
+
+    def _numerals(self, name: str) -> list[str]:
+        """Commas are decimal only in a column with no point, and a number that cannot be read otherwise."""
+        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self.text(name)]
+        pointed = [cell for cell in cells if "." in cell]
+        if not pointed:
+            return (
+                [cell.replace(",", ".") for cell in cells] if any(map(_has_decimal_comma, cells)) else cells
+            )
+        if all(map(_THOUSANDS.fullmatch, pointed)) and any(map(_has_decimal_comma, chain(*self.rows))):
+            raise InputError(
+                f"{self.where(cells.index(pointed[0]), name)} is {pointed[0]!r}, in a table with decimal "
+                "commas; write every number with the same decimal mark, and none between thousands"
+            )
+        return cells
+
+
+def read_sheet(path: Path, wanted: Sequence[str], warn: Warn) -> Sheet:
+    """The header is the first row with the `wanted` names, so a title may stand above it."""
+    keys = set(map(name_key, wanted))
+    try:
+        candidates = [
+            (len(keys & set(map(name_key, cells))), len(cells) > 1, -line, len(cells), delimiter, cells)
+            for delimiter in _DELIMITERS
+            for line, cells in islice(_rows(path, delimiter, strict=False), _ROWS_TO_SEARCH)
+        ]
+        if not candidates:
+            raise InputError(f"{path} is empty; give it a header, then one row for each token")
+        _, _, negated_line, _, delimiter, names = max(candidates)
+        body = [(line, cells) for line, cells in _rows(path, delimiter, strict=True) if line > -negated_line]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"cannot read {path} as CSV: {error}; check its quotation marks") from None
+    if not keys and all(_number(name) is not None for name in names if name):
+        raise InputError(f"{path} starts with numbers; add a header that names its columns")
+    if not body:
+        raise InputError(f"{path} has no rows under its header; add one for each token")
+    for line, cells in body:
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}, has {len(cells)} cells, but the header on line {-negated_line} has "
+                f"{len(names)}; name every column, and look for a stray {delimiter!r}"
+            )
+        cells += [""] * (len(names) - len(cells))
+    *above, (last_line, last) = body
+    for place, cell in enumerate(last if above else []):
+        if name_key(cell).rstrip(":") in _SUMMARIES and all(cells[place] != cell for _, cells in above):
+            warn(f"left out line {last_line} of {path}, which says {cell!r} and so looks like a summary")
+            body = above
+            break
+    return Sheet(path, names, [cells for _, cells in body], [line for line, _ in body])
+
+
+def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+
+
+def _has_decimal_comma(cell: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(cell)) and not _THOUSANDS.fullmatch(cell)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        number = float(cell)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and "_" not in cell else None

@@ -1,0 +1,164 @@
+"""Sequences and labels from a table with one row for each token."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ._csv import Sheet, name_key, read_sheet
+from ._data_file import Warn
+from ._files import read_arrays
+from .errors import InputError
+
+_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows become sequences. A model keeps it, so that `predict` cannot read its table in another way."""
+
+    label: list[str]
+    column: list[str]
+    sequence: str | None = None
+    window: int | None = None
+    ahead: int = 0
+    constant: bool = False
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {"table_layout": np.array(json.dumps(asdict(self)))}
+
+    @classmethod
+    def of_model(cls, path: Path) -> "Layout":
+        saved = read_arrays(path, [], ["table_layout"])
+        if not saved:
+            raise InputError(f"{path} was not fitted to a table, so it names no columns; give it an .npz")
+        try:
+            return cls(**json.loads(saved["table_layout"].item()))
+        except (ValueError, TypeError):
+            raise InputError(f"cannot read the columns that {path} names; fit it again") from None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """In the order of their last rows."""
+
+    X: list[np.ndarray]
+    y: np.ndarray  # NaN where the table gives no label
+    lines: list[int]  # of each last token
+    layout: Layout  # with the token's columns spelt out
+    rounding: float  # the tokens' last digit, relative to their size, in the coarsest column
+
+    def labelled(self, warn: Warn) -> tuple[list[np.ndarray], np.ndarray]:
+        known = ~np.isnan(self.y).any(axis=1)
+        if not known.any():
+            place = f"{self.layout.ahead} rows after" if self.layout.ahead else "in"
+            raise InputError(f"no sequence has a label; put {self.layout.label} {place} each one's last row")
+        if not known.all():
+            warn(
+                f"left out {np.sum(~known)} of {len(known)} sequences for want of a label; "
+                f"the first ends on line {self.lines[known.argmin()]}"
+            )
+        return [tokens for tokens, keep in zip(self.X, known, strict=True) if keep], self.y[known]
+
+
+def read_table(path: Path, layout: Layout, warn: Warn, *, predicting: bool = False) -> Samples:
+    """When `predicting`, labels are optional, and windows run on to the last row despite `ahead`."""
+    _check(layout, path)
+    grouping = [layout.sequence] if layout.sequence else []
+    sheet = read_sheet(path, [*layout.column, *layout.label, *grouping], warn)
+    if predicting and not any(map(sheet.has, layout.label)):
+        labels = np.full((len(sheet.rows), len(layout.label)), np.nan)
+    else:
+        labels = sheet.numbers(layout.label, "")
+    groups = _groups(sheet, layout.sequence)
+    layout = replace(layout, column=layout.column or _other_columns(sheet, layout, warn))
+    remedy = "" if predicting else ", or choose the token's columns with --column"
+    tokens = sheet.numbers(layout.column, remedy)
+    if len(missing := np.argwhere(np.isnan(tokens))):
+        row, column = missing[0]
+        raise InputError(f"{sheet.where(row, layout.column[column])} has no value; fill it in{remedy}")
+    with np.errstate(over="ignore"):  # such data are refused where they are used
+        sizes = np.sqrt(np.mean(tokens**2, axis=0))
+    rounding = max(
+        sheet.rounding(name) / (size or 1) for name, size in zip(layout.column, sizes, strict=True)
+    )
+    if layout.constant:
+        tokens = np.column_stack([tokens, np.ones(len(tokens))])
+
+    if layout.window:
+        found = list(_windows(sheet, groups, tokens, labels, layout, warn, predicting))
+    else:
+        found = [(rows[-1], tokens[rows], labels[rows[-1]]) for rows in groups]
+        if any(len(np.unique(part[np.isfinite(part)])) > 1 for rows in groups for part in labels[rows].T):
+            warn("labels change within a sequence, and only its last row's count; --window uses every row's")
+    ends, X, y = zip(*sorted(found, key=lambda sample: sample[0]), strict=True)
+    return Samples(list(X), np.array(y), [sheet.lines[end] for end in ends], layout, rounding)
+
+
+def _check(layout: Layout, path: Path) -> None:
+    if not (layout.sequence or layout.window):
+        raise InputError(
+            f"say how the rows of {path} form sequences: "
+            "by the column that names them, with --sequence NAME, or as a time series, with --window ROWS"
+        )
+    if layout.ahead and not layout.window:
+        raise InputError("--ahead applies only to --window; add that option")
+    for flag, names in (("--label", layout.label), ("--column", layout.column)):
+        if len(set(map(name_key, names))) < len(names):
+            raise InputError(f"{flag} repeats a name, in {names}; give each once")
+
+
+def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
+    """A label that lies ahead is no giveaway, so its column's past is part of the token."""
+    taken = set(map(name_key, [layout.sequence or "", *([] if layout.ahead else layout.label), ""]))
+    for place, name in enumerate(sheet.names):
+        if not name and any(row[place] for row in sheet.rows):
+            warn(f"left out column {place + 1} of {sheet.path}, which has no name")
+    if names := [name for name in sheet.names if name_key(name) not in taken]:
+        return names
+    raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
+
+
+def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
+    groups: dict[str, list[int]] = {}
+    for row, key in enumerate(sheet.text(name) if name else ["all"] * len(sheet.rows)):
+        if name and not key:
+            raise InputError(f"{sheet.where(row, name)} is empty; name the sequence in every row")
+        groups.setdefault(" ".join(key.split()), []).append(row)
+    return list(groups.values())
+
+
+def _windows(
+    sheet: Sheet,
+    groups: list[list[int]],
+    tokens: np.ndarray,
+    labels: np.ndarray,
+    layout: Layout,
+    warn: Warn,
+    predicting: bool,
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each window's last row, tokens and label."""
+    assert layout.window
+    needed = layout.window + (0 if predicting else layout.ahead)
+    if (longest := max(map(len, groups))) < needed:
+        raise InputError(
+            f"a window needs {needed} rows, but the longest series in {sheet.path} has {longest}; "
+            "add rows, or fit a smaller --window"
+        )
+    if short := sum(len(rows) < needed for rows in groups):
+        warn(f"left out {short} of {len(groups)} series, which have fewer than {needed} rows")
+    if not layout.sequence and len(gaps := np.flatnonzero(np.diff(sheet.lines) > 1)):
+        warn(f"windows run across the gap after line {sheet.lines[gaps[0]]}; --sequence keeps series apart")
+    unknown = np.full(labels.shape[1], np.nan)
+    for rows in groups:
+        series = tokens[rows]
+        for start in range(len(rows) - needed + 1):
+            last = start + layout.window - 1
+            label = labels[rows[last + layout.ahead]] if last + layout.ahead < len(rows) else unknown
+            yield rows[last], series[start : last + 1], label
