@@ -3,6 +3,8 @@ site_description: Linear attention for vision, as timm models and OpenMMLab back
 strict: true
 use_directory_urls: false  # so that site/index.html also works from a disk
 
+exclude_docs: results/
+
 theme:
   name: material
   font: false  # no request leaves the site
@@ -34,6 +36,7 @@ nav:
       - GPUs: gpu.md
   - mhla:
       - Fit and certify: mhla.md
+      - Tables: mhla-tables.md
       - Machines: mhla-machines.md
       - Experiments: mhla-experiments.md
   - Reference:

@@ -1,129 +1,183 @@
-"""The paper's ablations, on any folder that `lisa train` reads. Run it again to go on after a stop.
+"""Train variants of an attention on any folder that `lisa train` reads. Run it again to go on after a stop.
 
     python tools/ablate.py DATA --output runs/ablations --img-size 64 --epochs 15
 
-DATA comes first. Options that the script does not know go to every `lisa train`.
+DATA comes first. Options that the script does not know go to every `lisa train`. Runs of one seed see the
+same batches, and start from the same values in every tensor that they share.
 """
 
-import argparse
+import contextlib
 import csv
 import json
 import shlex
 import statistics
-import subprocess
 import sys
+import tempfile
+from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-from timm.utils import natural_key
+import torch
+import typer
 
-from lisa_models.files import atomic_write
-from lisa_models.training.run_folder import CHECKPOINT_FILE, METRICS_FILE, RunFolder
+sys.path.insert(0, str(Path(__file__).parents[1]))  # a script sees only its own folder
 
-# Each variant's model options. Those of the first five make the shortest useful comparison.
-VARIANTS = {
-    "linear": ["attention=linear"],
-    "flatten": ["attention=flatten"],
-    "lisa": ["attention=lisa"],
-    "global-only": ["alpha=0"],
-    "local-only": ["alpha=1"],
-    "softmax": ["attention=softmax"],
-    **{f"hops-{hops}": [f"truncation={hops}"] for hops in range(1, 6)},
-    **{
-        f"{attention}-{name}": [f"attention={attention}", *options]
-        for attention in ("lisa", "flatten")
-        for name, options in {
-            "no-focus": ["focus_power=1"],
-            "no-conv": ["dwc_kernel_size=0"],
-            "neither": ["focus_power=1", "dwc_kernel_size=0"],
-        }.items()
-    },
-    **{
-        name.replace("_", "-"): [f"attention={name}"]
-        for name in ("agent", "lisa_agent", "angular", "lisa_angular")
-    },
-}
+from lisa_models.cli.app import build_app
+from lisa_models.cli.options import parse_image_size, parse_model_kwargs, parse_pixel_range
+from lisa_models.errors import InputError
+from lisa_models.layers.registry import attention_class, option_defaults
+from lisa_models.models.folder import save_model_folder
+from lisa_models.training.class_folders import fingerprints, read_splits
+from lisa_models.training.classifier import build_classifier, published_weights
+from lisa_models.training.hardware import Precision, choose_hardware
+from lisa_models.training.recipe import Recipe
+from lisa_models.training.run_folder import CHECKPOINT_FILE, METRICS_FILE
+from tools import trials
+from tools.trials import VARIANTS, Results, Trial, count, select
+
+SCORES = {"val_top1": ".1f", "val_loss": ".3f"}
 
 
 def options_of(variant: str, truncation: int | None) -> list[str]:
-    options = dict(option.split("=") for option in VARIANTS[variant])
-    if truncation and options.get("attention", "lisa").startswith("lisa") and options.get("alpha") != "1":
-        options.setdefault("truncation", str(truncation))
+    options = trials.variant_options(variant)
+    walks = "truncation" in option_defaults(attention_class(options.get("attention", "lisa")))
+    if truncation and walks and options.get("alpha") != 1:
+        options.setdefault("truncation", truncation)
     return [f"{key}={value}" for key, value in options.items()]
 
 
-def require_one_recipe(output: Path, recipe: list[str]) -> None:
-    """Runs with other options must not be averaged into one row."""
+def quiet(message: str) -> None:
+    """Each run says these things itself."""
+
+
+class Ablation:
+    """Runs `lisa train` in this process, so that none outlives it."""
+
+    def __init__(self, data: Path, shared: list[str], truncation: int | None, output: Path) -> None:
+        self.words, self.truncation, self.output = [str(data), *shared], truncation, output
+        self.command = typer.main.get_command(build_app()).commands["train"]
+        try:
+            given = self.command.make_context("train", list(self.words)).params
+        except typer.TyperException as error:
+            raise InputError(error.format_message()) from None
+        given["model_kwargs"] = parse_model_kwargs(given["model_kwargs"] or [])
+        given["img_size"] = parse_image_size(given["img_size"])
+        given["pixel_range"] = parse_pixel_range(given["pixel_range"])
+        options = {f.name: given[f.name] for f in fields(Recipe) if given.get(f.name) is not None}
+        if init := options.get("init"):
+            options["init"] = str(Path(init).resolve())
+        self.given, self.recipe = options, Recipe.from_options(options)
+        self.hardware = choose_hardware(given["device"], Precision(given["precision"]))
+        self.splits = read_splits(data, self.recipe.val_share, 0, quiet)
+        self.images = fingerprints(data, *self.splits)
+        self.is_from_scratch = not (init or published_weights(self.recipe.model))
+
+    def settings(self) -> dict[str, Any]:
+        recipe = {name: value for name, value in asdict(self.recipe).items() if name not in ("data", "seed")}
+        if not self.is_from_scratch:  # the default depends on the weights
+            recipe["lr"] = self.given.get("lr")
+        precision = self.hardware.training_precision
+        return recipe | {"truncation": self.truncation, "precision": precision, "images": self.images}
+
+    def start(self, variant: str, seed: int) -> Any:
+        options = self.recipe.model_kwargs | parse_model_kwargs(options_of(variant, self.truncation))
+        model, _ = build_classifier(
+            replace(self.recipe, model_kwargs=options), self.splits[0].class_names, quiet
+        )
+        trials.draw_paired_weights(model, seed)
+        return model
+
+    @torch.no_grad()
+    def check(self, variant: str) -> None:
+        """So that a variant which cannot work shows now, and not hours later."""
+        model = self.start(variant, 0).eval()
+        pictures = torch.randn(2, 1, model.in_chans, *model.img_size)
+        if torch.equal(*map(model, pictures)):
+            print(
+                f"Warning: {variant} cannot learn, as its class token sees no patch. "
+                "Add --model-kwargs global_pool=avg.",
+                file=sys.stderr,
+            )
+
+    def train(self, variant: str, seed: int) -> Trial:
+        folder = self.output / f"{quote(variant, safe='+=,')}-seed{seed}"
+        words = [*self.words, *(f"--model-kwargs={o}" for o in options_of(variant, self.truncation))]
+        words += [f"--seed={seed}", f"--output={folder}", "--resume"]
+        with tempfile.TemporaryDirectory() as start, contextlib.redirect_stdout(sys.stderr):
+            if self.is_from_scratch and not (folder / CHECKPOINT_FILE).exists():
+                save_model_folder(self.start(variant, seed), start, class_names=self.splits[0].class_names)
+                words += [f"--init={start}", f"--lr={self.recipe.lr}"]  # --init would lower the default
+            try:
+                with self.command.make_context("train", words) as context:
+                    self.command.invoke(context)
+            except InputError as error:
+                raise InputError(f"{folder} failed: {error} The finished runs are kept.") from None
+        epochs = list(csv.DictReader((folder / METRICS_FILE).read_text("utf-8").splitlines()))
+        return {name: [float(epoch[name]) for epoch in epochs] for name in SCORES}
+
+
+def require_first_options(output: Path, options: list[str]) -> None:
+    """For a folder from before `results.json`, which recorded its options as they were typed."""
     record = output / "options.json"
-    if record.exists() and any(output.glob(f"*/{CHECKPOINT_FILE}")):
-        if (earlier := json.loads(record.read_bytes())) != recipe:
-            sys.exit(f"error: {output} began with `{shlex.join(earlier)}`. Repeat that, or change --output.")
-        return
-    output.mkdir(parents=True, exist_ok=True)
-    with atomic_write(record) as file:
-        file.write(json.dumps(recipe).encode())
+    if not record.exists():
+        raise InputError(f"{output} holds runs, and no record of their options. Change --output.")
+    if (earlier := json.loads(record.read_bytes())) != options:
+        raise InputError(f"{output} began with `{shlex.join(earlier)}`. Repeat that, or change --output.")
 
 
-def train(folder: Path, arguments: list[str]) -> None:
-    """`--resume` skips a finished run."""
-    command = [sys.executable, "-m", "lisa_models", "train", *arguments, f"--output={folder}", "--resume"]
-    if subprocess.run(command, stdout=sys.stderr).returncode:
-        sys.exit(f"error: {folder} failed, as above. The finished runs are kept.")
+def table(baseline: str | None, last: int, settings: dict[str, Any], done: list[Trial]) -> str:
+    variants, last = trials.variants_in(done), min(last, settings["epochs"])
+    baseline = trials.choose_baseline(baseline, variants, "flatten")
 
+    def by_seed(variant: str, score: str) -> dict[int, float]:
+        return {run["seed"]: statistics.fmean(run[score][-last:]) for run in select(done, variant=variant)}
 
-def finished_scores(output: Path, variant: str) -> list[float]:
-    """The last epoch's top-1 of each finished seed, whichever call trained it."""
-    scores = []
-    for path in sorted(
-        output.glob(f"{variant}-seed*/{METRICS_FILE}"), key=lambda path: natural_key(str(path))
-    ):
-        rows = list(csv.DictReader(path.read_text("utf-8").splitlines()))
-        settings = RunFolder(path.parent).load_settings()
-        if settings and len(rows) == settings.recipe.epochs:
-            scores.append(float(rows[-1]["val_top1"]))
-    return scores
-
-
-def table(output: Path, truncation: int | None) -> str:
-    lines = ["| Variant | Options | Top-1 (%), mean ± standard deviation | Each seed |", "|---|---|---|---|"]
-    for variant in VARIANTS:
-        if not (values := finished_scores(output, variant)):
-            continue
-        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        options = " ".join(options_of(variant, truncation))
-        each = ", ".join(f"{value:.1f}" for value in values)
-        lines.append(f"| {variant} | `{options}` | {statistics.fmean(values):.1f}{spread} | {each} |")
-    return "\n".join(lines) + "\n"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    rows = []
+    for variant in variants:
+        rows.append(row := [variant, len(select(done, variant=variant))])
+        for score, form in SCORES.items():
+            own = by_seed(variant, score)
+            gains = [] if variant == baseline else trials.differences(own, by_seed(baseline, score))
+            row += [f"{statistics.fmean(own.values()):{form}}", trials.with_interval(gains, f"+{form}")]
+    heads = ["Variant", "Seeds", "Top-1 (%)", f"Less {baseline}'s", "Loss", f"Less {baseline}'s"]
+    return (
+        f"Means of the last {last} of {settings['epochs']} epochs, trained in {settings['precision']}. "
+        f"Differences are paired by seed, with 95% intervals.\n\n{trials.markdown(heads, rows)}"
     )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("runs/ablations"))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="by default all")
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = trials.common_parser(__doc__, "runs/ablations")
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument(
         "--truncation", type=int, choices=range(1, 6), help="for every walk; the paper's is 5"
     )
-    parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
-    arguments, shared = parser.parse_known_args()
-    if arguments.seeds < 1:
-        parser.error("--seeds must be at least 1")
+    parser.add_argument("--seeds", type=count, default=3, help="how many, counted from 0")
+    parser.add_argument("--last", type=count, default=3, help="how many epochs the table averages")
+    arguments, shared = parser.parse_known_args(words)
     if any(word.partition("=")[0] == "--seed" for word in shared):
         parser.error("each run has a seed of its own. Give --seeds, their number")
-
     output, truncation = arguments.output, arguments.truncation
-    require_one_recipe(output, [*shared, *([f"--truncation={truncation}"] if truncation else [])])
-    variants = arguments.variants or [name for name in VARIANTS if name != f"hops-{truncation or 3}"]
-    for seed in range(arguments.seeds):  # outermost, so that a table cut short is still balanced
-        for variant in dict.fromkeys(variants):
-            options = [f"--model-kwargs={option}" for option in options_of(variant, truncation)]
-            train(
-                output / f"{variant}-seed{seed}", [str(arguments.data), *shared, *options, f"--seed={seed}"]
-            )
-            with atomic_write(output / "table.md") as file:
-                file.write(table(output, truncation).encode())
-    print(table(output, truncation), end="")
+    results = Results(output, "ablate", partial(table, arguments.baseline, arguments.last))
+
+    def work(variants: list[str]) -> None:
+        if not arguments.data:
+            raise InputError("name a folder of images first.")
+        has_checkpoints = any(output.glob(f"*/{CHECKPOINT_FILE}"))
+        if has_checkpoints and not results.path.exists():
+            require_first_options(output, [*shared, *([f"--truncation={truncation}"] if truncation else [])])
+        variants = variants or [name for name in VARIANTS if name != f"hops-{truncation or 3}"]
+        ablation = Ablation(arguments.data, shared, truncation, output)
+        for variant in variants:
+            ablation.check(variant)
+        results.begin(ablation.settings(), has_checkpoints)
+        # Seed by seed, so that a table cut short is still balanced.
+        keys = [{"variant": name, "seed": seed} for seed in range(arguments.seeds) for name in variants]
+        results.complete(keys, ablation.train)
+
+    trials.run_tool(arguments, results, work)
 
 
 if __name__ == "__main__":

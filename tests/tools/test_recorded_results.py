@@ -1,0 +1,70 @@
+"""The manual's commands and tables, against the results that are kept beside it."""
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.manual import ROOT
+from tools import ablate, block_probe, lookups
+from tools.trials import Results
+
+PAGE = (ROOT / "docs/ablations.md").read_text("utf-8").replace("\\\n", "")
+TOOLS = {"deit": ablate, "block-probe": block_probe, "lookups": lookups}
+UNFINISHED = "This run is not finished."
+
+
+def section_of(name):
+    (section,) = (part for part in PAGE.split("\n## ") if f"--output docs/results/{name}" in part)
+    return section
+
+
+def commands_of(name):
+    lines = re.findall(r"^python (?:-m )?tools\S+ (.*)", section_of(name), re.M)
+    assert lines
+    return [shlex.split(line) for line in lines]
+
+
+def test_every_kept_result_is_checked_and_names_no_path():
+    kept = list(ROOT.glob("docs/results/*/results.json"))
+    assert {path.parent.name for path in kept} == set(TOOLS)
+    assert not any(re.search(r'"(/|[A-Z]:)', path.read_text("utf-8")) for path in kept)
+
+
+@pytest.mark.parametrize("name", TOOLS)
+def test_a_table_is_what_its_results_give(name, monkeypatch, capsys):
+    section = section_of(name)
+    if UNFINISHED in section and "\n|" not in section:
+        pytest.skip("the manual shows no table of this run")
+    monkeypatch.chdir(ROOT)
+    TOOLS[name].main([*commands_of(name)[-1], "--table"])
+    assert f"\n\n{capsys.readouterr().out}\n" in section
+
+
+@pytest.mark.parametrize("name", ["deit", pytest.param("block-probe", marks=pytest.mark.slow), "lookups"])
+def test_the_commands_go_on_from_the_kept_results(name, tmp_path, monkeypatch):
+    """A changed default would shut them out of their own folder."""
+
+    class Begun(Exception):
+        pass
+
+    def stop(*_):
+        raise Begun
+
+    if name != "lookups":
+        pictures = Path(os.environ.get("LISA_TEST_DATA", tmp_path), "imagenette-160").resolve()
+        if not pictures.is_dir():
+            pytest.skip("needs imagenette-160 in LISA_TEST_DATA")
+        (tmp_path / pictures.name).symlink_to(pictures)
+    kept = Path("docs/results", name, "results.json")
+    (tmp_path / kept.parent).mkdir(parents=True)
+    before = shutil.copy(ROOT / kept, tmp_path / kept).read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Results, "complete", stop)
+    for words in commands_of(name):
+        with pytest.raises(Begun):
+            TOOLS[name].main(words)
+        assert kept.read_text("utf-8") == before
