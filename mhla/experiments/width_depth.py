@@ -58,6 +58,7 @@ class LinearStack(nn.Module):
         """
         z = x.permute(2, 0, 1).contiguous()
         for layer in self.hidden:
+            assert isinstance(layer, LinearAttention)
             retrieved = (_prefix_moments(z) * torch.tensordot(layer.Q, z, 1)[:, None]).sum(dim=2)
             z = z + torch.tensordot(self.scale * layer.V.transpose(0, 1), retrieved, 2)
         weights = self.scale * torch.tensordot(self.last.V[:, 0], self.last.Q, ([0], [0]))  # sums the heads
