@@ -18,9 +18,10 @@ _latest = WeakIdKeyDictionary()
 
 
 def _resize_sparingly(table: Tensor, grid: Grid) -> Tensor:
-    if table.shape[:-1] == tuple(grid):
+    sides = tuple(grid)
+    if table.shape[:-1] == sides:
         return table
-    return remembered(table, tuple(grid), lambda source: resampled(source, grid, "bilinear"))
+    return remembered(table, sides, lambda source: resampled(source, sides, "bilinear"))
 
 
 @register_notrace_function
