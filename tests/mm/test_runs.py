@@ -176,7 +176,7 @@ def test_half_precision_leaves_boxes_in_place(precision, detector, photo):
         for name in ("fp32", precision)
     )
     boxes = [torch.tensor([one["box"] for one in record["objects"]]) for record in (exact, half)]
-    assert 0 < torch.cdist(*boxes).amin(1).median() < 0.5
+    assert 0 < (boxes[0][:, None] - boxes[1]).norm(dim=-1).amin(1).median() < 0.5
 
 
 def test_a_detectors_drawing_does_not_keep_a_segmentors_mask(segmentor, detector, photo, tmp_path):

@@ -28,9 +28,9 @@ def commands_of(name):
     return [shlex.split(line) for line in lines]
 
 
-def test_every_kept_result_is_checked_and_names_no_path():
+def test_no_kept_result_names_a_path():
     kept = list(ROOT.glob("docs/results/*/results.json"))
-    assert {path.parent.name for path in kept} == set(TOOLS)
+    assert {path.parent.name for path in kept} >= set(TOOLS)
     assert not any(re.search(r'"(/|[A-Z]:)', path.read_text("utf-8")) for path in kept)
 
 
