@@ -17,9 +17,9 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from lisa_models.errors import InputError
-from lisa_models.mm.backbone import FOLDER_PREFIX
 from lisa_models.mm.checkpoints import checkpoint_globals
 from lisa_models.models.mm_runs import checkpoint_of
+from lisa_models.models.repository import FOLDER_PREFIX
 from lisa_models.models.weight_files import read_checkpoint
 
 TOOLBOXES = ("mmseg", "mmdet")

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from lisa_models.cli.options import MAX_IMAGE_SIDE, parse_size
+from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import gather_images
+from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 
 if TYPE_CHECKING:
     from lisa_models.analysis.export.subject import Subject
@@ -19,7 +20,7 @@ def command(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A saved model's folder, one of our pretrained names, or a work directory of mmseg or mmdet."
+            help="A model's folder, hf-hub:OWNER/NAME, one of our pretrained names, or a run of mmseg or mmdet."
         ),
     ],
     output: Annotated[Path, typer.Option(help="The .onnx file to write. It must not exist yet.")],
