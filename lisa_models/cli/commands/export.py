@@ -20,7 +20,7 @@ def command(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A model's folder, hf-hub:OWNER/NAME, one of our pretrained names, or a run of mmseg or mmdet."
+            help="A model's folder, hf-hub:OWNER/NAME, a pretrained name of ours, or a run of mmseg or mmdet."
         ),
     ],
     output: Annotated[Path, typer.Option(help="The .onnx file to write. It must not exist yet.")],
