@@ -156,7 +156,8 @@ def test_times_come_from_the_passes_that_are_scored(teacher, tmp_path, monkeypat
         return sum(side if encoder is passes[0][0] else side / 2 for encoder, side in passes)
 
     monkeypatch.setattr(Encoder, "__call__", logged)
-    monkeypatch.setattr("lisa_models.convert.speed.time", type("time", (), {"perf_counter": clock}))
+    for module in ("convert.speed", "analysis.bench.meters"):
+        monkeypatch.setattr(f"lisa_models.{module}.time", type("time", (), {"perf_counter": clock}))
     monkeypatch.setattr(comparison, "WARM_UP_PATCHES_PER_SIDE", 4)
     options = [
         "--img-size=16,64",

@@ -30,8 +30,8 @@ def train_until_rename(monkeypatch, count, *arguments):
         lisa("train", *arguments)
 
 
-# The settings come first, then five files an epoch. These cover the first epoch's and the last's.
-@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 7, 17, 18, 21])
+# The settings come first, then six files an epoch. These cover the first epoch's and the last's.
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 7, 8, 20, 21, 25])
 def test_a_stop_before_any_file_changes_nothing(colours, trained, tmp_path, monkeypatch, count):
     arguments = [colours, *TINY, "--output", tmp_path]
     train_until_rename(monkeypatch, count, *arguments)
@@ -42,7 +42,7 @@ def test_a_stop_before_any_file_changes_nothing(colours, trained, tmp_path, monk
 
 def test_a_resume_within_an_epoch_loads_no_batch_twice(colours, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
-    train_until_rename(monkeypatch, 10, colours, *TINY, "--output", tmp_path)
+    train_until_rename(monkeypatch, 11, colours, *TINY, "--output", tmp_path)
     draws, get = [], loading.ImageDataset.__getitem__
     monkeypatch.setattr(
         loading.ImageDataset, "__getitem__", lambda self, draw: draws.append(draw) or get(self, draw)
@@ -67,7 +67,7 @@ def test_a_killed_process_resumes_to_the_same_weights(colours, tmp_path):
 
 
 def test_folders_may_move_but_settings_and_images_may_not_change(colours, trained, tmp_path, monkeypatch):
-    train_until_rename(monkeypatch, 7, colours, *TINY, "--output", tmp_path / "old")
+    train_until_rename(monkeypatch, 8, colours, *TINY, "--output", tmp_path / "old")
     run, data = (tmp_path / "old").rename(tmp_path / "new"), shutil.copytree(colours, tmp_path / "data")
     resume = ["train", data, "--resume", "--output", run, "--device", "cpu"]
     assert "--epochs was 4 and is now 5" in refusal(*resume, "--epochs", 5)
@@ -82,7 +82,7 @@ def test_fine_tuning_resumes_without_its_starting_point(colours, trained, tmp_pa
     start = shutil.copytree(trained, tmp_path / "start")
     arguments = [colours, "--init", start, "--epochs", 2, "--device", "cpu", "--output"]
     lisa("train", *arguments, tmp_path / "left-alone")
-    train_until_rename(monkeypatch, 7, *arguments, tmp_path / "stopped")
+    train_until_rename(monkeypatch, 8, *arguments, tmp_path / "stopped")
     shutil.rmtree(start)
     lisa("train", *arguments, tmp_path / "stopped", "--resume")
     assert_same_run(tmp_path / "stopped", tmp_path / "left-alone")
