@@ -7,8 +7,8 @@ _base_.val_dataloader.dataset.pipeline[2].with_mask = False
 _base_.test_dataloader.dataset.pipeline[2].with_mask = False
 val_evaluator = test_evaluator = dict(metric="bbox")
 
-# Without the masks' loss, the small objects take longer to learn.
+# Longer and gentler than with masks: at a higher rate, the box head misses the small objects.
 iterations = 480
-optim_wrapper = dict(optimizer=dict(lr=1e-3))
+optim_wrapper = dict(optimizer=dict(lr=2.5e-4))
 _base_.param_scheduler[1].end = iterations
 train_cfg = dict(max_iters=iterations)
