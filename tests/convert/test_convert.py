@@ -270,7 +270,7 @@ def test_a_teachers_folder_is_not_overwritten(teacher, photos):
     ("options", "message"),
     [
         (["--img-size=18"], "Use 16 or 20"),
-        (["--img-size=16x16"], "such as 224,448"),
+        (["--img-size=16x"], "such as 224,448"),
         (["--img-size=8192"], "1 to 4,096"),
         (["--minutes=nan"], "--minutes must be above 0"),
         (["--minutes=0"], "--attention landmark needs no fitting"),

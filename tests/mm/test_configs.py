@@ -1,9 +1,11 @@
+import mmseg.registry
 import pytest
 import timm
 import torch
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
+from mmengine.utils import import_modules_from_strings
 
 from lisa_models.models.folder import save_model_folder
 from tests.manual import snippets
@@ -56,9 +58,10 @@ def test_the_manuals_backbones_build():
     exec(in_a_config, config := {})
     settings = config["model"]["backbone"]
     assert settings.pop("_delete_")
-    maps = MODELS.build(settings)(torch.randn(1, 3, 64, 64))
+    import_modules_from_strings(**config["custom_imports"])
+    maps = mmseg.registry.MODELS.build(settings)(torch.randn(1, 3, 64, 64))
     assert [level.shape[1] for level in maps] == config["model"]["neck"]["in_channels"]
     for line in vits.splitlines():
         exec(line, config)
-        vit = MODELS.build(config["backbone"] | {"pretrained": False})  # spares the download
+        vit = mmseg.registry.MODELS.build(config["backbone"] | {"pretrained": False})  # spares the download
         assert vit(torch.randn(1, 3, 28, 42))[-1].shape == (1, 384, 2, 3)
