@@ -73,8 +73,8 @@ def test_deit_matches_eager(exported):
     ("layout", "options"),
     [
         ("pvt", {"linear_stages": (0,)}),
-        ("swin", {"depths": (1, 2), "linear_stages": (0,)}),
         ("biformer", {"linear_stages": (0,), "use_key_pos": True}),
+        slow("swin", {"depths": (1, 2), "linear_stages": (0,)}),
         slow("pvt", {}),
         slow("swin", {}),
         slow("biformer", {}),
@@ -117,7 +117,7 @@ def test_other_attentions_match_eager(options, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"pos_embed_resize": "bicubic_antialias", "reg_tokens": 4, "no_embed_class": True},
+        slow({"pos_embed_resize": "bicubic_antialias", "reg_tokens": 4, "no_embed_class": True}),
         {"pos_embed_resize": "bicubic", "attention": "softmax"},
     ],
     ids=str,

@@ -1,4 +1,3 @@
-import mmseg.registry
 import pytest
 import timm
 import torch
@@ -53,15 +52,16 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
     assert model.backbone.model.resolved_options()["attention"] == named
 
 
+@DefaultScope.overwrite_default_scope("mmseg")
 def test_the_manuals_backbones_build():
     _, in_a_config, vits = snippets("docs/openmmlab.md")
     exec(in_a_config, config := {})
     settings = config["model"]["backbone"]
     assert settings.pop("_delete_")
     import_modules_from_strings(**config["custom_imports"])
-    maps = mmseg.registry.MODELS.build(settings)(torch.randn(1, 3, 64, 64))
+    maps = MODELS.build(settings)(torch.randn(1, 3, 64, 64))
     assert [level.shape[1] for level in maps] == config["model"]["neck"]["in_channels"]
     for line in vits.splitlines():
         exec(line, config)
-        vit = mmseg.registry.MODELS.build(config["backbone"] | {"pretrained": False})  # spares the download
+        vit = MODELS.build(config["backbone"] | {"pretrained": False})  # spares the download
         assert vit(torch.randn(1, 3, 28, 42))[-1].shape == (1, 384, 2, 3)

@@ -34,6 +34,7 @@ def test_lower_instruction_sets(level):
     run_agreement_tests(f"assert library.INSTRUCTION_SET == {level!r}", ATEN_CPU_CAPABILITY=capability)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
 def test_under_address_sanitizer(tmp_path):
     kernel, source = tmp_path / "kernel.so", ROOT / "lisa_models/ops/native/csrc/kernel.cpp"
