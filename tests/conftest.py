@@ -14,6 +14,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture is built before `seeded`, and would draw from what the worker's last test left."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder that holds imagenette-160, coco-mini, camvid and ade20k-sample."""

@@ -26,6 +26,7 @@ def detector(tmp_path_factory):
     @functools.cache
     def build(patch):
         folder = tmp_path_factory.mktemp("detector")
+        torch.manual_seed(patch)
         vit = timm.create_model("lisa_vit_tiny", embed_dim=24, depth=1, patch_size=patch)
         save_model_folder(vit, folder / "vit")
         config = edited(VIT_DET_TEMPLATE, folder, model_name=f"local-dir:{folder / 'vit'}")
@@ -61,14 +62,14 @@ def test_anchors_lie_on_the_pixels_that_their_cells_see(detector, patch, size):
     picture = torch.zeros(3, *size)
     before = levels_of(model, picture)
     top, left = ((length // side - 2) * side for length in size)  # far out, where a drift is largest
-    picture[:, top : top + side, left : left + side] = 255 * torch.rand(3, side, side)
+    noise = torch.rand(3, side, side, generator=torch.Generator().manual_seed(0))
+    picture[:, top : top + side, left : left + side] = 255 * noise
     after = levels_of(model, picture)
     all_centres = anchor_centres(model, [level.shape[2:] for level in after])
     for old, new, centres in zip(before, after, all_centres, strict=True):
-        changed = (old != new).any(1)[0]
-        assert centres[:, changed].mean(1).tolist() == pytest.approx(
-            [left + side / 2, top + side / 2], abs=0.01
-        )
+        # The ends, not the mean: pooling can hide the change in a corner cell.
+        first, last = centres[:, (old != new).any(1)[0]].aminmax(dim=1)
+        assert ((first + last) / 2).tolist() == pytest.approx([left + side / 2, top + side / 2], abs=0.01)
 
 
 @PATCHES
