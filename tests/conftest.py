@@ -14,10 +14,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-def pytest_fixture_setup(fixturedef):
-    """A shared fixture is built before `seeded`, and would draw from what the worker's last test left."""
-    if fixturedef.scope != "function":
-        torch.manual_seed(0)
+class SeededSharedFixtures:
+    """They are built before `seeded`, and would draw from what the worker's last test left."""
+
+    def pytest_fixture_setup(self, fixturedef):
+        if fixturedef.scope != "function":
+            torch.manual_seed(0)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(SeededSharedFixtures())  # this file's own hooks miss session fixtures
 
 
 @pytest.fixture(scope="session")
