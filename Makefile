@@ -43,7 +43,7 @@ test-all: | $(TIMM_CHECKOUT)
 test test-all: lint browser
 	$(BIN)/lisa mm install --no-cuda
 	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
-	TRITON_INTERPRET=1 $(PYTEST) $(INTERPRETED)
+	TRITON_INTERPRET=1 $(PYTEST) -m "$(MARKERS)" $(INTERPRETED)
 
 test-gpu: $(VENV)/.test-tools
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"

@@ -73,7 +73,7 @@ def test_deit_matches_eager(exported):
     ("layout", "options"),
     [
         ("pvt", {"linear_stages": (0,)}),
-        ("biformer", {"linear_stages": (0,), "use_key_pos": True}),
+        slow("biformer", {"linear_stages": (0,), "use_key_pos": True}),
         slow("swin", {"depths": (1, 2), "linear_stages": (0,)}),
         slow("pvt", {}),
         slow("swin", {}),
@@ -130,6 +130,7 @@ def test_a_converted_vit_gives_features(options, tmp_path):
     assert metadata(path)["class_names"] is None
 
 
+@pytest.mark.slow
 def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
     model = perturbed(create("swin_windowed", depths=(2,), attention="flatten", in_chans=1))
     save_model_folder(model, tmp_path)

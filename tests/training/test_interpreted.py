@@ -20,6 +20,7 @@ RECIPE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*could not be proved")
 def test_auto_trains_on_the_triton_kernels_with_natives_losses(real_data, tmp_path, monkeypatch):
     from tools.interpreter import quick_calls
