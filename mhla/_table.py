@@ -81,7 +81,7 @@ def read_table(path: Path, layout: Layout, warn: Warn, *, predicting: bool = Fal
     remedy = "" if predicting else ", or choose the token's columns with --column"
     tokens = sheet.numbers(layout.column, remedy)
     if len(missing := np.argwhere(np.isnan(tokens))):
-        row, column = missing[0]
+        row, column = missing[0].tolist()
         raise InputError(f"{sheet.where(row, layout.column[column])} has no value; fill it in{remedy}")
     with np.errstate(over="ignore"):  # such data are refused where they are used
         sizes = np.sqrt(np.mean(tokens**2, axis=0))

@@ -57,7 +57,7 @@ class Chooser:
     def sample(self, paths: Sequence[Path], count: int, seed: int = 0, check_bytes: int = 0) -> list[Picture]:
         """Up to `count` readable pictures, in a seeded order. Others are checked too, up to `check_bytes`."""
         sample: list[Picture] = []
-        order = np.random.default_rng(seed).permutation(len(paths))
+        order = np.random.default_rng(seed).permutation(len(paths)).tolist()
         with self.reporter.bar("Reading pictures", min(count, len(paths))) as show:
             for path in (paths[index] for index in order):
                 if len(sample) >= count and check_bytes <= 0:
