@@ -10,7 +10,7 @@ from lisa_models.layers import options
 from lisa_models.layers.plain import is_plain_gate
 from lisa_models.ops import portable
 from lisa_models.ops.operands import Grid, Settings, Weights
-from lisa_models.ops.precision import full_precision, weights_like, widened
+from lisa_models.ops.precision import in_full_precision, weights_like, widened
 
 HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
 
@@ -88,26 +88,8 @@ class HopMixer(nn.Module):
             1,
             None,
         )
-        if not torch.jit.is_scripting():
-            with full_precision(v.device):
-                return self._mix(q, k, v, left, right, weights, settings, root).to(v.dtype)
-        return self._mix(q, k, v, left, right, weights, settings, root).to(v.dtype)
-
-    def _mix(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        left: Tensor,
-        right: Tensor,
-        weights: Weights,
-        settings: Settings,
-        root: Tensor | None,
-    ) -> Tensor:
-        q, k, v = widened(q), widened(k), widened(v)
-        if self.hops == 0 and not self.infinite:
-            return portable.local_attention(q, k, v, settings)
-        return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)
+        has_walk = self.hops > 0 or self.infinite
+        return _mix(q, k, v, left, right, weights, settings, root, has_walk).to(v.dtype)
 
     def _infinite_beta(self) -> float | None:
         return self.beta if self.infinite else None
@@ -173,3 +155,21 @@ def _resolve_walk(
     if resolved["beta"] in (0, 1):
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta!r}")
     return resolved
+
+
+@in_full_precision
+def _mix(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    left: Tensor,
+    right: Tensor,
+    weights: Weights,
+    settings: Settings,
+    root: Tensor | None,
+    has_walk: bool,
+) -> Tensor:
+    q, k, v = widened(q), widened(k), widened(v)
+    if not has_walk:
+        return portable.local_attention(q, k, v, settings)
+    return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)

@@ -14,7 +14,7 @@ from lisa_models.ops.backends import explain_choice, settled_backend
 from lisa_models.ops.landmark import attention, clusters
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.operands import check_grid
-from lisa_models.ops.precision import full_precision, widened
+from lisa_models.ops.precision import in_full_precision, widened
 
 
 @register_notrace_module
@@ -117,18 +117,21 @@ class LiSALandmarkAttention(LandmarkAttention):
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         y, beta = self._one_hop(q, k, v, grid), self._walk_weights(q, k)[0]
-        if not torch.jit.is_scripting():
-            with full_precision(v.device):
-                return y + self._walk(widened(q), widened(k), widened(v), beta, grid).to(y.dtype)
-        return y + self._walk(widened(q), widened(k), widened(v), beta, grid).to(y.dtype)
+        change = _walk_less_one_hop(q, k, v, beta, grid, self.num_prefix_tokens, self.landmarks)
+        return y + (self.walk_gain[:, None, None] * change).to(y.dtype)
 
-    def _walk(self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, grid: tuple[int, int]) -> Tensor:
-        prefix, count = self.num_prefix_tokens, self.landmarks
-        members = clusters.assign(k[:, :, prefix:], grid, count)
-        logits = q @ clusters.means(k[:, :, prefix:], members, count).mT * q.shape[-1] ** -0.5
-        left = (logits + clusters.sizes(members, count).to(q.dtype).log().mT).softmax(-1)
-        hop, change = v, beta[..., :1] * v
-        for t in range(1, self.hops):
-            hop = left @ clusters.means(hop[:, :, prefix:], members, count)
-            change = change + (beta[..., t : t + 1] - float(t == 1)) * hop
-        return self.walk_gain[:, None, None] * change
+
+@in_full_precision
+def _walk_less_one_hop(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, grid: tuple[int, int], prefix: int, count: int
+) -> Tensor:
+    """Σₜ βₜ Sᵗ v − S v, over `count` landmarks."""
+    q, k, v = widened(q), widened(k), widened(v)
+    members = clusters.assign(k[:, :, prefix:], grid, count)
+    logits = q @ clusters.means(k[:, :, prefix:], members, count).mT * q.shape[-1] ** -0.5
+    left = (logits + clusters.sizes(members, count).to(q.dtype).log().mT).softmax(-1)
+    hop, change = v, beta[..., :1] * v
+    for t in range(1, beta.shape[-1]):
+        hop = left @ clusters.means(hop[:, :, prefix:], members, count)
+        change = change + (beta[..., t : t + 1] - float(t == 1)) * hop
+    return change

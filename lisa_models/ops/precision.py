@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lisa_models.ops.capture import Formula, replaced_by
 from lisa_models.ops.operands import Weights
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -16,6 +17,16 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager:
     if device.type == "meta" or not torch.is_autocast_enabled(device.type):
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)
+
+
+def in_full_precision(formula: Formula) -> Formula:
+    """Runs without autocast, on the device of its first argument."""
+
+    def without_autocast(first: Tensor, *others: Any) -> Any:
+        with full_precision(first.device):
+            return formula(first, *others)
+
+    return replaced_by(without_autocast, when=lambda *_: True)(formula)
 
 
 def widened(x: Tensor) -> Tensor:
