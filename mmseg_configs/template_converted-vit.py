@@ -10,10 +10,10 @@ data_root = "data/my_dataset"
 classes = ["background", "foreground"]  # in the order of their labels, the background included
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
 pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
-converted = "runs/converted"
+converted = "runs/converted"  # or "hf-hub:OWNER/NAME"
 # Or, with no conversion, dict(model_name="lisa_vit_small_patch14_dinov2", pretrained=True).
 # Any other ViT of timm's takes linearize=True too.
-vit = dict(model_name="local-dir:" + converted)
+vit = dict(model_name=converted if converted.startswith("hf-hub:") else "local-dir:" + converted)
 # The ViT's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
 width = 384
 patch = 14

@@ -60,3 +60,8 @@ def test_the_template_fine_tunes_a_folder_and_warns_of_other_statistics(saved, t
     trained = torch.load(tmp_path / "run/iter_2.pth", weights_only=False)["state_dict"]
     name = "blocks.3.attn.qkv.weight"
     assert 0 < (trained[f"backbone.model.{name}"] - model.state_dict()[name]).abs().max() < 1e-3
+
+
+def test_the_template_takes_a_name_on_the_hub(tmp_path):
+    mine = copy_template(SEG_CONFIGS / "template_converted-vit.py", tmp_path, converted="hf-hub:me/converted")
+    assert Config.fromfile(mine).model.backbone.model_name == "hf-hub:me/converted"
