@@ -7,6 +7,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from PIL import Image
 from timm.models.vision_transformer import ParallelScalingBlock, ParallelThingsBlock, ResPostBlock
 
 from lisa_models import linearize
@@ -206,10 +207,16 @@ def test_published_models(name, changes, inputs, real_data):
             close(result, run((448, 336)))
 
 
-@pytest.mark.slow
-def test_the_manual(real_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("published", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_manual(published, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    read_image(min((real_data / "coco-mini").rglob("*.jpg"))).save("photo.jpg")
+    if published:
+        read_image(min((request.getfixturevalue("real_data") / "coco-mini").rglob("*.jpg"))).save("photo.jpg")
+    else:  # a folder of the same name spares the download
+        config = transformers.Dinov2Config(hidden_size=384, num_hidden_layers=2, num_attention_heads=6)
+        transformers.Dinov2Model(config).save_pretrained("facebook/dinov2-small")
+        transformers.BitImageProcessor().save_pretrained("facebook/dinov2-small")
+        Image.radial_gradient("L").convert("RGB").save("photo.jpg")
     names = run_snippets("docs/swap.md")
     assert names["tokens"].shape == (1, 1 + 48 * 64, 384)
     close(names["same_tokens"], names["tokens"])
