@@ -14,7 +14,7 @@ import timm
 from timm.data import resolve_data_config
 from timm.models import filter_pretrained_cfg
 from timm.models._hub import _parse_model_cfg
-from torch import Tensor
+from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
@@ -47,7 +47,7 @@ _logger = logging.getLogger(__name__)
 
 
 def save_model_folder(
-    model: Any,
+    model: nn.Module,
     folder: str | os.PathLike,
     *,
     class_names: Sequence[str] | None = None,
