@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from ._dfa_task import Task
@@ -177,6 +178,10 @@ def draw(figure: Figure, rows: list[Row]) -> None:
         fixed = ", ".join(f"{other} = {sweep[0][other]}" for other in AXES if other != name)
         need.set(title=fixed, xlabel=name, xticks=values, yscale="log")
         accuracy.set(xlabel="examples", xscale="log")
+        for axis in (need.yaxis, accuracy.xaxis):  # over one decade, the default labels collide
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter(EngFormatter(sep=""))
+            axis.set_minor_formatter(NullFormatter())
         accuracy.legend(title=name, loc="lower right")
     panels[0, 0].set_ylabel("examples × length needed\n(△: target missed)")
     panels[1, 0].set_ylabel("test accuracy where the table\nis needed, each attempt")
