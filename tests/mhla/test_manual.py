@@ -1,9 +1,11 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from tests.manual import ROOT, run_snippets, snippets
 
@@ -26,3 +28,33 @@ def test_the_eeg_example_gives_its_figures(mhla, capsys):
     assert "rank {rank} of {psi}, `λ_min` = {lambda_min:.3f}".format(**fit) in text
     for phrase in ("The {n_samples} windows", "number of {condition_number:.0f}.", "has {heads} heads"):
         assert phrase.format(**fit) in text
+
+
+@pytest.mark.parametrize("name", ["width-depth", "associative-memory", "dfa-transformer"])
+def test_the_kept_trials_redraw_their_figure(mhla, tmp_path, name):
+    """A changed setting would shut the manual's command out of its own folder."""
+    kept = f"docs/results/{name}/results.json"
+    (tmp_path / kept).parent.mkdir(parents=True)
+    shutil.copy(ROOT / kept, tmp_path / kept)
+    text = (ROOT / "docs/mhla-experiments.md").read_text("utf-8")
+    (command,) = re.findall(rf"^mhla (.* docs/results/{name})$", text, re.M)
+    mhla(*command.split())
+    assert (tmp_path / kept).with_name("figure.png").exists()
+    assert json.loads((tmp_path / kept).read_bytes()) == json.loads((ROOT / kept).read_bytes())
+
+
+@pytest.mark.parametrize("axis", ["states", "letters", "length"])
+def test_the_stated_needs_for_data_are_those_of_the_kept_trials(axis):
+    rows = json.loads((ROOT / "docs/results/dfa-transformer/results.json").read_bytes())["rows"]
+    needs = {}
+    for row in rows:
+        if axis in row["sweeps"] and row["outcome"] == "reached":
+            search = row[axis], row["seed"]
+            needs[search] = min(needs.get(search, np.inf), row["samples"] * row["length"])
+    values, need = np.array([(value, needs[value, seed]) for value, seed in sorted(needs)]).T
+    medians = ", ".join(f"{median:,.0f}" for median in np.median(need.reshape(4, 3), axis=1))
+    fit = stats.linregress(np.log(values), np.log(need))
+    slope = f"{fit.slope:.1f} ± {stats.t.ppf(0.975, len(need) - 2) * fit.stderr:.1f}"
+    assert re.search(
+        f": {medians}.* slope of {slope}", (ROOT / "docs/mhla-experiments.md").read_text("utf-8")
+    )
