@@ -14,7 +14,6 @@ from tools.trials import Results
 
 PAGE = (ROOT / "docs/ablations.md").read_text("utf-8").replace("\\\n", "")
 TOOLS = {"deit": ablate, "block-probe": block_probe, "lookups": lookups}
-UNFINISHED = "This run is not finished."
 
 
 def section_of(name):
@@ -37,8 +36,6 @@ def test_no_kept_result_names_a_path():
 @pytest.mark.parametrize("name", TOOLS)
 def test_a_table_is_what_its_results_give(name, monkeypatch, capsys):
     section = section_of(name)
-    if UNFINISHED in section and "\n|" not in section:
-        pytest.skip("the manual shows no table of this run")
     monkeypatch.chdir(ROOT)
     TOOLS[name].main([*commands_of(name)[-1], "--table"])
     assert f"\n\n{capsys.readouterr().out}\n" in section
