@@ -16,10 +16,12 @@ from .errors import InputError
 
 _DELIMITERS = ",;\t"
 _ROWS_TO_SEARCH = 50  # for the header
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "median", "count", "std", "stdev"}
+_EXTREMES = {"min", "max", "minimum", "maximum"}  # summaries only under another: Min and Max are names too
+_Row = tuple[int, list[str]]  # its line, and its cells
 
 
 def name_key(name: str) -> str:
@@ -50,7 +52,7 @@ class Sheet:
         values = np.empty((len(self.rows), len(names)))
         for column, name in enumerate(names):
             for row, cell in enumerate(self._numerals(name)):
-                number = math.nan if cell.casefold() in _MISSING else _number(cell)
+                number = math.nan if cell.casefold() in MISSING else _number(cell)
                 if number is None:
                     raise InputError(
                         f"{self.where(row, name)} is {self.text(name)[row][:40]!r}; "
@@ -112,16 +114,30 @@ def read_sheet(path: Path, wanted: Sequence[str], warn: Warn) -> Sheet:
                 f"{len(names)}; name every column, and look for a stray {delimiter!r}"
             )
         cells += [""] * (len(names) - len(cells))
-    *above, (last_line, last) = body
-    for place, cell in enumerate(last if above else []):
-        if name_key(cell).rstrip(":") in _SUMMARIES and all(cells[place] != cell for _, cells in above):
-            warn(f"left out line {last_line} of {path}, which says {cell!r} and so looks like a summary")
-            body = above
-            break
+    body = _without_summaries(path, body, warn)
     return Sheet(path, names, [cells for _, cells in body], [line for line, _ in body])
 
 
-def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _without_summaries(path: Path, body: list[_Row], warn: Warn) -> list[_Row]:
+    """Leave out the rows at the foot that each bring a word such as "Total", new to its column."""
+    words: dict[int, str] = {}
+    for row in reversed(range(1, len(body))):
+        for place, cell in enumerate(body[row][1]):
+            if _word(cell) in _SUMMARIES | _EXTREMES and all(cells[place] != cell for _, cells in body[:row]):
+                words[row] = cell
+        if row not in words:
+            break
+    end = min((row for row in words if _word(words[row]) in _SUMMARIES), default=len(body))
+    for row, (line, _) in enumerate(body[end:], end):
+        warn(f"left out line {line} of {path}, which says {words[row]!r} and so looks like a summary")
+    return body[:end]
+
+
+def _word(cell: str) -> str:
+    return name_key(cell).rstrip(":")
+
+
+def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[_Row]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
         for row in reader:

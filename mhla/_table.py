@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._csv import Sheet, name_key, read_sheet
+from ._csv import MISSING, Sheet, name_key, read_sheet
 from ._data_file import Warn
 from ._files import read_arrays
 from .errors import InputError
@@ -76,7 +76,7 @@ def read_table(path: Path, layout: Layout, warn: Warn, *, predicting: bool = Fal
         labels = np.full((len(sheet.rows), len(layout.label)), np.nan)
     else:
         labels = sheet.numbers(layout.label, "")
-    groups = _groups(sheet, layout.sequence)
+    groups = _groups(sheet, layout.sequence, warn)
     layout = replace(layout, column=layout.column or _other_columns(sheet, layout, warn))
     remedy = "" if predicting else ", or choose the token's columns with --column"
     tokens = sheet.numbers(layout.column, remedy)
@@ -125,11 +125,13 @@ def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
     raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
 
 
-def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
+def _groups(sheet: Sheet, name: str | None, warn: Warn) -> list[list[int]]:
     groups: dict[str, list[int]] = {}
     for row, key in enumerate(sheet.text(name) if name else ["all"] * len(sheet.rows)):
         if name and not key:
             raise InputError(f"{sheet.where(row, name)} is empty; name the sequence in every row")
+        if name and key.casefold() in MISSING and key not in groups:  # it may be a name, as Namibia's is
+            warn(f"{sheet.where(row, name)} is {key!r}; all such rows form one sequence, so check them")
         groups.setdefault(" ".join(key.split()), []).append(row)
     return list(groups.values())
 

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -87,8 +88,6 @@ def test_what_is_left_out_is_named(mhla, rows):
     write([[index, *row] for index, row in enumerate(rows)], ",id,a,b,y")
     assert json.loads(mhla(*FIT, "--json"))["columns"] == ["a", "b"]
     assert "column 1 of data.csv, which has no name" in mhla.stderr
-    write([*rows, ["Total", 1, 2, 3]])
-    assert json.loads(mhla(*FIT, "--json"))["n_samples"] == 20 and "looks like a summary" in mhla.stderr
     rows[1][-1], rows[2][-1] = "NA", 7
     write(rows)
     assert json.loads(mhla(*FIT, "--json"))["relative_train_loss"] < 1e-20
@@ -99,6 +98,28 @@ def test_what_is_left_out_is_named(mhla, rows):
     write([[1], [2], [], [3]], "y")
     mhla(*FIT[:4], "--window", "1", "--ahead", "1")
     assert "gap after line 3" in mhla.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["Total"], 0),
+        (["Mean", "TOTAL:"], 0),
+        (["count", "mean", "std", "min", "max"], 0),
+        (["Max"], 1),
+        (["Max", "Total"], 1),
+    ],
+)
+def test_the_summaries_under_a_table_are_left_out(mhla, rows, names, kept):
+    write([*rows, *([name, 1, 2, 3] for name in names)])
+    assert json.loads(mhla(*FIT, "--json"))["n_samples"] == 20 + kept
+    assert re.findall(r"says '(.*?)'", mhla.stderr) == names[kept:]
+
+
+def test_a_sequence_named_as_missing_is_doubted(mhla, rows):
+    write([["NA" if name == "s1" else name, *cells] for name, *cells in rows])
+    assert json.loads(mhla(*FIT, "--json"))["n_samples"] == 20
+    assert "line 4: 'id' is 'NA'" in mhla.stderr
 
 
 @pytest.mark.parametrize("digits", [".2f", ".6f", ".7g"])
