@@ -1,12 +1,15 @@
 """The manual's commands and tables, against the results that are kept beside it."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import stats
 
 from tests.manual import ROOT
 from tools import ablate, block_probe, lookups
@@ -39,6 +42,21 @@ def test_a_table_is_what_its_results_give(name, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     TOOLS[name].main([*commands_of(name)[-1], "--table"])
     assert f"\n\n{capsys.readouterr().out}\n" in section
+
+
+@pytest.mark.parametrize("variant", ["linear", "flatten", "global-only", "local-only", "hops-2", "hops-5"])
+def test_a_verdict_quotes_the_kept_deits(variant):
+    trials = json.loads((ROOT / "docs/results/deit/results.json").read_bytes())["trials"]
+    trials.sort(key=lambda run: run["seed"])
+    cells = [variant]
+    for score, digits in (("val_top1", 1), ("val_loss", 3)):
+        own, other = (
+            np.mean([run[score][-3:] for run in trials if run["variant"] == name], axis=1)
+            for name in ("lisa", variant)
+        )
+        low, high = stats.ttest_rel(own, other).confidence_interval()
+        cells.append(f"{(high + low) / 2:+.{digits}f} ± {(high - low) / 2:.{digits}f}")
+    assert f"| {' | '.join(cells)} | **" in section_of("deit")
 
 
 @pytest.mark.parametrize("name", ["deit", pytest.param("block-probe", marks=pytest.mark.slow), "lookups"])
