@@ -120,21 +120,23 @@ def read_sheet(path: Path, wanted: Sequence[str], warn: Warn) -> Sheet:
 
 def _without_summaries(path: Path, body: list[_Row], warn: Warn) -> list[_Row]:
     """Leave out the rows at the foot that each bring a word such as "Total", new to its column."""
-    words: dict[int, str] = {}
+    end, words = len(body), {}
     for row in reversed(range(1, len(body))):
-        for place, cell in enumerate(body[row][1]):
-            if _word(cell) in _SUMMARIES | _EXTREMES and all(cells[place] != cell for _, cells in body[:row]):
-                words[row] = cell
-        if row not in words:
+        if word := _new_word(body, row, _SUMMARIES):
+            end = row
+        elif not (word := _new_word(body, row, _EXTREMES)):
             break
-    end = min((row for row in words if _word(words[row]) in _SUMMARIES), default=len(body))
+        words[row] = word
     for row, (line, _) in enumerate(body[end:], end):
         warn(f"left out line {line} of {path}, which says {words[row]!r} and so looks like a summary")
     return body[:end]
 
 
-def _word(cell: str) -> str:
-    return name_key(cell).rstrip(":")
+def _new_word(body: list[_Row], row: int, among: set[str]) -> str | None:
+    for place, cell in enumerate(body[row][1]):
+        if name_key(cell).rstrip(":") in among and all(cells[place] != cell for _, cells in body[:row]):
+            return cell
+    return None
 
 
 def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[_Row]:

@@ -113,7 +113,13 @@ def test_what_is_left_out_is_named(mhla, rows):
 def test_the_summaries_under_a_table_are_left_out(mhla, rows, names, kept):
     write([*rows, *([name, 1, 2, 3] for name in names)])
     assert json.loads(mhla(*FIT, "--json"))["n_samples"] == 20 + kept
-    assert re.findall(r"says '(.*?)'", mhla.stderr) == names[kept:]
+    assert re.findall(r"says '(.*?)' and so looks like a summary", mhla.stderr) == names[kept:]
+
+
+def test_another_word_in_its_row_does_not_hide_a_total(mhla, rows):
+    write([*rows, ["Total", 1, 2, 3, "max"]], "id,a,b,y,note")
+    report = json.loads(mhla(*FIT, "--column", "a", "--column", "b", "--json"))
+    assert report["n_samples"] == 20 and "says 'Total'" in mhla.stderr
 
 
 def test_a_sequence_named_as_missing_is_doubted(mhla, rows):
