@@ -35,7 +35,7 @@ def check_up(device: torch.device) -> dict[str, str]:
 
 
 def _verdicts(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    with proof.afresh() as verdicts, torch.no_grad():
+    with proof.afresh() as verdicts, torch.enable_grad():
         for attention, options in PROVED.items():
             layer = AttentionFactory(attention, options).build(DIM, HEADS, (2, 2), 1, device=device)
             with _autocast(device, dtype):

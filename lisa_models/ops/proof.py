@@ -68,6 +68,11 @@ def failure(
     return verdict
 
 
+def needs_gradients(*inputs: Tensor | None) -> bool:
+    """Part of a case: backward kernels take longer to compile than forward ones, and may not fit the card."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
 @contextlib.contextmanager
 def afresh() -> Iterator[dict[str, str | None]]:
     """A block in which kernels are proved whatever is on record. Their verdicts are gathered, not warned of.
@@ -97,8 +102,8 @@ def _prove(
     with ThreadPoolExecutor(1) as pool:
         error = pool.submit(run).exception()
     verdict = None if error is None else _cause(error)
-    # Any other error may be the machine's, such as a full card or a missing compiler, and may pass.
-    if error is None or isinstance(error, DisagreementError):
+    # A wrong kernel, or one too big for this card, stays so. A full card or a missing compiler may pass.
+    if error is None or isinstance(error, DisagreementError) or type(error).__name__ == "OutOfResources":
         with contextlib.suppress(OSError, RuntimeError):  # without a record, each process proves afresh
             record = _record(name, sources, device, case)
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -112,13 +117,14 @@ def compare(
     portable: Callable[..., Tensor],
     inputs: Mapping[str, Tensor],
     device: torch.device,
+    with_gradients: bool,
 ) -> None:
-    """Raise unless `kernel(**inputs)` on `device` has the output and the gradients of `portable(**inputs)`.
+    """Raise unless `kernel(**inputs)` on `device` has the results of `portable(**inputs)`.
 
     `inputs` are on the CPU, where `portable` runs in fp64, beyond the reach of TF32 and of the card's faults.
     """
-    exact = {name: x.double().requires_grad_() for name, x in inputs.items()}
-    leaves = {name: x.detach().to(device).requires_grad_() for name, x in inputs.items()}
+    exact = {name: x.double().requires_grad_(with_gradients) for name, x in inputs.items()}
+    leaves = {name: x.detach().to(device).requires_grad_(with_gradients) for name, x in inputs.items()}
     expected, actual = portable(**exact), kernel(**leaves)
     tolerance = TOLERANCES[actual.dtype]
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -136,6 +142,8 @@ def compare(
         )
 
     check("the output", actual.detach(), [expected.detach()])
+    if not with_gradients:
+        return
     # A gradient of one number can be near zero by chance, so its usual norm is taken from several draws.
     draws = torch.randn(4, *expected.shape, generator=torch.Generator().manual_seed(1)).to(actual.dtype)
     truths = zip(*(gradients(expected, exact, draw) for draw in draws), strict=True)

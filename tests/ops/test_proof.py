@@ -126,16 +126,39 @@ def test_one_wrong_gradient_is_enough(card, name, factor):
     assert f"the gradient of {name}" in message
 
 
-def test_a_kernel_that_does_not_compile_is_passed_over_and_tried_by_the_next_process(card):
-    errors = pytest.importorskip("triton.runtime.errors")
+def outgrow_shared_memory(*_):
+    raise pytest.importorskip("triton.runtime.errors").OutOfResources(200_000, 101_376, "shared memory")
+
+
+def test_a_kernel_that_does_not_fit_is_passed_over_and_not_compiled_again(card):
+    card.backward = outgrow_shared_memory
+    for _ in range(2):
+        start_again()
+        (message,) = warnings_on_the_way_to_right_results(CASE, CASE)
+        assert "shared memory" in message
+        assert card.grids == [PROBES[0]]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_inference_needs_no_backward_kernel(card, frozen):
+    card.backward = outgrow_shared_memory
+    layer, x = CASE.build()
+    with torch.set_grad_enabled(frozen):
+        layer.requires_grad_(not frozen)(x, CASE.grid)
+    assert card.grids == [*PROBES, CASE.grid]
+    (message,) = warnings_on_the_way_to_right_results(CASE)  # and its pass does not vouch for training
+    assert "shared memory" in message
+
+
+def test_a_kernel_on_a_full_card_is_passed_over_and_tried_by_the_next_process(card):
     right = card.backward
 
     def backward(*_):
-        raise errors.OutOfResources(200_000, 101_376, "shared memory")
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
     card.backward = backward
     (message,) = warnings_on_the_way_to_right_results(CASE, CASE)
-    assert "shared memory" in message
+    assert "out of memory" in message
     card.backward = right
     start_again()
     assert warnings_on_the_way_to_right_results(CASE) == []

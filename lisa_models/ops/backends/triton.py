@@ -68,18 +68,21 @@ def _case(qkv: Tensor, weights: Weights, settings: Settings) -> tuple:
     probed = Sizes(PROBE_BATCH, sizes.heads, sizes.head_width, *PROBE_GRIDS[0], *sizes[5:])
     dtypes = tuple([None if x is None else x.dtype for x in weights])
     feature_map = "elu" if maps_features_ahead(weights, settings) else "relu"
-    return qkv.dtype, tuple([operator.index(size) for size in probed]), dtypes, feature_map
+    numbers = tuple([operator.index(size) for size in probed])
+    return qkv.dtype, numbers, dtypes, feature_map, proof.needs_gradients(qkv, *weights)
 
 
 def _probe(
-    device: torch.device, dtype: torch.dtype, numbers: tuple[int, ...], dtypes: tuple, feature_map: str
+    device: torch.device, dtype: torch.dtype, numbers: tuple, dtypes: tuple, feature_map: str, gradients: bool
 ) -> None:
     for height, width in PROBE_GRIDS:
         sizes = Sizes(*numbers)._replace(height=height, width=width)
-        _compare(device, dtype, sizes, dtypes, elu=feature_map == "elu")
+        _compare(device, dtype, sizes, dtypes, feature_map == "elu", gradients)
 
 
-def _compare(device: torch.device, dtype: torch.dtype, sizes: Sizes, dtypes: tuple, elu: bool) -> None:
+def _compare(
+    device: torch.device, dtype: torch.dtype, sizes: Sizes, dtypes: tuple, elu: bool, gradients: bool
+) -> None:
     generator = torch.Generator().manual_seed(0)
     settings = Settings(sizes.heads, sizes.height, sizes.width, sizes.prefix, sizes.window, sizes.power, elu)
 
@@ -105,4 +108,4 @@ def _compare(device: torch.device, dtype: torch.dtype, sizes: Sizes, dtypes: tup
     def plain(q: Tensor, k: Tensor, v: Tensor, **weights: Tensor) -> Tensor:
         return portable.attend(torch.cat([q, k, v], dim=-1), weights_like(Weights(**weights), q), settings)
 
-    proof.compare(fused, plain, inputs, device)
+    proof.compare(fused, plain, inputs, device, gradients)

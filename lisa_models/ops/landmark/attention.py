@@ -91,7 +91,7 @@ def attend_on(
         q, k, v = (x.flatten(0, 1).unsqueeze(1) for x in (q, k, v))
         return attend(q, k, v, grid, scale, landmarks, window).squeeze(1).unflatten(0, (-1, heads))
     with full_precision(q.device):
-        return attend(q, k, v, grid, scale, landmarks, window, backends.choose(requested, q, window))
+        return attend(q, k, v, grid, scale, landmarks, window, backends.choose(requested, q, k, v, window))
 
 
 def attend(

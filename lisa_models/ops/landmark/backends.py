@@ -1,6 +1,7 @@
 """Which backend runs landmark attention, and the probe by which its Triton kernels prove themselves."""
 
 import operator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ MAX_TRITON_HEAD_WIDTH = 128  # past it, a block of keys outgrows shared memory
 _KERNELS, _SOURCES = "Landmark attention's Triton kernels", str(Path(__file__).parent)
 
 
-def choose(requested: str, q: Tensor, window: int) -> str:
+def choose(requested: str, q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
     """The first backend that can run a call. One that was asked for by name runs or raises."""
     if requested in ("portable", "reference"):
         return requested
@@ -28,15 +29,16 @@ def choose(requested: str, q: Tensor, window: int) -> str:
                     f"the {requested} backend cannot run this call: {obstacle}. "
                     "Use the 'auto' or 'portable' backend"
                 )
-            if not obstacle and not (requested == "auto" and backend.name == "triton" and doubt(q, window)):
+            needs_proof = requested == "auto" and backend.name == "triton"
+            if not obstacle and not (needs_proof and doubt(q, k, v, window)):
                 return backend.name
     return "portable"
 
 
-def doubt(q: Tensor, window: int) -> str | None:
+def doubt(q: Tensor, k: Tensor, v: Tensor, window: int) -> str | None:
     """Why the Triton kernels have not proved themselves for these heads on this card."""
     case = (q.dtype, operator.index(q.shape[1]), operator.index(q.shape[3]), operator.index(window))
-    return proof.failure(_KERNELS, _SOURCES, _probe, q.device, *case)
+    return proof.failure(_KERNELS, _SOURCES, _probe, q.device, *case, proof.needs_gradients(q, k, v))
 
 
 def _limit(backend: str, q: Tensor) -> str | None:
@@ -45,7 +47,9 @@ def _limit(backend: str, q: Tensor) -> str | None:
     return None
 
 
-def _probe(device: torch.device, dtype: torch.dtype, heads: int, width: int, window: int) -> None:
+def _probe(
+    device: torch.device, dtype: torch.dtype, heads: int, width: int, window: int, gradients: bool
+) -> None:
     """Ragged tiles, a window that moves along one axis and overhangs the other, and an empty cluster."""
     generator = torch.Generator().manual_seed(0)
     grid, landmarks = (5, window + 11), 70
@@ -57,7 +61,7 @@ def _probe(device: torch.device, dtype: torch.dtype, heads: int, width: int, win
         given = members.to(q.device)
         return tiled.attend(q[:, :, 1:], k, v, given, grid, width**-0.5, landmarks, window, backend)
 
-    proof.compare(lambda **x: on("triton", **x), lambda **x: on("portable", **x), dict(q=q, k=k, v=v), device)
+    proof.compare(partial(on, "triton"), partial(on, "portable"), dict(q=q, k=k, v=v), device, gradients)
 
     # Rounding may choose between two landmarks that are equally near, so compare the scores of the choices.
     keys, directions, offsets = k.float(), q[:, :, :landmarks].float(), v[:, :, :landmarks, :1].float()
