@@ -115,7 +115,8 @@ class Ablation:
             except InputError as error:
                 raise InputError(f"{folder} failed: {error} The finished runs are kept.") from None
         epochs = list(csv.DictReader((folder / METRICS_FILE).read_text("utf-8").splitlines()))
-        return {name: [float(epoch[name]) for epoch in epochs] for name in SCORES}
+        kept = [name for name in (*SCORES, "alpha", "local_entropy") if name in epochs[0]]
+        return {name: [float(epoch[name]) for epoch in epochs] for name in kept}
 
 
 def require_first_options(output: Path, options: list[str]) -> None:

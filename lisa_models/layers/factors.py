@@ -53,7 +53,8 @@ def walk_factors(
     """The parts of `layer.mix` for the same arguments."""
     q, k, v, left, right = (widened(operand) for operand in (q, k, v, left, right))
     prefix, nothing = q.shape[2] - math.prod(grid), q[..., :0]
-    alpha = layer.fixed_alpha if layer.alpha_logit is None else layer.alpha_logit.double().sigmoid().item()
+    logit = layer.alpha_logit
+    alpha = layer.fixed_alpha if logit is None else logit.cpu().double().sigmoid().item()
     assert alpha is not None
     walk = Walk(
         _hop_weights(layer, q, k),

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lisa_models.errors import InputError
+from lisa_models.training.branches import measure_local_branch
 from lisa_models.training.hardware import Hardware, Precision
 from lisa_models.training.inference import evaluate
 from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed, load_batches
@@ -172,6 +173,7 @@ class Trainer:
         epoch, seconds = len(position.history) + 1, time.monotonic() - origin
         train_loss = position.epoch_loss_sum / self.batches.steps_per_epoch
         position.epoch_loss_sum = 0.0
+        picture, _ = next(load_batches(self.val_set, [[(0, None)]], replace(hardware, workers=0)))
         position.history.append(
             {
                 "epoch": epoch,
@@ -181,6 +183,7 @@ class Trainer:
                 "val_top1": scores.top1,
                 "val_top5": scores.top5,
                 "seconds": seconds,
+                **measure_local_branch(self.model, picture),
             }
         )
         epochs = self.recipe.epochs

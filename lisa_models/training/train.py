@@ -207,7 +207,7 @@ def _preload(datasets: Sequence[ImageDataset], reporter: Reporter, check_all: bo
 
 def _write_metrics(history: Sequence[dict[str, float]], path: Path) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, history[0], lineterminator="\n")
+    writer = csv.DictWriter(text, history[0], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
     with atomic_write(path) as file:
