@@ -36,9 +36,9 @@ def count(module: nn.Module, shape: tuple[int, ...], *arguments: Any) -> Counts:
         elif extra_products := getattr(layer, "extra_products", None):  # those that the counter misses
             elementwise_products.append(extra_products(*inputs))
 
-    tensors = {
-        name: tensor.to("meta") for name, tensor in (*module.named_parameters(), *module.named_buffers())
-    }
+    # Detached, as the counter fails on a view of a parameter, such as an attention pool's query.
+    named = (*module.named_parameters(), *module.named_buffers())
+    tensors = {name: tensor.detach().to("meta") for name, tensor in named}
     x = torch.empty(shape, device="meta", dtype=next(module.parameters(), torch.empty(0)).dtype)
     hooks = [layer.register_forward_pre_hook(observe) for layer in module.modules()]
     try:

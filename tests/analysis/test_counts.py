@@ -117,3 +117,14 @@ def test_info_shows_that_landmark_attention_is_linear(attention):
 )
 def test_bad_input(arguments, message):
     assert message in refusal(*arguments)
+
+
+def test_an_attention_pool_is_counted():
+    """It adds keys and values for 16 tokens, one query, its two products, a projection and an MLP."""
+    pooled, averaged = (
+        count_model(
+            timm.create_model("lisa_vit_tiny", img_size=64, depth=1, class_token=False, global_pool=pool)
+        )
+        for pool in ("map", "avg")
+    )
+    assert pooled.products - averaged.products == (2 * 16 + 2 + 8) * 192**2 + 2 * 16 * 192
