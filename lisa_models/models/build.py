@@ -80,7 +80,8 @@ def build(
         stored = read_stored(location, given.get("cache_dir"))
         saved = stored.options if saved else {}
         if stored.class_names:
-            settings = {"label_names": stored.class_names, "multi_label": stored.multi_label}
+            kind = {"multi_label": stored.multi_label, "regression": stored.regression}
+            settings = {"label_names": stored.class_names, **kind}
     kwargs = variant | _without_defaults(saved) | given
     output_stride = kwargs.pop("output_stride", None)
     if kwargs.get("features_only"):

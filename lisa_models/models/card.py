@@ -13,8 +13,9 @@ from lisa_models.files import atomic_write
 from lisa_models.layers.registry import attention_class
 from lisa_models.models.folder_config import is_ours
 from lisa_models.models.install_line import FROM_A_COPY, install_line
-from lisa_models.models.origin import UNKNOWN_LICENCE, without_local_paths
+from lisa_models.models.origin import UNKNOWN_LICENCE
 from lisa_models.models.repository import CONFIG_FILE, FOLDER_PREFIX, HUB_PREFIX
+from lisa_models.printing import printable
 
 CARD_FILE = "README.md"
 HERE = f"{FOLDER_PREFIX}."
@@ -34,14 +35,13 @@ def write_card(folder: Path, config: Config) -> None:
 
 def card_of(config: Config, source: str = HERE) -> bytes:
     """`source` is the name by which timm opens the model."""
-    config = without_local_paths(config)
     task = "image-classification" if _class_count(config) else "image-feature-extraction"
     # No `license`: the Hub would offer the weights under it, which is for their owner to decide.
     metadata = ModelCardData(library_name="timm", pipeline_tag=task, tags=["timm", "lisa-models"])
     sections = {
         "Install": _install(config),
         "Use": _use(config, source),
-        "Classes": _classes(config),
+        "Outputs" if config.get("regression") else "Classes": _classes(config),
         "Scores": _scores(config),
         "Licence": _licence(config),
     }
@@ -63,6 +63,7 @@ def _signed(text: str) -> str:
 def _summary(config: Config) -> str:
     channels, height, width = _input_size(config)
     kind = "An image classifier" if _class_count(config) else "An image encoder with no classifier"
+    kind = "An image regressor" if config.get("regression") else kind
     attention = config["model_args"].get("attention") if is_ours(config) else None
     colours = {1: "grey pictures", 3: "RGB pictures"}.get(channels, f"inputs of {channels} channels")
     return (
@@ -104,9 +105,11 @@ def _use(config: Config, source: str) -> str:
     else:
         lines += ["", opening, f"images = torch.randn{(1, *_input_size(config))}  # yours, normalised"]
     lines.append("with torch.no_grad():")
-    if count:
+    names = 'model.pretrained_cfg["label_names"]' if config.get("label_names") else f"range({count})"
+    if config.get("regression"):
+        lines += ["    values = model(images)[0]", f"print(dict(zip({names}, values.tolist())))"]
+    elif count:
         squash = "sigmoid()" if config.get("multi_label") or count == 1 else "softmax(-1)"
-        names = 'model.pretrained_cfg["label_names"]' if config.get("label_names") else f"range({count})"
         lines += [
             f"    probabilities = model(images)[0].{squash}",
             f"names = {names}",
@@ -131,7 +134,7 @@ def _classes(config: Config) -> str:
     if not names:
         return f"{count:,}, without names." if count else ""
     # Each row starts with its index, so no name can close the block.
-    rows = [f"{index:<3} {_one_line(name)}" for index, name in enumerate(names[:MAX_CLASSES_LISTED])]
+    rows = [f"{index:<3} {printable(name)}" for index, name in enumerate(names[:MAX_CLASSES_LISTED])]
     notes = ["A picture may have several."] if config.get("multi_label") else []
     if count > len(rows):
         notes.append(f"`{CONFIG_FILE}` names all {count:,}.")
@@ -187,13 +190,8 @@ def _input_size(config: Config) -> tuple[int, ...]:
     return tuple(map(int, config["pretrained_cfg"].get("input_size", (3, 224, 224))))
 
 
-def _one_line(text: object) -> str:
-    """With escapes for line breaks, control characters and the bytes of a name that is not Unicode."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
-
-
 def _code(text: object) -> str:
     """A code span, in which Markdown and HTML are plain text."""
-    line = _one_line(text)
+    line = printable(text)
     ticks = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{ticks} {line} {ticks}" if "`" in line or not line else f"`{line}`"

@@ -107,6 +107,7 @@ def load_stored(
     _refuse_mismatch(backbone, state, fresh, unused, label)
 
     backbone.load_state_dict(target | fitted)
+    stored.pass_record_to(backbone)
     label += " (EMA)" if is_ema else ""
     others = _other_options(saved, backbone.resolved_options(), any(n.startswith("head.") for n in fitted))
     report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused), others)

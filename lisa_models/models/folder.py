@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -30,9 +29,10 @@ from lisa_models.models.folder_config import (
     is_ours,
     read_model_config,
 )
-from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
+from lisa_models.models.origin import without_local_paths
+from lisa_models.models.repository import ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
 from lisa_models.models.state_dicts import plain_state_dict
-from lisa_models.models.stored import disagreement, read_stored
+from lisa_models.models.stored import disagreement, read_stored, trained_on
 from lisa_models.models.weight_files import sealed
 
 PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode", "pixel_range")
@@ -43,8 +43,6 @@ _CHOICES = {
     "crop_mode": ("center", "squash", "border"),
 }
 
-_logger = logging.getLogger(__name__)
-
 
 def save_model_folder(
     model: nn.Module,
@@ -54,10 +52,12 @@ def save_model_folder(
     preprocessing: Mapping[str, Any] | None = None,
     extra: Mapping[str, Any] | None = None,
     multi_label: bool | None = None,
+    regression: bool | None = None,
 ) -> None:
     """Write `config.json`, `model.safetensors` and a model card, each atomically.
 
     Other files in `folder` are left alone, and so is a `README.md` that somebody wrote or edited.
+    A model that would not load again is refused, and the folder stays as it was.
 
     Args:
         model: a whole model from `timm.create_model`: one of ours, or one of timm's.
@@ -65,7 +65,28 @@ def save_model_folder(
         preprocessing: timm's data settings (`input_size`, `mean`, `std`...) and `pixel_range`, over its own.
         extra: anything else to record, kept under `"extra"` in the config.
         multi_label: whether each class is scored by itself, with a sigmoid; by default as it was loaded.
+        regression: whether the outputs are quantities, and not classes; by default as it was loaded.
     """
+    files = model_files(
+        model,
+        class_names=class_names,
+        preprocessing=preprocessing,
+        extra=extra,
+        multi_label=multi_label,
+        regression=regression,
+    )
+    write_model_files(Path(folder), files)
+
+
+def model_files(
+    model: nn.Module,
+    *,
+    class_names: Sequence[str] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    extra: Mapping[str, Any] | None = None,
+    **head: bool | None,
+) -> dict[str, bytes]:
+    """The config and the weights that `save_model_folder` writes."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     is_classifier = hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes")
     if not is_classifier or getattr(model, "is_pruned", False):
@@ -76,25 +97,33 @@ def save_model_folder(
         raise InputError(
             f"the model has {model.num_classes} classes, but {len(class_names)} names were given"
         )
-    config = _describe(model, class_names, preprocessing or {}, multi_label)
-    config["weights_id"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
-    text = json.dumps(for_transformers(config) | ({"extra": dict(extra)} if extra else {}), indent=2) + "\n"
-    if fault := disagreement(config["architecture"], config["model_args"], model.state_dict()):
-        _logger.warning(
-            "The model was changed after it was built (%s), so %s will load only into a model with the same "
-            "changes. Use reset_classifier for a new head, and merge any adapters.",
-            fault,
-            folder,
-        )
+    config = _describe(model, class_names, preprocessing or {}, head)
+    _refuse_what_would_not_load(model, config)
+    config = without_local_paths(config | ({"extra": dict(extra)} if extra else {}))
+    config = for_transformers(config | {"weights_id": _weights_id(config)})
+    return {
+        CONFIG_FILE: f"{json.dumps(config, indent=2)}\n".encode(),
+        WEIGHTS_FILE: sealed(model.state_dict(), config["weights_id"], trained_on(model)),
+    }
 
-    folder = Path(folder)
+
+def write_model_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    if (folder / ADAPTER_FILE).exists():
+        raise InputError(f"{folder} holds an adapter, beside which no model loads. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder / CONFIG_FILE) as config_file:  # neither is replaced before both are written
-        config_file.write(text.encode())
+        config_file.write(files[CONFIG_FILE])
         config_file.flush()
+        os.fsync(config_file.fileno())  # where a full network disk first says so
         with atomic_write(folder / WEIGHTS_FILE) as weights_file:
-            weights_file.write(sealed(model.state_dict(), config["weights_id"]))
-    write_card(folder, json.loads(text))
+            weights_file.write(files[WEIGHTS_FILE])
+    write_card(folder, json.loads(files[CONFIG_FILE]))
+
+
+def is_as_saved(config: Mapping[str, Any]) -> bool:
+    """Whether the content of a `config.json`, apart from its `extra`, is free of edits by hand."""
+    options = {**(config.get("model_args") or {}), "num_classes": config.get("num_classes")}
+    return config.get("weights_id") == _weights_id({**config, "model_args": options})
 
 
 def load_model_folder(folder: Source, **overrides: Any) -> Any:
@@ -121,6 +150,7 @@ def load_model_folder(folder: Source, **overrides: Any) -> Any:
     if not is_ours(config):
         model.pretrained_cfg.pop("state_dict", None)
         model.pretrained_cfg.update(own)
+        stored.pass_record_to(model)
     return model.eval()
 
 
@@ -208,8 +238,29 @@ def _patch_grid(model: Any) -> Any:
     return getattr(getattr(model, "patch_embed", None), "grid_size", None)
 
 
+def _weights_id(config: Mapping[str, Any]) -> str:
+    described = {key: config[key] for key in config.keys() - {"extra", "problem_type", "weights_id"}}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _refuse_what_would_not_load(model: nn.Module, config: dict[str, Any]) -> None:
+    preprocessing_of(model, config["pretrained_cfg"] | {"pixel_range": config.get("pixel_range")})
+    try:
+        fault = disagreement(config["architecture"], config["model_args"], model.state_dict())
+    except (TypeError, ValueError, RuntimeError) as error:
+        fault = str(error)
+    if fault:
+        raise InputError(
+            f"the model is not one that its name and options build ({fault}), so its folder would not load. "
+            "Use reset_classifier for a new head and merge any adapters, or torch.save its state_dict."
+        )
+
+
 def _describe(
-    model: Any, class_names: Sequence[str] | None, preprocessing: Mapping[str, Any], multi_label: bool | None
+    model: Any,
+    class_names: Sequence[str] | None,
+    preprocessing: Mapping[str, Any],
+    kind: Mapping[str, bool | None],
 ) -> dict[str, Any]:
     settings = filter_pretrained_cfg(model.pretrained_cfg, remove_source=True)
     for key in ("state_dict", "label_offset"):
@@ -219,8 +270,9 @@ def _describe(
         head = {}  # they were for another head
     if class_names is not None and list(class_names) != head.get("label_names"):
         head |= {"label_names": list(class_names), "label_descriptions": None}
-    if multi_label is not None:
-        head["multi_label"] = multi_label
+    head |= {name: value for name, value in kind.items() if value is not None}
+    if head.get("multi_label") and head.get("regression"):
+        raise InputError("a model cannot be both multi_label and regression. Pass False for one of them.")
     options = options_of(model)
     channels, *sides = settings["input_size"]
     if size := options.get("img_size"):

@@ -7,13 +7,15 @@ from typing import Any
 import timm
 
 from lisa_models.errors import InputError
+from lisa_models.models.origin import without_local_paths
 from lisa_models.models.repository import CONFIG_FILE, Source, repository_of
 
 FORMAT_VERSION = 1
 # timm refuses a `pretrained_cfg` with keys that it does not know, so on disk these stand beside it.
-OWN_SETTINGS = ("pixel_range", "multi_label")
-HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label")
-_MULTI_LABEL = "multi_label_classification"
+OWN_SETTINGS = ("pixel_range", "multi_label", "regression")
+HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label", "regression")
+# The heads that are no plain classifiers, by our name and by transformers' `problem_type`.
+PROBLEM_TYPES = {"multi_label": "multi_label_classification", "regression": "regression"}
 _NOT_OPTIONS = (*inspect.signature(timm.create_model).parameters, "features_only", "device", "dtype")
 
 
@@ -57,7 +59,7 @@ def read_model_config(folder: Source) -> dict[str, Any]:
     if "global_pool" in config:  # transformers' wrapper may leave a stale one beside that in model_args
         options.setdefault("global_pool", config["global_pool"])
     _settle_settings(config, path)
-    return config
+    return without_local_paths(config)
 
 
 def for_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,8 +67,9 @@ def for_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
     options, added = dict(config.get("model_args") or {}), {}
     if "num_classes" in options:  # the wrapper passes its own, and Python refuses a keyword twice
         added["num_classes"] = options.pop("num_classes")
-    if config.get("multi_label"):  # for the sigmoid in its pipeline
-        added["problem_type"] = _MULTI_LABEL
+    for ours, theirs in PROBLEM_TYPES.items():
+        if config.get(ours):  # for the sigmoid in its pipeline, and the loss in its trainer
+            added["problem_type"] = theirs
     return {**config, "model_args": options, **added}
 
 
@@ -99,8 +102,9 @@ def _settle_settings(config: dict[str, Any], path: str) -> None:
     names = config.pop("label_names", None) or (inherited if len(inherited or ()) == count else None)
     if names and count:
         config["label_names"] = settings["label_names"] = names_by_index(names, count, path)
-    if config.get("problem_type") == _MULTI_LABEL:  # from transformers' timm wrapper
-        config.setdefault("multi_label", True)
+    for ours, theirs in PROBLEM_TYPES.items():
+        if config.get("problem_type") == theirs:  # from transformers' timm wrapper
+            config.setdefault(ours, True)
     settings["num_classes"] = count
     settings |= {key: config[key] for key in ("label_descriptions", *OWN_SETTINGS) if key in config}
 

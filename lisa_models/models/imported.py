@@ -23,6 +23,7 @@ class ImportedViT:
     class_names: list[str] | None
     licence: str | None = None
     multi_label: bool = False
+    regression: bool = False
 
 
 def mlp_ratio(width: int, hidden: int) -> float:

@@ -11,18 +11,19 @@ UNKNOWN_LICENCE = "that of "  # followed by the teacher's name
 
 def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """A folder's config, in which a teacher that was a folder keeps only its last name."""
-    public, settings = dict(config), config["pretrained_cfg"]
+    public = {key: value for key, value in config.items() if key != "_name_or_path"}  # transformers' own
+    settings = config.get("pretrained_cfg") or {}
     if (licence := str(settings.get("license"))).startswith(UNKNOWN_LICENCE):
-        name = _public_name(licence.removeprefix(UNKNOWN_LICENCE))
+        name = public_name(licence.removeprefix(UNKNOWN_LICENCE))
         public["pretrained_cfg"] = settings | {"license": UNKNOWN_LICENCE + name}
     match config.get("extra"):
         case {"teacher": {"name": str(name)} as teacher}:
-            public["extra"] = {**config["extra"], "teacher": {**teacher, "name": _public_name(name)}}
+            public["extra"] = {**config["extra"], "teacher": {**teacher, "name": public_name(name)}}
     return public
 
 
-def _public_name(name: str) -> str:
-    """Without its prefix, a name on the Hub cannot be told from a relative path."""
+def public_name(name: str) -> str:
+    """A model's name, or a path's last part. Without its prefix, a name on the Hub is taken for a path."""
     if not repository_of(name).is_folder:
         return name
     return PureWindowsPath(name.removeprefix(FOLDER_PREFIX)).name or "."  # which splits at / too

@@ -32,15 +32,35 @@ class Stored:
     options: dict[str, Any] = field(default_factory=dict)  # those that it was saved with
     class_names: list[str] | None = None  # from transformers' format; timm brings a folder's own
     multi_label: bool = False
+    regression: bool = False
     architecture: str | None = None  # of one of our models
+    trained_on: frozenset[str] = frozenset()  # the content ids of the pictures that it has learnt from
+
+    def pass_record_to(self, model: Any) -> None:
+        """For a model that has taken these weights, so that its next save knows their pictures too."""
+        if self.trained_on:
+            model.trained_on = trained_on(model) | self.trained_on
 
     def refuse_disagreement(self) -> None:
         """Raise unless the weights are exactly those of the model that the config describes."""
-        if self.architecture and (fault := disagreement(self.architecture, self.options, self.content)):
+        try:
+            fault = self.architecture and disagreement(self.architecture, self.options, self.content)
+        except (
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ):  # for whoever builds it for use; a warm start needs none
+            return
+        if fault:
             raise InputError(
                 f"the weights in {self.label} are not those that its {CONFIG_FILE} describes: {fault}. "
                 "Restore both files from the same model. To change a saved model, pass options to load it"
             )
+
+
+def trained_on(model: Any) -> frozenset[str]:
+    """The content ids of the pictures on which `lisa train` has trained the model's weights."""
+    return getattr(model, "trained_on", frozenset())
 
 
 def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
@@ -50,13 +70,16 @@ def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
     if not repository.may_hold_files:
         if not Path(label).is_file():
             raise InputError(f"there are no weights at {label}; give a model folder or a checkpoint file")
-        return Stored(label, read_checkpoint(Path(label)))
+        content = read_checkpoint(path := Path(label))
+        record = read_seal(path) if path.suffix.lower() == ".safetensors" else content  # a run's checkpoint
+        return Stored(label, content, trained_on=_ids_in(record))
     config = repository.read_json(CONFIG_FILE)
     if "model_type" in config and "architecture" not in config:
         vit = import_transformers(label, config, {}, repository.read_weights)
-        return Stored(label, vit.weights, vit.options, vit.class_names, vit.multi_label)
+        return Stored(label, vit.weights, vit.options, vit.class_names, vit.multi_label, vit.regression)
     config, content = read_model_config(repository), repository.read_weights()
-    _refuse_another_models_weights(repository, config)
+    seal = read_seal(weights) if (weights := repository.find(WEIGHTS_FILE)) else {}
+    _refuse_another_models_weights(repository, config, seal)
     options = config["model_args"]
     architecture, state = config["architecture"], plain_state_dict(content)
     is_timms_vit = timm.models.is_model_in_modules(architecture, ["vision_transformer", "deit"])
@@ -65,16 +88,14 @@ def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
         options.setdefault("fc_norm", "fc_norm.weight" in state)
         if is_timms_vit and "img_size" not in options and (size := _table_size(state, config)):
             options["img_size"] = size  # or timm would resample the table to its default size
-    return Stored(label, content, options, architecture=architecture if is_ours(config) else None)
+    ours = architecture if is_ours(config) else None
+    return Stored(label, content, options, architecture=ours, trained_on=_ids_in(seal))
 
 
 def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> str | None:
     """How `state` differs from the tensors of the model that these options build."""
-    try:
-        with torch.device("meta"):
-            wanted = timm.create_model(architecture, **options).state_dict()
-    except (TypeError, ValueError, RuntimeError):  # for whoever builds it for use; a warm start needs none
-        return None
+    with torch.device("meta"):
+        wanted = timm.create_model(architecture, **options).state_dict()
     state = state if isinstance(state, Mapping) else {}
     for name in (*wanted, *state):
         if name not in wanted or not isinstance(state.get(name), Tensor):
@@ -97,10 +118,15 @@ def _table_size(state: Mapping[str, Tensor], config: dict[str, Any]) -> tuple[in
     return None
 
 
-def _refuse_another_models_weights(repository: Repository, config: dict[str, Any]) -> None:
+def _ids_in(record: Any) -> frozenset[str]:
+    return frozenset(record.get("trained_on", ()) if isinstance(record, Mapping) else ())
+
+
+def _refuse_another_models_weights(
+    repository: Repository, config: dict[str, Any], seal: dict[str, Any]
+) -> None:
     """Two models may have the same shapes, and differ in their classes or their preprocessing."""
-    path = repository.find(WEIGHTS_FILE)
-    own, wanted = read_seal(path).get("weights_id") if path else None, config.get("weights_id")
+    own, wanted = seal.get("weights_id"), config.get("weights_id")
     if own and wanted and own != wanted:
         raise InputError(
             f"{WEIGHTS_FILE} in {repository} was saved with another {CONFIG_FILE}, for other options, "

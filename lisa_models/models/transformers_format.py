@@ -11,7 +11,7 @@ from timm.layers import to_2tuple
 from torch import Tensor
 
 from lisa_models.errors import InputError
-from lisa_models.models.folder_config import names_by_index
+from lisa_models.models.folder_config import PROBLEM_TYPES, names_by_index
 from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, UnlikeOurViT, mlp_ratio, refuse_features
 from lisa_models.models.repository import Repository
 
@@ -88,7 +88,8 @@ def import_transformers(
         weights,
         preprocessing_from(config, processor),
         names_by_index(labels, count, f"the config of {name}") if count else None,
-        multi_label=count > 0 and config.get("problem_type") == "multi_label_classification",
+        multi_label=count > 0 and config.get("problem_type") == PROBLEM_TYPES["multi_label"],
+        regression=count > 0 and config.get("problem_type") == PROBLEM_TYPES["regression"],
     )
 
 

@@ -5,7 +5,7 @@ import json
 import pickle
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,14 @@ _HARMLESS_GLOBALS: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.C
 _SEAL = "lisa_models"
 
 
-def sealed(state: Mapping[str, Tensor], weights_id: str) -> bytes:
-    """A safetensors file with a checksum, which that format lacks, and the name of its config."""
+def sealed(state: Mapping[str, Tensor], weights_id: str, trained_on: Set[str] = frozenset()) -> bytes:
+    """A safetensors file with a checksum, which that format lacks, and the name of its config.
+
+    `trained_on` names the training pictures by their content. Here, it goes wherever the weights go.
+    """
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     seal = {"crc32": _checksum(tensors), "weights_id": weights_id}
+    seal |= {"trained_on": sorted(trained_on)} if trained_on else {}
     return safetensors.torch.save(tensors, {_SEAL: json.dumps(seal)})
 
 

@@ -1,26 +1,31 @@
 """From a folder of class folders to labelled lists of images."""
 
+import functools
 import hashlib
 import os
-import random
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Search, counted, find_images, listed
-from lisa_models.training.links import check_links
-from lisa_models.training.run_folder import RunFolder, RunSettings
+from lisa_models.pictures.finding import EXTENSIONS, Search, counted, find_images, listed
+from lisa_models.training.held_out import (
+    Ids,
+    ImagesByClass,
+    choose_by_content,
+    choose_by_position,
+    content_ids,
+    unseen,
+)
 
+TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation")
 LAYOUT = (
     "Put each class's images in a folder of its own: DATA/CLASS/ or DATA/train/CLASS/ and DATA/val/CLASS/."
 )
 
 Say = Callable[[str], None]
-ImagesByClass = dict[str, list[Path]]
 
 
 @dataclass(frozen=True)
@@ -44,71 +49,88 @@ class LabelledImages:
         return hashlib.sha256(b"\0".join(names)).hexdigest()
 
 
-def read_splits(
-    root: Path, val_share: float, seed: int, say: Say, extensions: Collection[str] = EXTENSIONS
-) -> tuple[LabelledImages, LabelledImages]:
-    """The training and validation images. Without a validation folder, a share of each class is held out."""
-    train_folder = _find_split(root, ["train", "training"])
-    val_folder = _find_split(root, VALIDATION_NAMES)
-    if val_folder and not train_folder:
-        raise InputError(f"{root} has {val_folder.name}/ but no class folders in train/. {LAYOUT}")
-    if train_folder:
-        _name_what_lies_beside(train_folder, val_folder, say)
-    train = _read_classes(train_folder or root, say, extensions)
-    if len(train) < 2:
-        raise InputError(
-            f"{train_folder or root} holds one class, {listed(train)}, and training needs two. {LAYOUT}"
-        )
-    val = _read_classes(val_folder, say, extensions) if val_folder else {}
-    check_links(train, val, say)
-    if val_folder:
+@dataclass(frozen=True)
+class Splits:
+    train: LabelledImages
+    val: LabelledImages  # without any picture in `trained_on`
+    trained_on: frozenset[str]  # the content ids of `train`, and of whatever the model saw before
+    fingerprints: dict[str, str]  # of both sides, before any picture was left out of the score
+
+
+@dataclass(frozen=True)
+class ClassFolders:
+    """A dataset as it lies on the disk."""
+
+    root: Path
+    train: ImagesByClass
+    val: ImagesByClass  # empty without a validation folder
+    ids: Ids
+
+    @classmethod
+    def read(cls, root: Path, say: Say, extensions: Collection[str] = EXTENSIONS) -> "ClassFolders":
+        train_folder, val_folder = _find_split(root, TRAINING_NAMES), _find_split(root, VALIDATION_NAMES)
+        if val_folder and not train_folder:
+            raise InputError(f"{root} has {val_folder.name}/ but no class folders in train/. {LAYOUT}")
+        if train_folder:
+            _name_what_lies_beside(train_folder, val_folder, say)
+        train = _read_classes(train_folder or root, say, extensions)
+        if len(train) < 2:
+            raise InputError(
+                f"{train_folder or root} holds one class, {listed(train)}, and training needs two. {LAYOUT}"
+            )
+        val = _read_classes(val_folder, say, extensions) if val_folder else {}
         differences = [
             f"only {folder} has {listed(extra)}"
             for folder, extra in ((train_folder, train.keys() - val), (val_folder, val.keys() - train))
             if extra
         ]
-        if differences:
+        if val and differences:
             raise InputError(f"the classes differ: {'; '.join(differences)}. Give both the same classes.")
-    else:
-        train, val = _hold_out(train, val_share, seed)
-        held_out = sum(map(len, val.values()))
-        if not held_out:
-            raise InputError(f"{root} has one image per class, so none can be held out. Add images.")
-        say(
-            f"There are no class folders in val/, so {held_out:,} images are held out "
-            f"({val_share:.0%} of each class, seed {seed})."
+        ids = content_ids(train, val)
+        _check_labels([train, val], ids, say)
+        return cls(root, train, val, ids)
+
+    def split(
+        self, share: float, seed: int, say: Say, seen: Set[str] = frozenset(), by_position: bool = False
+    ) -> Splits:
+        """Without a validation folder, about `share` of each class is held out. `seen` is never scored."""
+        train, val = (self.train, self.val) if self.val else self._hold_out(share, seed, seen, by_position)
+        if not self.val:
+            say(
+                f"There are no class folders in val/, so {sum(map(len, val.values())):,} images are held out "
+                f"(about {share:.0%} of each class, seed {seed})."
+            )
+        trained_on = frozenset(seen) | {self.ids[path] for paths in train.values() for path in paths}
+        scored = unseen(val, self.ids, trained_on, "Put other images in val/.", say)
+        training, validation, held_out = (
+            LabelledImages.from_classes(images, list(train)) for images in (train, val, scored)
         )
-    return LabelledImages.from_classes(train, list(train)), LabelledImages.from_classes(val, list(train))
+        return Splits(training, held_out, trained_on, fingerprints(self.root, training, validation))
+
+    def _hold_out(
+        self, share: float, seed: int, seen: Set[str], by_position: bool
+    ) -> tuple[ImagesByClass, ImagesByClass]:
+        if by_position:
+            chosen = choose_by_position(self.train, share, seed)
+        else:
+            chosen = choose_by_content(self.train, self.ids, share, seed, seen)
+        if not chosen and seen.isdisjoint(self.ids.values()):
+            raise InputError(
+                f"{self.root} has one image per class, copies aside, so none can be held out. Add images."
+            )
+        if not chosen:
+            raise InputError(
+                f"the model was already trained on the images in {self.root}, so none can be held out. "
+                "Add some that it has not seen."
+            )
+        train = {name: [path for path in paths if path not in chosen] for name, paths in self.train.items()}
+        return train, {name: [path for path in paths if path in chosen] for name, paths in self.train.items()}
 
 
-def splits_of_run(
-    settings: RunSettings, root: Path, say: Say
-) -> tuple[LabelledImages, LabelledImages] | None:
-    """The images that a run began with, if `root` still holds just those."""
-    for extensions in (EXTENSIONS, FIRST_EXTENSIONS):
-        said: list[str] = []
-        splits = read_splits(root, settings.recipe.val_share, settings.recipe.seed, said.append, extensions)
-        if settings.images == fingerprints(root, *splits):
-            for message in said:
-                say(message)
-            return splits
-    return None
-
-
-def held_out_by(run: RunFolder, root: Path, say: Say) -> LabelledImages | None:
-    """The images that `run` validated on, if `root` is the dataset that it was trained on."""
-    settings = run.load_settings()
-    if settings is None:
-        return None
-    with suppress(InputError):
-        if splits := splits_of_run(settings, root, say):
-            return splits[1]
-    if root.resolve() == Path(settings.recipe.data) and not _find_split(root, VALIDATION_NAMES):
-        say(
-            f"Warning: {root} has changed since the model was trained on it, so the held-out images are "
-            "unknown. A score on it includes training images, and is too high."
-        )
-    return None
+def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[LabelledImages, LabelledImages]:
+    """The training and validation images, for a model that has seen none of them."""
+    splits = ClassFolders.read(root, say).split(val_share, seed, say)
+    return splits.train, splits.val
 
 
 def fingerprints(root: Path, train: LabelledImages, val: LabelledImages) -> dict[str, str]:
@@ -116,14 +138,22 @@ def fingerprints(root: Path, train: LabelledImages, val: LabelledImages) -> dict
 
 
 def read_evaluation_set(
-    root: Path, class_names: Sequence[str] | None, num_classes: int, say: Say
+    root: Path, class_names: Sequence[str] | None, num_classes: int, say: Say, seen: Set[str] = frozenset()
 ) -> LabelledImages:
-    """The images of `root/val`, or else of `root`, labelled in the order of a model's classes."""
-    folder = _find_split(root, VALIDATION_NAMES) or root
-    if folder == root and _find_split(root, ["train", "training", "test"]):
-        raise InputError(f"{root} has no val/ folder. Name the split to score, such as {root / 'test'}.")
+    """The images of `root/val`, or else of `root`, labelled in the order of a model's classes.
+
+    Those whose content id is in `seen` are left out.
+    """
+    val_folder, train_folder = _find_split(root, VALIDATION_NAMES), _find_split(root, TRAINING_NAMES)
+    folder = val_folder or train_folder or root
+    which_split = InputError(f"{root} has no val/ folder. Name the split to score, such as {root / 'test'}.")
+    if folder == root and _find_split(root, ["test"]):
+        raise which_split
     images = _read_classes(folder, say)
-    check_links(images, {}, say)
+    ids = content_ids(images)
+    if folder == train_folder and seen.isdisjoint(ids.values()):  # so none was held out of it either
+        raise which_split
+    _check_labels([images], ids, say)
     if not class_names:
         if len(images) != num_classes:
             raise InputError(
@@ -142,7 +172,12 @@ def read_evaluation_set(
             f"{folder} has classes that the model lacks: {listed(unknown)}. "
             f"Name the folders after the model's classes: {listed(class_names)}."
         )
-    return LabelledImages.from_classes(images, class_names)
+    remedy = "Name other images, or add --include-trained for a score that says nothing of new ones."
+    return LabelledImages.from_classes(unseen(images, ids, seen, remedy, say), class_names)
+
+
+def has_validation_folder(root: Path) -> bool:
+    return _find_split(root, VALIDATION_NAMES) is not None
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -190,12 +225,21 @@ def _read_classes(folder: Path, say: Say, extensions: Collection[str] = EXTENSIO
     return classes
 
 
-def _hold_out(images: ImagesByClass, share: float, seed: int) -> tuple[ImagesByClass, ImagesByClass]:
-    generator = random.Random(seed)
-    kept, held_out = {}, {}
-    for name, paths in images.items():
-        count = min(max(1, round(share * len(paths))), len(paths) - 1)
-        chosen = set(generator.sample(paths, count))
-        kept[name] = [path for path in paths if path not in chosen]
-        held_out[name] = [path for path in paths if path in chosen]
-    return kept, held_out
+def _check_labels(splits: Sequence[ImagesByClass], ids: Ids, say: Say) -> None:
+    """Refuse a folder in two classes. Single pictures are only named: published datasets have some."""
+    real_folder = functools.cache(Path.resolve)
+    folders: dict[Path, tuple[str, Path]] = {}
+    pictures: dict[str, tuple[str, Path]] = {}
+    doubles = []
+    for name, path in ((name, path) for split in splits for name, paths in split.items() for path in paths):
+        first_name, first = folders.setdefault(real_folder(path.parent), (name, path.parent))
+        if first_name != name:
+            raise InputError(
+                f"{first} and {path.parent} are one folder, so its images would be both "
+                f"{first_name!r} and {name!r}. Remove the link that joins them."
+            )
+        first_name, first = pictures.setdefault(ids[path], (name, path))
+        if first_name != name:
+            doubles.append(f"{first} and {path}")
+    if doubles:
+        say(f"Copies or links put {counted(len(doubles), 'image')} in two classes, such as {doubles[0]}.")

@@ -97,7 +97,7 @@ def describe_classifier(model: Any, hardware: Hardware) -> str:
     )
     return (
         f"Model: {model.pretrained_cfg['architecture']} at {height}x{width}, "
-        f"{parameters:,} parameters\nDevice: {hardware.describe()}\nBackend: {backend} ({reason})"
+        f"{parameters:,} parameters\n  Device: {hardware.describe()}\n  Backend: {backend} ({reason})"
     )
 
 
@@ -132,6 +132,7 @@ def _load_baseline(model: Any, source: str) -> str:
             "Give the model, options and size that it was saved with."
         )
     model.load_state_dict(own | fitting)
+    stored.pass_record_to(model)
     return f"Loaded {len(fitting)} of {len(own)} tensors from {source}"
 
 

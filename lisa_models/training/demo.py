@@ -48,7 +48,7 @@ def train_demo(
     last = train(
         (options if resumes else demo_options(options)) | {"data": str(data)}, run, hardware, reporter
     )
-    if hardware.is_primary:
+    if hardware.is_primary and not (run.path / SHEET_FILE).exists():
         draw_sheet(run.path, hardware)
     return last
 

@@ -1,5 +1,6 @@
 """A run's pictures: its learning curves, and a sheet of predictions."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from lisa_models.files import atomic_write
 BLUE, ORANGE, VERMILION = "#0072b2", "#e69f00", "#d55e00"  # distinct with any colour vision
 
 
-def plot_curves(history: Sequence[dict[str, float]], title: str, path: Path) -> None:
+def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
     losses, accuracy = figure.subplots(1, 2)
@@ -29,7 +30,7 @@ def plot_curves(history: Sequence[dict[str, float]], title: str, path: Path) -> 
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    save_figure(figure, path)
+    return _png(figure)
 
 
 def plot_predictions(
@@ -53,4 +54,10 @@ def plot_predictions(
 
 def save_figure(figure: Figure, path: Path) -> None:
     with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=100)
+        file.write(_png(figure))
+
+
+def _png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=100)
+    return content.getvalue()

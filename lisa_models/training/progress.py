@@ -16,6 +16,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from lisa_models.printing import printable, printable_message
+
 Item = TypeVar("Item")
 LOG_SECONDS = 30.0
 
@@ -52,7 +54,7 @@ class Reporter:
         self._draws_bars = False
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(printable_message(message), soft_wrap=True)
         self._last_message = monotonic()
 
     def track(self, items: Iterable[Item], description: str, total: int, done: int = 0) -> Iterator[Item]:
@@ -65,7 +67,7 @@ class Reporter:
     @contextmanager
     def bar(self, description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
         """A bar, and the function that sets how much of it is done."""
-        task = self._bars.add_task(description, total=total, completed=done)
+        task = self._bars.add_task(printable(description), total=total, completed=done)
         started = monotonic()
 
         def show(completed: int) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -20,6 +21,7 @@ from lisa_models.training.recipe import Recipe
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.pt"
 METRICS_FILE = "metrics.csv"
+LOCK_FILE = ".lock"
 # The loader workers of a killed run inherit its lock, and take up to 5 s to notice and exit.
 LOCK_WAIT_SECONDS = 8.0
 
@@ -36,6 +38,7 @@ class RunSettings:
     # The defaults are what runs did before these were recorded.
     piece_size: int | None = None  # the most images in one pass, if not the whole batch
     crop_aspect: float = 1.0
+    split: str = "position"  # or "content": what decides whether an image is held out
 
 
 class RunFolder:
@@ -50,13 +53,20 @@ class RunFolder:
 
     @classmethod
     def numbered(cls, base: Path, resume: bool) -> "RunFolder":
-        """The first of `base`, `base-2`, `base-3`… that holds no run; to resume, the one before it."""
-        latest = candidate = cls(base)
-        for number in itertools.count(2):
-            if not candidate.holds_run():
-                break
-            latest, candidate = candidate, cls(base.with_name(f"{base.name}-{number}"))
-        return latest if resume else candidate
+        """The first of `base`, `base-2`, `base-3`… that can be made; to resume, the last that holds a run."""
+        names = itertools.chain([base.name], (f"{base.name}-{number}" for number in itertools.count(2)))
+        latest = None
+        while True:
+            candidate = cls(base.with_name(next(names)))
+            if resume and latest and not candidate.path.exists():
+                return latest
+            try:
+                candidate.path.mkdir(parents=True)  # of runs that start together, one succeeds
+            except FileExistsError:
+                latest = candidate if candidate.holds_run() else latest
+            else:
+                (candidate.path / LOCK_FILE).touch()
+                return candidate
 
     def holds_run(self) -> bool:
         return self._holds(self.settings_file, CHECKPOINT_FILE, *self.result_files)
@@ -67,9 +77,9 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --output a folder.")
         self._refuse_overwriting(resume)
-        created = not self.path.exists()
+        created = not self.path.exists() or os.listdir(self.path) == [LOCK_FILE]  # as `numbered` leaves it
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / LOCK_FILE)
         try:
             lock.acquire(timeout=LOCK_WAIT_SECONDS)
         except Timeout:
@@ -84,7 +94,7 @@ class RunFolder:
         finally:
             lock.release()
             if created and not self.holds_run():
-                (self.path / ".lock").unlink(missing_ok=True)
+                (self.path / LOCK_FILE).unlink(missing_ok=True)
                 with suppress(OSError):
                     self.path.rmdir()
 

@@ -9,17 +9,16 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
-from lisa_models.models.repository import repository_of
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
-from lisa_models.training.class_folders import held_out_by, read_evaluation_set
+from lisa_models.training.class_folders import read_evaluation_set
 from lisa_models.training.classifier import place_on_device
 from lisa_models.training.framing import crop_note
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset
+from lisa_models.training.past_runs import seen_before_scoring
 from lisa_models.training.progress import Reporter
-from lisa_models.training.run_folder import RunFolder
 
 Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
 Item = TypeVar("Item")
@@ -49,20 +48,20 @@ class SavedClassifier:
         place_on_device(model, preprocessing, hardware)
         return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
 
-    def score(self, data: Path, batch_size: int | None, reporter: Reporter) -> Scores:
-        if not self.model.num_classes:
-            raise InputError(
-                f"{self.folder} has no classifier. `lisa train DATA --init {self.folder}` adds one."
-            )
-        place = repository_of(self.folder).location  # a run's settings are never on the Hub
-        if isinstance(place, Path) and (images := held_out_by(RunFolder(place), data, reporter.say)):
-            reporter.say(f"The model was trained on {data}, so only the held-out images are scored.")
-        else:
-            images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say)
-        if self.model.pretrained_cfg.get("multi_label"):
-            reporter.say(
-                "Warning: this model gives several labels to an image, and is scored as if it gave one."
-            )
+    @property
+    def is_regressor(self) -> bool:
+        return bool(self.model.pretrained_cfg.get("regression"))
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.class_names or [str(index) for index in range(self.model.num_classes)]
+
+    def score(
+        self, data: Path, batch_size: int | None, reporter: Reporter, include_trained: bool = False
+    ) -> Scores:
+        self._require_one_class_per_image()
+        seen = frozenset() if include_trained else seen_before_scoring(self.model, self.folder, data)
+        images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say, seen)
         survey(images.paths, self.preprocessing.get("pixel_range"), reporter.say)
         dataset = evaluation_dataset(images, self.preprocessing)
         scores = evaluate(self.model, dataset, batch_size or self._batch_size(), self.hardware, reporter)
@@ -73,7 +72,7 @@ class SavedClassifier:
         self, paths: Sequence[Path], top_k: int, batch_size: int | None
     ) -> Iterator[Guesses | InputError]:
         """For each file in turn, its likeliest classes or the reason that it cannot be read."""
-        names = self.class_names or [str(index) for index in range(self.model.num_classes)]
+        names = self.output_names
         for result in self._outputs(paths, batch_size):
             if isinstance(result, InputError):
                 yield result
@@ -82,8 +81,8 @@ class SavedClassifier:
                 shares, indices = (part.tolist() for part in likeliest)
                 yield [(names[i], share) for i, share in zip(indices, shares, strict=True)]
 
-    def features(self, paths: Sequence[Path], batch_size: int | None) -> Iterator[list[float] | InputError]:
-        """What a model without a classifier gives for each file."""
+    def outputs(self, paths: Sequence[Path], batch_size: int | None) -> Iterator[list[float] | InputError]:
+        """For each file, a regressor's values, or the features of a model without a classifier."""
         for result in self._outputs(paths, batch_size):
             yield result if isinstance(result, InputError) else result.tolist()
 
@@ -99,6 +98,21 @@ class SavedClassifier:
                 say(note)
 
         return survey_alongside(results, paths, conclude)
+
+    def _require_one_class_per_image(self) -> None:
+        """Top-1 means nothing for any other head: a single output would always score 100%."""
+        for is_other, kind in (
+            (not self.model.num_classes, "has no classifier"),
+            (self.is_regressor, "predicts quantities"),
+            (self.model.pretrained_cfg.get("multi_label"), "gives an image several labels"),
+            (self.model.num_classes == 1, "has a single output"),
+        ):
+            if is_other:
+                raise InputError(
+                    f"{self.folder} {kind}, and lisa eval scores the choice of one class among several. "
+                    "`lisa predict --json` gives its outputs, for a measure of your own, and "
+                    f"`lisa train DATA --init {self.folder}` gives it a classifier."
+                )
 
     def _outputs(self, paths: Sequence[Path], batch_size: int | None) -> Iterator[torch.Tensor | InputError]:
         return predict(self.model, paths, self.preprocessing, batch_size or self._batch_size(), self.hardware)

@@ -1,7 +1,5 @@
 """One training run, from a folder of images to a saved model."""
 
-import csv
-import io
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +8,10 @@ from typing import Any
 import timm
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.files import atomic_write
 from lisa_models.models.any_model import create_model
-from lisa_models.models.folder import save_model_folder
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
-from lisa_models.training.class_folders import fingerprints, read_splits, splits_of_run
+from lisa_models.training.class_folders import ClassFolders, Splits
 from lisa_models.training.classifier import (
     build_classifier,
     describe_classifier,
@@ -25,13 +21,14 @@ from lisa_models.training.classifier import (
     published_weights,
 )
 from lisa_models.training.hardware import Hardware
-from lisa_models.training.loading import ImageDataset, evaluation_dataset, training_dataset
+from lisa_models.training.loading import ImageDataset, Preprocessing, evaluation_dataset, training_dataset
 from lisa_models.training.loop import Trainer
+from lisa_models.training.past_runs import seen_before_training, splits_of_run
 from lisa_models.training.pieces import piece_size_for, why_indivisible
-from lisa_models.training.plots import plot_curves
 from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import CHECKPOINT_FILE, CURVES_FILE, METRICS_FILE, RunFolder, RunSettings
+from lisa_models.training.results import Results
+from lisa_models.training.run_folder import CHECKPOINT_FILE, RunFolder, RunSettings
 
 MAX_FAILURES_LISTED = 20
 
@@ -54,29 +51,15 @@ def train(
             options = options | {"init": source}
         origin = _origin(options.get("init"), options.get("model"))
         recipe = Recipe.from_options(options, init_is_converted="teacher" in origin)
-    root = Path(recipe.data)
-    splits = (
-        splits_of_run(saved, root, reporter.say)
-        if saved and checkpoint
-        else read_splits(root, recipe.val_share, recipe.seed, reporter.say)
-    )
-    if splits is None:
-        raise InputError(
-            f"the images in {root} are not those that {run.path} began with. Restore them, "
-            f"or carry the model into a new run with --init {run.path} and another --output."
-        )
-    train_images, val_images = splits
-    paths = train_images.paths + val_images.paths
-    _refuse_output_among(paths, root, run.path)
-    images = fingerprints(root, *splits)
-
-    class_names = train_images.class_names
     if saved and checkpoint:  # the checkpoint has the weights, and `init` may be gone by now
+        splits = _same_splits(saved, Path(recipe.data), checkpoint, run, reporter)
         model, preprocessing = create_model(**saved.model), saved.preprocessing
     else:
-        model, preprocessing = build_classifier(recipe, class_names, reporter.say)
-        if recipe.pixel_range:
-            preprocessing["pixel_range"] = recipe.pixel_range
+        model, preprocessing, splits = _start(recipe, reporter)
+    model.trained_on = splits.trained_on
+    train_images, val_images = splits.train, splits.val
+    paths, class_names = train_images.paths + val_images.paths, train_images.class_names
+    _refuse_output_among(paths, Path(recipe.data), run.path)
     if origin:
         model.pretrained_cfg["license"] = origin["license"]
     lineage = {"teacher": origin["teacher"]} if "teacher" in origin else {}
@@ -99,52 +82,62 @@ def train(
     if len(trainer.pieces) > 1:
         reporter.say(f"Batch: {trainer.batches.batch_size} images a step, taken {piece_size} at a time")
 
-    def publish() -> None:
-        if history := trainer.position.history:
-            scores = {
-                "epoch": len(history),
-                "epochs": recipe.epochs,
-                "images": len(train_set),
-                "held_out": len(val_set),
-                "top1": history[-1]["val_top1"],
-                "top5": history[-1]["val_top5"],
-            }
-            extra = lineage | {"training": scores}
-            save_model_folder(
-                model, run.path, class_names=class_names, preprocessing=preprocessing, extra=extra
-            )
-            _write_metrics(history, run.path / METRICS_FILE)
-            plot_curves(history, model.pretrained_cfg["architecture"], run.path / CURVES_FILE)
-
-    def save() -> None:
-        run.save_checkpoint(trainer.state_dict())
-        if trainer.between_epochs:
-            publish()
-
+    results = Results(run, trainer, preprocessing, lineage)
+    split = saved.split if saved and checkpoint else "content"
     if checkpoint:
         _restore(trainer, checkpoint, run)
+        recorded = checkpoint.get("results")
         del checkpoint
-        if trainer.between_epochs:
-            hardware.on_primary(publish)  # the kill may have come just after the checkpoint
+        edited = hardware.on_primary(lambda: results.resume(recorded))
         reporter.say(
             f"Resuming {run.path} after step {trainer.position.step:,} of {trainer.batches.total_steps:,}"
         )
+        if edited:
+            reporter.say(f"The run had finished, so your changes to {' and '.join(edited)} are kept.")
     if not trainer.finished:
         survey(paths, preprocessing.get("pixel_range"), reporter.say)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
         settings = RunSettings(
-            recipe, images, layout_of(model, recipe), preprocessing, origin, piece_size, crop_aspect
+            recipe,
+            splits.fingerprints,
+            layout_of(model, recipe),
+            preprocessing,
+            origin=origin,
+            piece_size=piece_size,
+            crop_aspect=crop_aspect,
+            split=split,
         )
         hardware.on_primary(lambda: run.save_settings(settings))
         reporter.say(f"Output: {run.path}")
         try:
-            trainer.fit(save)
+            trainer.fit(results.save)
         except KeyboardInterrupt:
             reporter.say(f"Stopped. To go on, add --resume --output {shlex.quote(str(run.path))}")
             raise
     last = trainer.position.history[-1]
     reporter.say(f"Finished in {format_duration(last['seconds'])}.")
     return last
+
+
+def _start(recipe: Recipe, reporter: Reporter) -> tuple[Any, Preprocessing, Splits]:
+    """The model comes before the split, which must keep what it has learnt from out of the score."""
+    folders = ClassFolders.read(Path(recipe.data), reporter.say)
+    model, preprocessing = build_classifier(recipe, list(folders.train), reporter.say)
+    if recipe.pixel_range:
+        preprocessing["pixel_range"] = recipe.pixel_range
+    seen = seen_before_training(model, recipe.init, folders) if recipe.init else frozenset()
+    return model, preprocessing, folders.split(recipe.val_share, recipe.seed, reporter.say, seen)
+
+
+def _same_splits(
+    saved: RunSettings, root: Path, checkpoint: dict[str, Any], run: RunFolder, reporter: Reporter
+) -> Splits:
+    if splits := splits_of_run(saved, root, reporter.say, frozenset(checkpoint.get("trained_on", ()))):
+        return splits
+    raise InputError(
+        f"the images in {root} are not those that {run.path} began with. Restore them, "
+        f"or carry the model into a new run with --init {run.path} and another --output."
+    )
 
 
 def _piece_size(model: Any, size: tuple[int, int], reporter: Reporter) -> int | None:
@@ -203,12 +196,3 @@ def _preload(datasets: Sequence[ImageDataset], reporter: Reporter, check_all: bo
             lines.append(f"  and {len(failures) - len(lines):,} more")
         heading = f"remove or replace the images that cannot be read ({counted(len(failures), 'file')}):"
         raise InputError("\n".join([heading, *lines]))
-
-
-def _write_metrics(history: Sequence[dict[str, float]], path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, history[0], extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
-    with atomic_write(path) as file:
-        file.write(text.getvalue().encode())

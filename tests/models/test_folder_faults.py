@@ -15,7 +15,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.models.small import FAMILIES, create, perturbed
-from tests.training.commands import lisa, refusal
+from tests.training.commands import files_of, lisa, refusal
 
 NAMES = ["cat", "dog", "yak"]
 ROUTES = [
@@ -234,3 +234,30 @@ def test_a_choice_among_networks_is_left_to_the_user(beside, model, x):
         load_weights(target, state)
     load_weights(target, state, prefix="teacher.")
     assert torch.equal(target(x), model(x))
+
+
+def with_a_new_head(model):
+    model.head = torch.nn.Sequential(model.head)
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (with_a_new_head, "would not load"),
+        (lambda model: {"preprocessing": {"std": (1, 0, 1)}}, "the model's std is"),
+        (lambda model: {"preprocessing": {"pixel_range": (4095, 0)}}, "the model's pixel_range is"),
+    ],
+)
+def test_a_good_folder_is_not_replaced_by_one_that_would_not_load(spoil, message, model, folder):
+    before = files_of(folder)
+    with pytest.raises(InputError, match=message):
+        save_model_folder(model, folder, **spoil(model))
+    assert files_of(folder) == before
+
+
+def test_no_model_is_saved_beside_an_adapter(model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="holds an adapter"):
+        save_model_folder(model, tmp_path)
+    assert list(files_of(tmp_path)) == ["adapter_config.json"]

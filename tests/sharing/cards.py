@@ -16,12 +16,13 @@ def blocks(card, language):
 
 
 def follow(card, folder, picture):
-    """Run its Python in `folder`. Returns what that printed, and its probabilities or features."""
+    """Run its Python in `folder`. Returns what that printed, and its probabilities, values or features."""
     shutil.copy(picture, Path(folder, "picture.jpg"))
     (snippet,), names, printed = blocks(card, "python"), {}, io.StringIO()
     with contextlib.chdir(folder), contextlib.redirect_stdout(printed):
         exec(snippet, names)
-    return printed.getvalue(), names["probabilities" if "probabilities" in names else "features"].tolist()
+    (result,) = names.keys() & {"probabilities", "values", "features"}
+    return printed.getvalue(), names[result].tolist()
 
 
 def predicted(model, picture):

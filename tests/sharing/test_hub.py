@@ -68,6 +68,7 @@ def the_manuals_guesses():
 def test_the_commands_take_a_name_as_they_take_its_folder(hub, client, run, data, picture, tmp_path):
     name = hub.hold("me/commands", run)
     assert client(predicted, name, picture) == predicted(run, picture)
+    assert "--include-trained" in client(refusal, "eval", name, data / "train")
     for command, *rest in (["eval", data / "val", "--json"], ["info"]):
         assert client(lisa, command, name, *rest).out == lisa(command, run, *rest).out
     for model, output in ((name, tmp_path / "hub"), (run, tmp_path / "local")):
@@ -103,7 +104,7 @@ def test_a_prefix_has_the_last_word(hub, client, run, picture, tmp_path):
 
 
 def test_a_prefixed_run_is_scored_on_its_held_out_images(run, data):
-    assert "only the held-out images" in lisa("eval", f"local-dir:{run}", data).err
+    assert "--include-trained" in refusal("eval", f"local-dir:{run}", data / "train")
 
 
 def test_revisions_and_names_that_cannot_be_read(hub, client, run, picture):
@@ -153,9 +154,11 @@ def test_a_pushed_run_works_from_its_card(hub, client, run, picture, tmp_path):
     assert client(through_transformers, "me/run", picture) == pytest.approx(expected, abs=1e-5)
 
 
-def test_no_local_path_is_pushed(hub, client, converted, picture):
-    assert "secret-client" in (converted / "config.json").read_text()
-    client(lisa, "push", converted, "hf-hub:me/converted", "--public")
+def test_no_local_path_is_pushed(hub, client, converted, picture, tmp_path):
+    config = shutil.copytree(converted, tmp_path / "student") / "config.json"
+    config.write_text(config.read_text().replace('dino"', '/secret-client/dino"'))  # as 0.1.0 wrote it
+    assert "secret-client" in config.read_text()
+    client(lisa, "push", config.parent, "hf-hub:me/converted", "--public")
     repo = hub.repos["me/converted"]
     assert not repo.private and not any(b"secret-client" in content for content in repo.files.values())
     assert client(predicted, "hf-hub:me/converted", picture) == predicted(converted, picture)

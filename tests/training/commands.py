@@ -3,10 +3,12 @@
 import contextlib
 import csv
 import io
+import os
 import sys
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -49,6 +51,29 @@ def refusal(*arguments):
     message = run_lisa(*arguments).status
     assert isinstance(message, str) and message.startswith("error: "), message
     return message
+
+
+class Killed(BaseException):
+    pass
+
+
+def train_until_rename(monkeypatch, count, *arguments):
+    """Stop a run just before its `count`th file appears. The folder changes at no other moments."""
+    replace, seen = os.replace, []
+
+    def fatal_replace(source, target):
+        seen.append(target)
+        if len(seen) == count:
+            raise Killed
+        replace(source, target)
+
+    with monkeypatch.context() as patched, pytest.raises(Killed):
+        patched.setattr(os, "replace", fatal_replace)
+        lisa("train", *arguments)
+
+
+def files_of(run):
+    return {path.name: path.read_bytes() for path in run.iterdir() if path.name != ".lock"}
 
 
 def weights(run):

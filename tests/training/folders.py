@@ -17,6 +17,17 @@ def write_classes(folder, count, classes=CLASSES, seed=0):
     return folder
 
 
+def write_noise(folder, count, seed, classes="abcd"):
+    """No model can pass chance on those that it has not seen."""
+    generator = np.random.default_rng(seed)
+    for name in classes:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = generator.integers(256, size=(16, 16, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
+    return folder
+
+
 def write_splits(folder, classes=CLASSES):
     write_classes(folder / "train", 8, classes, seed=0)
     write_classes(folder / "val", 3, classes, seed=1)

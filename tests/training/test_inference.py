@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import save_file
 
-from tests.training.commands import TINY, lisa, metrics, refusal, run_lisa, weights
+from tests.training.commands import lisa, metrics, refusal, run_lisa, weights
 from tests.training.folders import CLASSES, write_classes
 
 
@@ -26,16 +26,8 @@ def test_eval_repeats_the_last_epoch(trained, colours):
     assert "9 images: top-1 100.0%" in lisa("eval", trained, colours / "val", "--img-size", 24).out
 
 
-def test_eval_leaves_out_the_images_that_a_run_trained_on(trained, tmp_path):
-    data, run = write_classes(tmp_path / "data", 10), tmp_path / "run"
-    lisa("train", data, *TINY, "--epochs", 1, "--seed", 3, "--output", run)
-    scores = json.loads(lisa("eval", run, data, "--json", "--device", "cpu").out)
-    assert (scores["images"], scores["loss"]) == (6, pytest.approx(metrics(run)[-1]["val_loss"], rel=1e-4))
-    assert json.loads(lisa("eval", trained, data, "--json").out)["images"] == 30
-
-
 def test_eval_agrees_with_timm_on_mislabelled_images(trained, tmp_path):
-    write_classes(tmp_path, 4, ["green", "red"])
+    write_classes(tmp_path, 4, ["green", "red"], seed=2)
     (tmp_path / "green/0.png").rename(tmp_path / "red/green.png")
     paths = sorted(tmp_path.glob("*/*.png"))
     labels = torch.tensor([CLASSES.index(path.parent.name) for path in paths])
@@ -51,7 +43,7 @@ def test_eval_agrees_with_timm_on_mislabelled_images(trained, tmp_path):
 
 
 def test_eval_names_an_unreadable_image_from_a_worker(trained, tmp_path):
-    (write_classes(tmp_path, 1) / "red/bad.jpg").touch()
+    (write_classes(tmp_path, 1, seed=2) / "red/bad.jpg").touch()
     message = refusal("eval", trained, tmp_path, "--workers", 1)
     assert "bad.jpg" in message and "\n" not in message
 
@@ -86,12 +78,3 @@ def test_unusable_models_get_a_message(command, trained, colours, tmp_path):
     assert "damaged" in refusal(command, tmp_path, colours)
     save_file(weights(trained) | {"head.bias": torch.full([3], torch.nan)}, tmp_path / "model.safetensors")
     assert "not finite" in refusal(command, tmp_path, colours)
-
-
-def test_eval_warns_when_the_training_folder_has_changed(trained, tmp_path):
-    data, run = write_classes(tmp_path / "data", 3), tmp_path / "run"
-    lisa("train", data, *TINY, "--epochs", 1, "--output", run)
-    assert "Warning" not in lisa("eval", run, data).err
-    (data / "red/0.png").rename(data / "red/renamed.png")
-    assert "includes training images" in lisa("eval", run, data).err
-    assert "Warning" not in lisa("eval", trained, data).err

@@ -92,8 +92,10 @@ def test_links_from_elsewhere_are_followed_and_doubles_are_named(pets, tmp_path)
     linked = tmp_path / "linked"
     linked.mkdir()
     (linked / "train").symlink_to(pets)
+    assert set(labelled(linked)[0]) == {f"train/{name}" for name in PETS}
     (linked / "val").symlink_to(pets)
-    assert "4 images in both training and validation" in labelled(linked)[1]
+    with pytest.raises(InputError, match="every image to be scored"):
+        labelled(linked)
     (pets / "cat/2.png").symlink_to("../dog/0.png")
     assert "1 image in two classes" in labelled(pets)[1]
 

@@ -8,26 +8,7 @@ import pytest
 import torch
 
 from lisa_models.training import loading, loop
-from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal
-
-
-class Killed(BaseException):
-    pass
-
-
-def train_until_rename(monkeypatch, count, *arguments):
-    """Stop a run just before its `count`th file appears. The folder changes at no other moments."""
-    replace, seen = os.replace, []
-
-    def fatal_replace(source, target):
-        seen.append(target)
-        if len(seen) == count:
-            raise Killed
-        replace(source, target)
-
-    with monkeypatch.context() as patched, pytest.raises(Killed):
-        patched.setattr(os, "replace", fatal_replace)
-        lisa("train", *arguments)
+from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal, train_until_rename
 
 
 # The settings come first, then six files an epoch. These cover the first epoch's and the last's.

@@ -10,7 +10,7 @@ from lisa_models.files import atomic_write
 from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import RunFolder, RunSettings
-from tests.training.commands import TINY, lisa, refusal, weights
+from tests.training.commands import TINY, files_of, lisa, refusal, weights
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -23,13 +23,21 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_default_folders_are_numbered_and_the_latest_resumes(tmp_path):
     base = tmp_path / "demo"
-    assert RunFolder.numbered(base, resume=True).path == base
+    assert RunFolder.numbered(tmp_path / "none-yet", resume=True).path.name == "none-yet"
     for name in ("demo", "demo-2", "demo-3"):
         run = RunFolder.numbered(base, resume=False)
         assert run.path.name == name
         with run.claim(resume=False):
             run.save_settings(RunSettings(Recipe("data"), {}, {}, {}))
         assert RunFolder.numbered(base, resume=True).path == run.path
+
+
+def test_runs_that_start_together_get_a_default_folder_each(tmp_path):
+    first, second = (RunFolder.numbered(tmp_path / "demo", resume=False) for _ in range(2))
+    with first.claim(resume=False), second.claim(resume=False):
+        second.save_settings(RunSettings(Recipe("data"), {}, {}, {}))
+        assert RunFolder.numbered(tmp_path / "demo", resume=True).path == second.path
+    assert [path.name for path in tmp_path.iterdir()] == ["demo-2"]  # the other saved nothing
 
 
 def test_a_folder_has_one_owner(tmp_path, monkeypatch):
@@ -71,10 +79,6 @@ def test_edited_settings_get_a_message(trained, tmp_path, change):
     path = shutil.copytree(trained, tmp_path / "run") / "run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert "run.json is damaged" in refusal("train", "--resume", "--output", path.parent)
-
-
-def files_of(run):
-    return {path.name: path.read_bytes() for path in run.iterdir() if path.name != ".lock"}
 
 
 @pytest.mark.parametrize("place", ["weights", "start", "end"])

@@ -19,6 +19,7 @@ from lisa_models.cli.options import (
     parse_image_size,
     parse_pixel_range,
 )
+from lisa_models.printing import print_lines
 from lisa_models.training.hardware import Precision, choose_hardware
 
 
@@ -32,6 +33,9 @@ def command(
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
+    include_trained: Annotated[
+        bool, typer.Option("--include-trained", help="Also score the images that the model was trained on.")
+    ] = False,
 ) -> None:
     """Score a saved model on labelled images."""
     from lisa_models.training.progress import Reporter
@@ -40,14 +44,11 @@ def command(
     hardware, size = choose_hardware(device, precision, workers), parse_image_size(img_size)
     with Reporter() as reporter:
         classifier = SavedClassifier.load(model, hardware, size, parse_pixel_range(pixel_range))
-        scores = classifier.score(data, batch_size, reporter)
+        scores = classifier.score(data, batch_size, reporter, include_trained)
     if as_json:
         print(json.dumps(asdict(scores), indent=2))
         return
-    print(" top-1   images  class")
-    for row in scores.classes:
-        print(f"{row.top1:5.1f}%  {row.images:7,}  {typer.format_filename(row.name)}")
-    print(
-        f"\n{scores.images:,} images: top-1 {scores.top1:.1f}%, top-5 {scores.top5:.1f}%, "
-        f"loss {scores.loss:.3f}"
-    )
+    rows = (f"{row.top1:5.1f}%  {row.images:7,}  {row.name}" for row in scores.classes)
+    top5 = f", top-5 {scores.top5:.1f}%" * (classifier.model.num_classes > 5)  # or no model could miss
+    total = f"{scores.images:,} images: top-1 {scores.top1:.1f}%{top5}, loss {scores.loss:.3f}"
+    print_lines(" top-1   images  class", *rows, "", total)

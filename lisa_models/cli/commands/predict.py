@@ -103,11 +103,14 @@ def command(
 def _results(
     classifier: "SavedClassifier", paths: Sequence[Path], top_k: int, batch_size: int | None
 ) -> Iterator[Result | InputError]:
-    if classifier.model.num_classes:
+    if classifier.is_regressor:
+        for values in classifier.outputs(paths, batch_size):
+            yield values if isinstance(values, InputError) else _quantities(classifier.output_names, values)
+    elif classifier.model.num_classes:
         for guesses in classifier.predict(paths, top_k, batch_size):
             yield guesses if isinstance(guesses, InputError) else _classes(guesses)
     else:
-        for values in classifier.features(paths, batch_size):
+        for values in classifier.outputs(paths, batch_size):
             yield values if isinstance(values, InputError) else _features(values)
 
 
@@ -115,6 +118,14 @@ def _classes(guesses: list[tuple[str, float]]) -> Result:
     return Result(
         ", ".join(f"{name} {probability:.1%}" for name, probability in guesses),
         {"predictions": [{"class": name, "probability": probability} for name, probability in guesses]},
+    )
+
+
+def _quantities(names: list[str], values: list[float]) -> Result:
+    named = list(zip(names, values, strict=True))
+    return Result(
+        ", ".join(f"{name} {value:.6g}" for name, value in named),
+        {"values": [{"name": name, "value": value} for name, value in named]},
     )
 
 
