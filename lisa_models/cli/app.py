@@ -12,6 +12,7 @@ from PIL import Image
 from lisa_models.cli import commands
 from lisa_models.cli.importing import with_imports
 from lisa_models.errors import InputError, is_out_of_memory
+from lisa_models.printing import printable_message
 
 
 def build_app() -> typer.Typer:
@@ -39,5 +40,5 @@ def main() -> None:
         if is_out_of_memory(error):
             sys.exit("error: out of memory. Use a smaller batch, image size or model.")
         if isinstance(error, InputError | OSError):
-            sys.exit(f"error: {error}")
+            sys.exit(f"error: {printable_message(error)}")
         raise

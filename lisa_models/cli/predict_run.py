@@ -56,10 +56,9 @@ def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -
         for path, stem in jobs:
             try:
                 if run.toolbox == "mmseg":
-                    result = _segment(predictor, path, stem)
+                    yield _segment(predictor, path, stem)
                 else:
-                    result = _detect(predictor, path, stem, min_score, reporter.say)
-                yield result._replace(text=" ".join(result.text.splitlines()))
+                    yield _detect(predictor, path, stem, min_score, reporter.say)
             except InputError as error:
                 yield error
 

@@ -8,9 +8,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import typer
-
 from lisa_models.errors import InputError
+from lisa_models.printing import print_lines
 from lisa_models.training.progress import Reporter
 
 
@@ -36,8 +35,8 @@ def print_results(
                 printed += 1
                 if as_json:
                     print(_record(path, result), end="\n]\n" if printed == len(paths) else "", flush=True)
-                elif isinstance(result, Result):  # names need not be valid Unicode
-                    print(typer.format_filename(f"{path}: {result.text}"), flush=True)
+                elif isinstance(result, Result):
+                    print_lines(f"{path}: {result.text}")
         finally:
             if as_json and 0 < printed < len(paths):  # what a stopped command has printed still parses
                 print("\n]", flush=True)

@@ -74,7 +74,7 @@ def _mmcv_wheel(cache: Path, cuda: bool, insist: bool, pip: Pip, report: Report)
             raise
         need = "Segmentors do not need them; detectors on a GPU do"
         if insist:
-            raise InputError(f"{error}\n--no-cuda leaves out the CUDA ops. {need}") from None
+            raise InputError(f"{error}\n  --no-cuda leaves out the CUDA ops. {need}") from None
         report(f"Leaving out mmcv's CUDA ops, which did not build. {need}. {error}")
     return _mmcv_wheel(cache, False, insist, pip, report)
 

@@ -48,4 +48,4 @@ class Pip:
         if process.returncode:
             errors = [line for line in lines if "error:" in line.lower()] or lines[-3:]
             excerpt = "".join(f"\n  {line[:300]}" for line in errors[:3])
-            raise InputError(f"`pip {arguments[0]}` failed:{excerpt}\nThe whole output is in {self.log}")
+            raise InputError(f"`pip {arguments[0]}` failed:{excerpt}\n  The whole output is in {self.log}")

@@ -1,6 +1,5 @@
 """`lisa export`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +10,8 @@ from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import gather_images
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
+from lisa_models.printing import print_lines
+from lisa_models.training.progress import Reporter
 
 if TYPE_CHECKING:
     from lisa_models.analysis.export.subject import Subject
@@ -58,7 +59,8 @@ def command(
 
     from lisa_models.analysis.export.request import MIN_COSINE, Request
 
-    pictures = gather_images([int8], _say) if int8 else []
+    say = Reporter().say
+    pictures = gather_images([int8], say) if int8 else []
     request = Request(
         output, tolerance, fixed_size, pictures, MIN_COSINE if min_cosine is None else min_cosine
     )
@@ -67,7 +69,7 @@ def command(
     from lisa_models.analysis.export.write import export_onnx
 
     subject = _open(model, size, patches)
-    _say("Exporting and checking, which can take minutes.")
+    say("Exporting and checking, which can take minutes.")
     export = export_onnx(subject, request)
 
     print("Against PyTorch, in onnxruntime:", *export.comparisons, sep="\n  ")
@@ -76,7 +78,7 @@ def command(
     height, width = subject.size
     sides = f"{height}, {width}" if export.fixed_because else "height, width"
     written = f"Wrote {output}: images (batch, {subject.channels}, {sides}) to {', '.join(subject.outputs)}."
-    print(typer.format_filename(written))
+    print_lines(written)
     if export.fixed_because:
         print(f"It takes {height}x{width} only: {export.fixed_because}. --img-size exports another size.")
     if left_out := subject.facts.get("left_out"):
@@ -113,7 +115,3 @@ def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject"
     if not timm.is_model_pretrained(name):
         raise InputError(f"{name} has no published weights. Name a saved model's folder, as from lisa train.")
     return subject_of(create_model(name, {"pretrained": True}).eval(), size, patches)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

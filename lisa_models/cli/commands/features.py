@@ -15,6 +15,7 @@ from lisa_models.cli.options import (
 )
 from lisa_models.errors import InputError
 from lisa_models.extraction.options import ATTENTIONS, DTYPES, MAX_PATCHES, Options
+from lisa_models.printing import print_lines
 from lisa_models.training.hardware import Precision, join_processes
 
 MODEL, SIZE = "Model", "Size"
@@ -125,7 +126,7 @@ def command(
     summary = f"Wrote the features of {counted(counts['written'], 'picture')} to {output}"
     summary += f"; {counts['done']:,} done before" if counts["done"] else ""
     summary += f"; {counts['failed']:,} left out, as named above" if counts["failed"] else ""
-    print(typer.format_filename(f"{summary}."))
+    print_lines(f"{summary}.")
     if counts["failed"]:
         raise typer.Exit(1)
 

@@ -18,6 +18,7 @@ from lisa_models.models.any_model import (
     name_and_saved_options,
 )
 from lisa_models.models.folder import amended_options, options_of
+from lisa_models.printing import print_lines
 
 
 def command(
@@ -61,7 +62,7 @@ def command(
         papers = None if paper is None else paper._asdict()
         print(json.dumps({"model": name, **figures, "paper": papers, "options": options_of(built)}))
         return
-    print(f"{name} at {height}x{width}")
+    print_lines(f"{name} at {height}x{width}")
     print(f"Parameters: {counts.parameters:,}")
     print(
         f"Multiply-accumulates: {counts.macs / 1e9:.3f} G ({counts.products / 1e9:.3f} G without LayerNorm)"
@@ -72,4 +73,4 @@ def command(
         cost = "" if paper.gmacs is None else f", {paper.gmacs} G"
         size = f"{paper.millions_of_parameters} M parameters"
         print(f"The paper's figures: {size}{cost}, {paper.top1}% ImageNet top-1")
-    print("Options:", *(f"{key}={value!r}" for key, value in options_of(built).items()), sep="\n  ")
+    print_lines("Options:", *(f"  {key}={value!r}" for key, value in options_of(built).items()))

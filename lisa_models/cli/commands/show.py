@@ -7,6 +7,7 @@ import typer
 
 from lisa_models.cli.options import Device, PixelRange, SavedModel, parse_image_size, parse_pixel_range
 from lisa_models.errors import InputError
+from lisa_models.printing import print_lines
 
 
 def command(
@@ -86,7 +87,7 @@ def command(
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)
-    print(f"Wrote {typer.format_filename(output)} ({len(content) / 1e6:.1f} MB)")
+    print_lines(f"Wrote {output} ({len(content) / 1e6:.1f} MB)")
 
 
 def _parse_point(text: str | None, size: tuple[int, int]) -> tuple[float, float] | None:

@@ -20,6 +20,7 @@ from lisa_models.cli.options import (
 )
 from lisa_models.errors import InputError
 from lisa_models.models.repository import repository_of
+from lisa_models.printing import print_lines
 from lisa_models.training.hardware import Precision, join_processes
 from lisa_models.training.recipe import (
     CONVERTED_LR,
@@ -132,10 +133,10 @@ def command(
         hardware.on_primary(lambda: stack.enter_context(run.claim(resume)))
         last = (demo_run.train_demo if demo else train)(options, run, hardware, reporter)
     if hardware.is_primary:
-        print(f"Top-1 on held-out images: {last['val_top1']:.1f}%")
-        print(f"The model, metrics.csv and curves.png are in {run.path}")
+        print_lines(f"Top-1 on held-out images: {last['val_top1']:.1f}%")
+        print_lines(f"The model, metrics.csv and curves.png are in {run.path}")
         images = "IMAGES"
         if demo:
-            print(f"A sheet of predictions is in {run.path / demo_run.SHEET_FILE}")
+            print_lines(f"A sheet of predictions is in {run.path / demo_run.SHEET_FILE}")
             images = str(run.path / demo_run.DATA_FOLDER / "val/sneaker/000.png")
-        print("Next:", shlex.join(["lisa", "predict", str(run.path), images]))
+        print_lines("Next: " + shlex.join(["lisa", "predict", str(run.path), images]))
