@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
@@ -22,6 +23,8 @@ from lisa_models.models.folder import load_model_folder, options_of, preprocessi
 from lisa_models.models.folder_config import is_ours, read_model_config
 from lisa_models.models.imported import UnlikeOurViT
 from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.models.origin import public_name
+from lisa_models.models.repository import repository_of
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.swap.linearize import linearize
 from lisa_models.training.loading import Preprocessing
@@ -42,7 +45,9 @@ def open_model(name: str, options: Options, say: Callable[[str], None]) -> Opene
         attention = options.attention or "landmark"
         linearize(encoder.model, attention, **options.model_kwargs)
         settings = asdict(LandmarkOptions(**options.model_kwargs)) if attention == "landmark" else {}
-    description = {"model": name, "model_sha256": fingerprint, "attention": attention}
+    repository = repository_of(name, bare_names=True)
+    shared_name = public_name(repository.absolute()) if Path(repository.location).exists() else name
+    description = {"model": shared_name, "model_sha256": fingerprint, "attention": attention}
     return OpenedModel(Network(encoder), preprocessing, description | {"attention_options": settings})
 
 

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import onnx
 import onnxruntime
@@ -380,3 +382,26 @@ def test_nothing_nears_the_limit_of_fp16(attention, options):
         rounded = program(x)
     assert engine.largest < FP16_MAX / 10
     assert error(rounded) < 3e-2  # the gate's softmax is sharp at this scale
+
+
+def test_a_killed_exports_draft_is_cleared_and_a_live_ones_is_not(tmp_path):
+    save_model_folder(create("deit", depth=1, num_classes=3), tmp_path / "run", multi_label=True)
+    out, words = tmp_path / "out", ["export", tmp_path / "run", "--fixed-size", "--output"]
+    script = f"""
+import sys
+from lisa_models.analysis.export import write
+from lisa_models.cli.app import main
+write.compare = lambda *arguments: print(flush=True) or sys.stdin.read()  # waits in its check
+sys.argv = {list(map(str, ["lisa", *words, out / "killed.onnx"]))}
+main()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        (draft,) = out.rglob("*.onnx")
+        assert "another process" in refusal(*words, out / "killed.onnx") and draft.exists()
+        other.kill()
+    lisa(*words, out / "model.onnx")
+    assert list(out.iterdir()) == [out / "model.onnx"]
+    assert metadata(out / "model.onnx")["multi_label"] is True

@@ -10,6 +10,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone, pool
 from lisa_models.models.blocks import padding_to, to_tokens
 from lisa_models.models.folder import preprocessing_of
+from lisa_models.models.folder_config import PROBLEM_TYPES
 
 Size = tuple[int, int]
 
@@ -47,6 +48,7 @@ def subject_of(model: Any, size: Size | None = None, patches: bool = False) -> S
     if patches:
         outputs = {"patches": -1, "pooled": -1}
         return Subject(PatchMap(model).eval(), outputs, stride, 1, facts | {"strides": [stride]})
+    facts |= {kind: True for kind in PROBLEM_TYPES if settings.get(kind)}
     outputs = {"logits" if model.num_classes else "features": -1}
     if not model.global_pool and model.output_fmt == "NCHW":
         outputs = dict.fromkeys(outputs, 1)

@@ -2,13 +2,14 @@
 
 import json
 import math
-import tempfile
-from collections.abc import Collection
-from contextlib import ExitStack
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 from torch import nn
 
 from lisa_models.analysis.export import graph, int8, landmarks
@@ -18,8 +19,10 @@ from lisa_models.analysis.export.subject import Size, Subject
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_swin import WindowedBlock
+from lisa_models.models.origin import public_name
 from lisa_models.ops.landmark import placeholder
 
+DRAFTS = ".lisa-draft"  # the ending of an unfinished export's hidden folder
 FORMAT_VERSION = 1  # of the metadata
 MAX_WEIGHT_BYTES = 2_000_000_000  # protobuf's limit is 2³¹, and the graph needs room too
 MAX_ADDED_SIDE = 2048  # of a check that nobody asked for
@@ -37,9 +40,8 @@ def export_onnx(subject: Subject, request: Request) -> Export:
     fixed_because = "--fixed-size was given" if request.fixed_size else _why_size_is_fixed(subject.module)
     pictures = int8.read_pictures(subject, request.int8_pictures)
 
-    request.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=request.output.parent) as scratch:
-        draft, likeness = Path(scratch) / "model.onnx", None
+    likeness = None
+    with _draft_of(request.output) as draft:
         limits = _write(subject, bool(fixed_because), draft)
         shapes = [(1, *subject.size), (3, *subject.size)] if fixed_because else _shapes(subject, limits)
         comparisons = compare(subject, draft, shapes, request.tolerance)
@@ -49,6 +51,27 @@ def export_onnx(subject: Subject, request: Request) -> Export:
         require_free(request.output)  # minutes may have passed
         draft.replace(request.output)
     return Export(fixed_because, comparisons, likeness)
+
+
+@contextmanager
+def _draft_of(output: Path) -> Iterator[Path]:
+    """A hidden file beside `output`. Any draft there whose lock is free is a killed export's, and goes."""
+    for other in output.parent.glob(f".*{DRAFTS}"):
+        with suppress(OSError), FileLock(other / ".lock", timeout=0):  # `Timeout` is an OSError
+            shutil.rmtree(other)
+    folder = output.with_name(f".{output.stem}{DRAFTS}")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(timeout=1)
+    except Timeout:
+        raise InputError(
+            f"another process is writing {output}. Stop it, or choose another --output"
+        ) from None
+    with held:
+        try:
+            yield folder / "model.onnx"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_subject(subject: Subject) -> None:
@@ -85,6 +108,7 @@ def _write(subject: Subject, is_fixed: bool, path: Path) -> set[int]:
         raise InputError(f"PyTorch cannot export this model. {remedy}. {cause}") from None
     landmarks.fill_in(model, cases)
     facts = {"format_version": FORMAT_VERSION, "precision": "fp32", **subject.facts}
+    facts["architecture"] = public_name(facts["architecture"])  # a run's backbone may be named by its folder
     model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
     graph.save(model, path)
     return {case.options.exact_below for case in cases}
