@@ -16,6 +16,7 @@ from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
 from lisa_models.mm.runs import load_run
 from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images
 from lisa_models.pictures.mirroring import mirrored_pictures
+from lisa_models.pictures.picture import for_display
 from lisa_models.pictures.survey import survey_alongside, warn_of
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter
@@ -64,7 +65,7 @@ def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -
 
     paths = [path for path, _ in jobs]
     watched = survey_alongside(
-        results(), paths, lambda glances: warn_of(glances, predictor.pixel_range, reporter.say)
+        results(), paths, lambda glances: warn_of(glances, predictor.pixel_range, reporter.say), reporter.say
     )
     return print_results(paths, watched, request.as_json, reporter)
 
@@ -90,7 +91,7 @@ def _segment(predictor: Predictor, path: Path, stem: Path | None) -> Result:
     }
     if stem:
         fields |= _save(stem, "mask", drawing.mask_image(labels, run.palette))
-        fields |= _save(stem, "drawn", drawing.draw_mask(picture, labels, list(shares), run))
+        fields |= _save(stem, "drawn", drawing.draw_mask(for_display(picture), labels, list(shares), run))
     return Result(", ".join(f"{run.classes[i]} {share:.1%}" for i, share in shares.items()), fields)
 
 
@@ -103,7 +104,7 @@ def _detect(
         say(f"Warning: {path} reaches the limit of {len(objects):,} and may hold more. Raise --max-objects.")
     fields: dict[str, Any] = {"objects": [_record(found, run.classes) for found in objects]}
     if stem:
-        fields |= _save(stem, "drawn", drawing.draw_objects(picture, objects, run))
+        fields |= _save(stem, "drawn", drawing.draw_objects(for_display(picture), objects, run))
         stem.with_name(stem.name + MASK_ENDING).unlink(missing_ok=True)  # it went with the replaced drawing
     named = [f"{run.classes[one.label]} {one.score:.0%} at {list(map(round, one.box))}" for one in objects]
     return Result(", ".join(named) or f"nothing scores {min_score:.0%} or more", fields)

@@ -73,13 +73,13 @@ class Chooser:
 
     def choose(self, root: Path, paths: Sequence[Path], count: int, seed: int = 0) -> list[Picture]:
         """A sample of the pictures in `root`, after a word on those that are unreadable or nearly blank."""
+        survey(paths, self.loader.pixel_range, self.reporter.say)
         sample = self.sample(paths, count, seed, CHECKED_BYTES)
         self.skipped.say_count()
         if not sample:
             raise InputError(
                 f"{root} holds no readable images. For one: {next(iter(self.skipped.errors.values()))}"
             )
-        survey(paths, self.loader.pixel_range, self.reporter.say)
         return sample
 
     def hold_out(

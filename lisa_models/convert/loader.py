@@ -5,18 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
-from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import CenterCrop, Compose
-from torchvision.transforms.functional import normalize, to_tensor
 
-from lisa_models.errors import InputError
+from lisa_models.pictures.framing import Frame, for_timm, normalised, read_for_evaluation
 from lisa_models.pictures.opening import open_image
-from lisa_models.pictures.reading import is_huge, read_image, read_shrinking_huge
+from lisa_models.pictures.picture import AnyImage, check_channels
+from lisa_models.pictures.reading import is_huge, read_picture, read_shrinking_huge
 from lisa_models.pictures.sizes import Size, sides
-from lisa_models.training.framing import read_for_evaluation
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
 
@@ -34,20 +30,17 @@ class Loader:
     """With `own_scale`, a picture that is large enough is cropped to size, and never shrunk."""
 
     def __init__(self, preprocessing: Preprocessing, own_scale: bool, hardware: Hardware) -> None:
-        self.preprocessing = {key: value for key, value in preprocessing.items() if key != "pixel_range"}
+        self.preprocessing = for_timm(preprocessing)
         self.pixel_range, self.own_scale = preprocessing.get("pixel_range"), own_scale
         self.channels = preprocessing["input_size"][0]
-        if self.channels not in (1, 3):
-            raise InputError(
-                f"the model takes {self.channels} channels, and image files give 3 (RGB) or 1 (grey)."
-            )
+        check_channels(self.channels)
         self.device, self._workers = hardware.device, hardware.workers
-        self._whole: dict[tuple[Path, int], Image.Image] = {}  # only the few files that are read in parts
+        self._whole: dict[tuple[Path, int], AnyImage] = {}  # only the few files that are read in parts
 
-    def read(self, picture: Picture, short_side: int | None = None) -> Image.Image:
+    def read(self, picture: Picture, short_side: int | None = None) -> AnyImage:
         """`short_side` allows a larger picture to be shrunk to it."""
         if picture.box is None:
-            return read_image(picture.path, short_side, self.pixel_range)
+            return read_picture(picture.path, short_side, self.pixel_range)
         left, top, right, bottom = picture.box
         with open_image(picture.path) as stored:
             spare = (
@@ -60,15 +53,14 @@ class Loader:
             self._whole[key] = whole
         return whole.crop((left // shrink, top // shrink, right // shrink, bottom // shrink))
 
-    def _read_whole(self, path: Path, shrink: int) -> Image.Image:
+    def _read_whole(self, path: Path, shrink: int) -> AnyImage:
         def shrunk(size: tuple[int, int]) -> tuple[int, int]:
             return size[0] // shrink, size[1] // shrink
 
         return read_shrinking_huge(path, shrunk, pixel_range=self.pixel_range)[0]
 
-    def to_batch(self, images: Iterable[Image.Image]) -> Tensor:
-        pixels = torch.stack([to_tensor(x.convert("L" if self.channels == 1 else "RGB")) for x in images])
-        return normalize(pixels, self.preprocessing["mean"], self.preprocessing["std"])
+    def to_batch(self, images: Iterable[AnyImage]) -> Tensor:
+        return torch.stack([normalised(self.preprocessing, image) for image in images])
 
     def to_photo(self, image: Tensor) -> Tensor:
         """One image of a batch, as `(H, W, 3)` from 0 to 1."""
@@ -91,18 +83,19 @@ class _PlainBatches(Dataset):
     def __init__(self, loader: Loader, pictures: Sequence[Picture], size: Size, batch_size: int) -> None:
         self.loader, self.pictures, self.size, self.batch_size = loader, pictures, size, batch_size
         settings: Preprocessing = loader.preprocessing | {"input_size": (loader.channels, *sides(size))}
-        self.resize_and_crop = Compose(create_transform(**settings).transforms[:-2])
+        self.resize_and_crop = Frame(settings)
         self.settings = settings | {"pixel_range": loader.pixel_range}
 
     def __getitem__(self, first: int) -> Tensor:
         return self.loader.to_batch(map(self._view, self.pictures[first : first + self.batch_size]))
 
-    def _view(self, picture: Picture) -> Image.Image:
+    def _view(self, picture: Picture) -> AnyImage:
         height, width = sides(self.size)
         if self.loader.own_scale:
             image = self.loader.read(picture)
             if image.width >= width and image.height >= height:
-                return CenterCrop((height, width))(image)
+                left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+                return image.crop((left, top, left + width, top + height))
         elif picture.box:
             image = self.loader.read(picture, max(height, width))
         else:

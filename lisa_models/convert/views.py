@@ -14,6 +14,7 @@ from lisa_models.convert.choosing import Skipped
 from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import Plan
 from lisa_models.errors import InputError
+from lisa_models.pictures.picture import AnyImage, paste
 from lisa_models.pictures.sizes import Size, area, sides
 
 MAX_MOSAIC_SIDE = 4
@@ -63,7 +64,7 @@ class RandomViews(Dataset):
             return None, failures
         return self.loader.to_batch(views), failures
 
-    def _pictures(self, random: np.random.Generator, size: Size, failures: Failures) -> Iterator[Image.Image]:
+    def _pictures(self, random: np.random.Generator, size: Size, failures: Failures) -> Iterator[AnyImage]:
         own_scale, in_a_row = self.loader.own_scale, 0
         short_side = None if own_scale else math.ceil(max(sides(size)) / SMALLEST_CROP**0.5)
         while in_a_row < MAX_FAILURES_IN_A_ROW:
@@ -77,7 +78,7 @@ class RandomViews(Dataset):
             in_a_row, room = 0, image.width * image.height // (4 * area(size)) if own_scale else 1
             yield from [image] * min(max(room, 1), MAX_CROPS_PER_READING)
 
-    def _view(self, pictures: Iterator[Image.Image], size: Size, random: np.random.Generator) -> Image.Image:
+    def _view(self, pictures: Iterator[AnyImage], size: Size, random: np.random.Generator) -> AnyImage:
         first, (height, width) = next(pictures), sides(size)
         if self.loader.own_scale and first.width >= width and first.height >= height:
             left, top = (
@@ -87,17 +88,17 @@ class RandomViews(Dataset):
         tiles = min(round(max(width / first.width, height / first.height)), MAX_MOSAIC_SIDE, width, height)
         if tiles < 2 or random.random() < 0.5:
             return _crop(first, (width, height), width / height, random)
-        mosaic = Image.new("RGB", (width, height))
+        mosaic: AnyImage = Image.new("RGB", (width, height))
         edges = ([side * index // tiles for index in range(tiles + 1)] for side in mosaic.size)
         for (left, right), (top, bottom) in itertools.product(*map(itertools.pairwise, edges)):
             picture = next(pictures) if left or top else first
-            mosaic.paste(_crop(picture, (right - left, bottom - top), width / height, random), (left, top))
+            mosaic = paste(
+                mosaic, _crop(picture, (right - left, bottom - top), width / height, random), (left, top)
+            )
         return mosaic
 
 
-def _crop(
-    picture: Image.Image, shape: tuple[int, int], aspect: float, random: np.random.Generator
-) -> Image.Image:
+def _crop(picture: AnyImage, shape: tuple[int, int], aspect: float, random: np.random.Generator) -> AnyImage:
     """A part that is about `aspect` times as wide as high, resized to `shape`."""
     tallest = min(picture.width / aspect, picture.height)
     side, stretch = tallest * random.uniform(SMALLEST_CROP, 1) ** 0.5, random.uniform(0.87, 1.15)
@@ -107,5 +108,5 @@ def _crop(
     return _flipped(crop, random)
 
 
-def _flipped(image: Image.Image, random: np.random.Generator) -> Image.Image:
+def _flipped(image: AnyImage, random: np.random.Generator) -> AnyImage:
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image

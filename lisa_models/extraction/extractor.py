@@ -16,12 +16,12 @@ from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.extraction.opening import open_model
 from lisa_models.extraction.options import DTYPES, Options
 from lisa_models.extraction.tiles import Cuts, Mosaic, cut
-from lisa_models.pictures.opening import open_image
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.opening import MAX_PIXELS, open_image
+from lisa_models.pictures.picture import AnyImage, check_channels, to_array
+from lisa_models.pictures.reading import read_picture
 from lisa_models.training.hardware import Hardware
 
 FORMAT_VERSION = 1
-MAX_RESIZED_PIXELS = 179_000_000  # as many as Pillow reads
 SUGGESTED_TILE_PATCHES = 128  # along a side
 
 Record = dict[str, Any]
@@ -32,10 +32,7 @@ class Extractor:
         self.options = options
         self._network, self._preprocessing, description = open_model(model, options, say)
         self._network.encoder.to(hardware)
-        if (channels := self._preprocessing["input_size"][0]) not in (1, 3):
-            raise InputError(
-                f"the model takes {channels} channels, and image files give 3 (RGB) or 1 (grey)."
-            )
+        check_channels(self._preprocessing["input_size"][0])
         self._stride = self._network.strides[-1]
         self._layers = self._checked_layers()
         self._tile, self._overlap = self._whole_tiles()
@@ -54,9 +51,9 @@ class Extractor:
         """The number of patches in a picture of this size, unless it is past a limit."""
         named, patch, limit = self.options.named, self._network.patch_size, self.options.max_patches
         height, width = self._resized(height, width)
-        if (self.options.scale or self.options.img_size) and height * width > MAX_RESIZED_PIXELS:
+        if (self.options.scale or self.options.img_size) and height * width > MAX_PIXELS:
             raise InputError(
-                f"{name} would be resized to over {MAX_RESIZED_PIXELS:,} pixels. "
+                f"{name} would be resized to over {MAX_PIXELS:,} pixels. "
                 f"Give a smaller {named('scale' if self.options.scale else 'img_size')}."
             )
         down, across = self._cuts(height, width)
@@ -79,22 +76,22 @@ class Extractor:
             width, height = stored.size
         return self.check_size(str(path), height, width)
 
-    def read(self, path: Path) -> Image.Image:
-        return read_image(path, pixel_range=self.pixel_range, option=self.options.pixel_range_hint)
+    def read(self, path: Path) -> AnyImage:
+        return read_picture(path, pixel_range=self.pixel_range, option=self.options.pixel_range_hint)
 
-    def steps(self, picture: Image.Image) -> int:
+    def steps(self, picture: AnyImage) -> int:
         """How often `extract` calls `after_layer`."""
         down, across = self._cuts(*self._resized(picture.height, picture.width))
         return len(down.starts) * len(across.starts) * len(self._network.strides)
 
     def extract(
-        self, name: str, picture: Image.Image, after_layer: Callable[[], None] = lambda: None
+        self, name: str, picture: AnyImage, after_layer: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, Tensor], Record]:
         """A file's tensors and its metadata, for an upright RGB picture."""
         height, width = self._resized(picture.height, picture.width)
         down, across = self._cuts(height, width)
         try:
-            maps, pooled = self._run(self._pixels(picture, height, width), down, across, after_layer)
+            maps, pooled = self._run(self._fitted(picture, height, width), down, across, after_layer)
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 remedy = f"Give a {'smaller ' if self._tile else ''}{self.options.named('tile')}"
@@ -121,13 +118,13 @@ class Extractor:
         return tensors, _as_json(record)
 
     def _run(
-        self, pixels: np.ndarray, down: Cuts, across: Cuts, after_layer: Callable[[], None]
+        self, picture: AnyImage, down: Cuts, across: Cuts, after_layer: Callable[[], None]
     ) -> tuple[dict[int, Tensor], Tensor]:
         mean, std = (torch.tensor(self._preprocessing[name]).float() for name in ("mean", "std"))
         mosaics = {layer: Mosaic(down, across, self._network.strides[layer]) for layer in self._layers}
         vectors = []
         for (row, top), (column, left) in itertools.product(enumerate(down.starts), enumerate(across.starts)):
-            tile = torch.from_numpy(pixels[top : top + down.length, left : left + across.length]).float()
+            tile = self._tile_of(picture, top, left, down.length, across.length)
             tile = tile.div_(255).sub_(mean).div_(std).permute(2, 0, 1)
             maps, pooled = self._network(tile, self._layers, after_layer)
             vectors.append(pooled)
@@ -135,14 +132,16 @@ class Extractor:
                 mosaic.add(row, column, maps.pop(layer))
         return {layer: mosaic.map for layer, mosaic in mosaics.items()}, torch.stack(vectors).mean(0)
 
-    def _pixels(self, picture: Image.Image, height: int, width: int) -> np.ndarray:
-        """`(H, W, channels)` in 8 bits, mirrored at the bottom and the right to fill the last patches."""
-        if (width, height) != picture.size:
-            interpolation = Image.Resampling[self._preprocessing["interpolation"].upper()]
-            picture = picture.resize((width, height), interpolation)
-        is_grey = self._preprocessing["input_size"][0] == 1
-        pixels = np.atleast_3d(np.asarray(picture.convert("L") if is_grey else picture))
-        return np.pad(pixels, ((0, -height % self._stride), (0, -width % self._stride), (0, 0)), "symmetric")
+    def _fitted(self, picture: AnyImage, height: int, width: int) -> AnyImage:
+        interpolation = Image.Resampling[self._preprocessing["interpolation"].upper()]
+        return picture if (width, height) == picture.size else picture.resize((width, height), interpolation)
+
+    def _tile_of(self, picture: AnyImage, top: int, left: int, height: int, width: int) -> Tensor:
+        """`(H, W, channels)` from 0 to 255, mirrored at the bottom and the right to fill the last patches."""
+        part = picture.crop((left, top, min(left + width, picture.width), min(top + height, picture.height)))
+        pixels = to_array(part, self._preprocessing["input_size"][0])
+        padding = (0, height - part.height), (0, width - part.width), (0, 0)
+        return torch.from_numpy(np.pad(pixels, padding, "symmetric")).float()
 
     def _stored(self, name: str, features: Tensor) -> Tensor:
         dtype, named = DTYPES[self.options.dtype], self.options.named
@@ -161,7 +160,7 @@ class Extractor:
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if self.options.img_size:
             return self.options.img_size[0], self.options.img_size[1]
-        scale = min(self.options.scale or 1, MAX_RESIZED_PIXELS)
+        scale = min(self.options.scale or 1, MAX_PIXELS)
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def _cuts(self, height: int, width: int) -> tuple[Cuts, Cuts]:

@@ -19,10 +19,10 @@ from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 from lisa_models.errors import InputError
 from lisa_models.mm.coco_annotations import check_entries, check_objects, put_right
 from lisa_models.mm.masks import IGNORED, check_classes, read_mask
-from lisa_models.mm.pictures import MOST_CHECKED, orientation, upright_size
+from lisa_models.mm.pictures import MOST_CHECKED, upright_size
 from lisa_models.mm.survey import warn
 from lisa_models.pictures.finding import find_images
-from lisa_models.pictures.opening import open_image
+from lisa_models.pictures.opening import open_image, orientation
 
 _MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")  # lossless, so that labels survive
 
@@ -203,7 +203,7 @@ def _check_alignment(pairs: dict[Path, Path]) -> None:
 def _header(path: str | Path) -> tuple[tuple[int, int], int]:
     """The size as stored, and the orientation."""
     with open_image(path) as stored:
-        return stored.size, orientation(stored)
+        return stored.size, orientation(stored, from_header=True)
 
 
 def _by_name(folder: Path, suffixes: tuple[str, ...] | None = None) -> dict[Path, Path]:

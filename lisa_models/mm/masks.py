@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from mmengine.dataset import BaseDataset
-from PIL import ExifTags
 
 from lisa_models.errors import InputError
 from lisa_models.mm.survey import survey, warn
-from lisa_models.pictures import tiff
-from lisa_models.pictures.deep import deep_pixels
-from lisa_models.pictures.opening import open_image, upright
-from lisa_models.pictures.survey import count_pages
+from lisa_models.pictures.decoding import raster_of
+from lisa_models.pictures.opening import open_image, orientation, page_count, upright
 
 IGNORED = 255
 
@@ -22,20 +19,25 @@ class Mask(NamedTuple):
     labels: np.ndarray  # upright, (H, W)
     palette: list[int] | None
     unlike_mmseg: str | None  # what mmseg's own loader would get wrong
+    pages: int
 
 
 def read_mask(path: str | Path) -> Mask:
     with open_image(path) as stored:
-        deep = deep_pixels(stored)
-        values = deep.values if deep else np.asarray(upright(stored))
-        palette = stored.getpalette() if stored.mode in ("P", "PA") else None
-        turned = stored.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
-        inverted = not deep and stored.format == "TIFF" and tiff.is_inverted(stored)
-    unlike_mmseg = "has an EXIF orientation" if turned else None
-    if inverted:  # as tifffile writes booleans. The labels are the stored values, and Pillow gives the shades
-        values, unlike_mmseg = ~values, "is a TIFF with white as zero"
+        if raster := raster_of(stored):
+            values = raster.values[..., 0] if raster.values.shape[-1] == 1 else raster.values
+            palette = None if raster.palette is None else raster.palette.ravel().tolist()
+        else:
+            values = np.asarray(upright(stored))
+            palette = stored.getpalette() if stored.mode in ("P", "PA") else None
+        unlike_mmseg = "has an EXIF orientation" if orientation(stored) > 1 else None
+        pages = page_count(stored)
+    if raster and raster.inverted and not raster.is_deep:  # as tifffile writes booleans
+        unlike_mmseg = "is a TIFF with white as zero"
+    elif raster and (raster.alpha is not None or raster.skips_alpha):
+        unlike_mmseg = "has several channels"
     if values.ndim == 3:  # editors often save a grey mask as RGB or RGBA
-        colours = values[..., : 3 if values.shape[-1] > 2 else 1]
+        colours = values[..., : 3 if raster or values.shape[-1] > 2 else 1]
         if (colours != colours[..., :1]).any():
             raise InputError(
                 f"{path} is a colour image. Save it with one channel, holding each pixel's label"
@@ -48,7 +50,7 @@ def read_mask(path: str | Path) -> Mask:
                 "or 255 for pixels to ignore. Correct the mask"
             )
         values = (values != 0 if values.dtype == bool else values).astype(np.uint8)
-    return Mask(values, palette, unlike_mmseg)
+    return Mask(values, palette, unlike_mmseg, pages)
 
 
 def check_classes(classes: Any, reduce_zero_label: bool) -> None:
@@ -134,7 +136,7 @@ def _contents(classes: list[str], record: dict) -> _Contents:
                 f"{path} has a palette that shows the label {moved[0]} as the grey {greys[moved[0]]}. "
                 "If the greys are the labels, save it in Pillow's mode L. If not, give it other colours"
             )
-    return _Contents(path, labels, colours, count_pages(path))
+    return _Contents(path, labels, colours, mask.pages)
 
 
 def _warn_of_mixed_palettes(masks: list[_Contents]) -> None:

@@ -10,14 +10,15 @@ import numpy as np
 from mmcv.transforms import LoadImageFromFile
 from mmengine.dataset import BaseDataset
 from mmengine.fileio import get_local_path
-from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
+from lisa_models.mm import deep_pixels
 from lisa_models.mm.survey import survey, warn
+from lisa_models.pictures import opening
 from lisa_models.pictures import survey as brightness
-from lisa_models.pictures.opening import open_image, upright
+from lisa_models.pictures.picture import AnyImage, to_array
 from lisa_models.pictures.pixel_range import checked_pixel_range
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.reading import read_picture
 
 BACKEND = "lisa"
 MOST_CHECKED = 5000  # pictures of one dataset: all of COCO's or ADE20K's validation set
@@ -32,9 +33,13 @@ class _Reader:
 
     pixel_range: Sequence[float] | None
 
-    def __call__(self, path: str | Path) -> np.ndarray:
-        image = read_image(path, pixel_range=self.pixel_range, option=_TEMPLATE_SETTING)
-        return np.asarray(image)[..., ::-1].copy()  # pipelines work in BGR
+    def __call__(self, path: str | Path) -> AnyImage:
+        return read_picture(path, pixel_range=self.pixel_range, option=_TEMPLATE_SETTING)
+
+
+def to_bgr(picture: AnyImage, to_float32: bool) -> np.ndarray:
+    """As pipelines take it. A deep picture is in float32 in any case."""
+    return np.array(to_array(picture)[..., ::-1], np.float32 if to_float32 else None, order="C")
 
 
 def add_reader_backend() -> None:
@@ -57,29 +62,19 @@ def add_reader_backend() -> None:
         if not hasattr(self, "reader"):
             return load(self, results)
         with get_local_path(results["img_path"], self.backend_args) as path:
-            image = self.reader(path)
-        results["img"] = image.astype(np.float32) if self.to_float32 else image
+            image = results["img"] = to_bgr(self.reader(path), self.to_float32)
         results["img_shape"] = results["ori_shape"] = image.shape[:2]
         return results
 
     LoadImageFromFile.__init__ = set_up_reader
     LoadImageFromFile.transform = load_with_reader
-
-
-def orientation(stored: Image.Image) -> int:
-    """As far as the header tells. Looking further would decode a PNG."""
-    if stored.format == "PNG" and "exif" not in stored.info:
-        return 1
-    found: Any = stored.getexif().get(ExifTags.Base.Orientation)
-    return found if found in range(2, 9) else 1
+    deep_pixels.apply()
 
 
 def upright_size(path: str | Path, expected: tuple[int, int] | None = None) -> tuple[int, int]:
     """From the header alone, unless that gives another size than the one `expected`."""
-    with open_image(path) as stored:
-        sideways = stored.format != "TIFF" and orientation(stored) > 4  # Pillow turns a TIFF's size itself
-        size = stored.size[::-1] if sideways else stored.size
-        return size if expected in (None, size) else upright(stored).size
+    size = opening.upright_size(path, from_header=True)
+    return size if expected in (None, size) else opening.upright_size(path)
 
 
 def check_pictures(dataset: BaseDataset, training: bool) -> None:
@@ -88,18 +83,18 @@ def check_pictures(dataset: BaseDataset, training: bool) -> None:
         load: Any = next(iter(part.pipeline.transforms), None)
         if type(load) is not LoadImageFromFile or load.backend_args:
             continue
+        if load.color_type == "color":
+            paths = [part.get_data_info(index)["img_path"] for index in range(len(part))]
+            if reader := getattr(load, "reader", None):
+                brightness.survey(paths, reader.pixel_range, warn, _TEMPLATE_SETTING)
+            else:
+                brightness.survey(paths, None, warn, _LOADER_SETTING)
         indices = range(0, len(part), -(-len(part) // MOST_CHECKED))
         if misfits := list(filter(None, survey(part, indices, functools.partial(_misfit, load), "pictures"))):
             message = f"{misfits[0]} ({len(misfits)} such). Resize or turn one to fit the other"
             if not training:  # the evaluator would fail, where training only stretches the mask
                 raise InputError(message)
             warn(message)
-        if load.color_type == "color":
-            paths = [part.get_data_info(index)["img_path"] for index in indices]
-            if reader := getattr(load, "reader", None):
-                brightness.survey(paths, reader.pixel_range, warn, _TEMPLATE_SETTING)
-            else:
-                brightness.survey(paths, None, warn, _LOADER_SETTING)
 
 
 def _parts(dataset: BaseDataset) -> Iterator[Any]:

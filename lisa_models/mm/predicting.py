@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
-from PIL import Image
 from pycocotools.mask import encode
 from torch import Tensor
 
 from lisa_models.errors import InputError
+from lisa_models.mm.pictures import to_bgr
 from lisa_models.mm.runs import Run
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.picture import AnyImage
+from lisa_models.pictures.reading import read_picture
 
 MAX_PIXELS = 2**25  # through the network at once
 MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
@@ -50,7 +51,7 @@ class Predictor:
         self.run, self._model = run, run.model.to(device)
         load, *steps = pipeline_of(run)
         self.pixel_range = pixel_range or load.get("pixel_range")
-        self._dtype = np.float32 if load.get("to_float32") else np.uint8
+        self._to_float32 = load.get("to_float32", False)
         steps = [step for step in steps if kind_of(step) != "LoadAnnotations"]
         if size:
             resize = {"type": "Resize", "scale": size[::-1], "backend": "pillow"}
@@ -81,10 +82,10 @@ class Predictor:
     def _limits(self) -> Any:
         return self._model.test_cfg.get("rcnn", self._model.test_cfg)
 
-    def read(self, path: Path) -> Image.Image:
-        return read_image(path, pixel_range=self.pixel_range)
+    def read(self, path: Path) -> AnyImage:
+        return read_picture(path, pixel_range=self.pixel_range)
 
-    def segment(self, path: Path, picture: Image.Image) -> np.ndarray:
+    def segment(self, path: Path, picture: AnyImage) -> np.ndarray:
         """Each pixel's class, as an index."""
         data, count = self._prepare(path, picture), self._model.out_channels
         sides = tuple(data["inputs"].shape[1:])
@@ -98,7 +99,7 @@ class Predictor:
             return answer.pred_sem_seg.data[0].byte().cpu().numpy()
         return _best_classes(answer.seg_logits.data, picture.size[::-1], self._model.align_corners)
 
-    def detect(self, path: Path, picture: Image.Image, min_score: float) -> list[Found]:
+    def detect(self, path: Path, picture: AnyImage, min_score: float) -> list[Found]:
         """The likeliest first."""
         self._limits["score_thr"] = min_score  # so that no mask is made in vain
         with self._model.backbone.register_forward_hook(lambda _, __, maps: _require_finite(maps, path)):
@@ -110,8 +111,8 @@ class Predictor:
         found = [Found(*row) for row in rows if row[1] >= min_score]
         return sorted(found, key=lambda one: -one.score)
 
-    def _prepare(self, path: Path, picture: Image.Image) -> dict[str, Any]:
-        pixels = np.ascontiguousarray(np.asarray(picture)[..., ::-1], self._dtype)  # pipelines work in BGR
+    def _prepare(self, path: Path, picture: AnyImage) -> dict[str, Any]:
+        pixels = to_bgr(picture, self._to_float32)
         sides = pixels.shape[:2]
         data = self._pipeline(
             {"img": pixels, "img_path": str(path), "img_id": 0, "img_shape": sides, "ori_shape": sides}

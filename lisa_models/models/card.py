@@ -94,13 +94,12 @@ def _use(config: Config, source: str) -> str:
     if channels in (1, 3):
         levels = config.get("pixel_range")
         deep = f", pixel_range={tuple(map(float, levels))}" if levels else ""
-        grey = '.convert("L")' if channels == 1 else ""
         lines += [
-            "from lisa_models.pictures.reading import read_image",
+            "from lisa_models.pictures.framing import read_input",
             "",
             opening,
-            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
-            f'images = transform(read_image("picture.jpg"{deep}){grey})[None]',
+            "data_config = timm.data.resolve_model_data_config(model)",
+            f'images = read_input("picture.jpg", data_config{deep})[None]',
         ]
     else:
         lines += ["", opening, f"images = torch.randn{(1, *_input_size(config))}  # yours, normalised"]

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from PIL.ImageFile import ImageFile
 
-from lisa_models.pictures.opening import SIDEWAYS, turn_of
+from lisa_models.pictures.orientation import LAST_ROW_FIRST, SIDEWAYS, orientation_of, turned, turned_size
+from lisa_models.pictures.picture import AnyImage, DeepImage, paste
 
 BAND_PIXELS = 2**21
-_Turn = Image.Transpose
-_FROM_THE_END = (_Turn.FLIP_TOP_BOTTOM, _Turn.ROTATE_180, _Turn.ROTATE_90, _Turn.TRANSVERSE)
 
 
 @dataclass(frozen=True)
 class Bands:
     size: tuple[int, int]  # width and height
-    rows: Callable[[slice], Image.Image]
+    rows: Callable[[slice], Any]  # a Pillow image or a `DeepImage`
     ready: Image.Image | None = None  # the whole, if it is at hand
 
     def spans(self) -> Iterator[slice]:
@@ -28,36 +27,43 @@ class Bands:
     def converted(self, convert: Callable[[Image.Image], Image.Image]) -> "Bands":
         return Bands(self.size, lambda span: convert(self.rows(span)))
 
-    def resized(self, size: tuple[int, int], resample: Image.Resampling) -> Image.Image:
-        """Of RGB bands: Pillow's own two passes, though it may take them in the other order."""
-        narrow = Image.new("RGB", (size[0], self.size[1]))
+    def resized(self, size: tuple[int, int], resample: Image.Resampling) -> AnyImage:
+        """Pillow's own two passes, though it may take them in the other order."""
+        narrow = self._blank(size[0])
         for span in self.spans():
             band = self.rows(span)
-            narrow.paste(band.resize((size[0], band.height), resample), (0, span.start))
+            fitted = band if band.width == size[0] else band.resize((size[0], band.height), resample)
+            paste(narrow, fitted, (0, span.start))
         return narrow if narrow.size == size else narrow.resize(size, resample)
 
-    def whole(self) -> Image.Image:
+    def whole(self) -> AnyImage:
         return self.ready or self.resized(self.size, Image.Resampling.NEAREST)
 
-    def array(self, dtype: type | None = None) -> np.ndarray:
-        row = np.asarray(self.rows(slice(0, 1)))
-        values = np.empty((self.size[1], *row.shape[1:]), dtype or row.dtype)
+    def array(self) -> np.ndarray:
+        """`(H, W, bands)`."""
+        row = np.atleast_3d(np.asarray(self.rows(slice(0, 1))))
+        values = np.empty((self.size[1], *row.shape[1:]), row.dtype)
         for span in self.spans():
-            values[span] = np.asarray(self.rows(span))
+            values[span] = np.atleast_3d(np.asarray(self.rows(span)))
         return values
 
+    def _blank(self, width: int) -> AnyImage:
+        if isinstance(row := self.rows(slice(0, 1)), DeepImage):
+            return DeepImage(np.empty((self.size[1], width, row.values.shape[-1]), np.float32))
+        return Image.new("RGB", (width, self.size[1]))
 
-def upright_bands(stored: ImageFile) -> Bands:
+
+def upright_bands(stored: Image.Image) -> Bands:
     """Decode the picture. Its bands are turned as its orientation asks."""
     stored.load()
-    turn = turn_of(stored)
-    width, height = stored.size[::-1] if turn in SIDEWAYS else stored.size
+    turn = orientation_of(stored)
+    width, height = turned_size(stored.size, turn)
 
     def rows(span: slice) -> Image.Image:
         first, last = span.start, span.stop
-        if turn in _FROM_THE_END:
+        if turn in LAST_ROW_FIRST:
             first, last = height - last, height - first
-        band = stored.crop((first, 0, last, width) if turn in SIDEWAYS else (0, first, width, last))
-        return band if turn is None else band.transpose(turn)
+        box = (first, 0, last, width) if turn in SIDEWAYS else (0, first, width, last)
+        return turned(stored.crop(box), turn)
 
     return Bands((width, height), rows)

@@ -1,83 +1,96 @@
-"""Opening a picture file with Pillow, and turning it upright."""
+"""Opening a picture file, and what its header tells."""
 
+import io
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any
 
-from PIL import BmpImagePlugin, ExifTags, Image, ImagePalette, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    BmpImagePlugin,
+    Image,
+    ImagePalette,
+    Jpeg2KImagePlugin,
+    JpegImagePlugin,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 
 from lisa_models.errors import InputError
 from lisa_models.pictures import tiff
+from lisa_models.pictures.orientation import orientation_of, turned, turned_size
 
+MAX_PIXELS = 2**29
 MAX_ASPECT_RATIO = 1000  # resizing the short side of a thinner strip would fill the memory
-# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on any of a wrong type.
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+# By a file's first bytes. `Image.open` has a lower limit, which is a setting of the whole process.
+OPENERS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
+    tiff.SIGNATURES: lambda file: nullcontext(tiff.Tiff(file)),
+    b"\xff\xd8\xff": JpegImagePlugin.jpeg_factory,
+    b"\x89PNG": PngImagePlugin.PngImageFile,
+    (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  "): Jpeg2KImagePlugin.Jpeg2KImageFile,
 }
-SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
 @contextmanager
 def open_image(path: str | os.PathLike) -> Iterator[Any]:
-    """The file's picture, not yet decoded. A failure within the block is raised with the file's name."""
+    """A `Tiff` or a Pillow image, not yet decoded. A failure in the block gets the file's name."""
     # Editors leave megabytes of history in one chunk. Pillow's limit on all chunks together still holds.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
     try:
-        # Given a path, Pillow would map an uncompressed TIFF into memory with its turned sides swapped.
-        with open(path, "rb") as file, open_stream(file) as stored:
+        with open(path, "rb") as file, _open(file if file.seekable() else io.BytesIO(file.read())) as stored:
+            _check_size(*stored.size)
+            if stored.format in ("BMP", "DIB") and stored.mode in ("1", "L"):
+                _restore_palette(stored)
             yield stored
-    except UnidentifiedImageError:
-        raise InputError(f"cannot read {path}: {_why_unknown(path)}") from None
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's decoders raise many types on a damaged file
-        cause = getattr(error, "strerror", None) or str(error)
-        if cause.startswith(("unknown raw mode", "decoder error")):  # which tell a user nothing
-            cause = _why_unknown(path)
-        raise InputError(f"cannot read {path}: {cause}") from None
-
-
-def open_stream(file: IO[bytes]) -> Any:
-    stored = Image.open(file)
-    if stored.format == "TIFF":
-        tiff.prepare(stored)
-    elif stored.format in ("BMP", "DIB") and stored.mode in ("1", "L"):
-        _restore_palette(stored)
-    if max(stored.size) > MAX_ASPECT_RATIO * min(stored.size):
-        raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other; crop it")
-    return stored
+    except Exception as error:  # the decoders raise many types on a damaged file
+        raise InputError(f"cannot read {path}: {_cause(error, path)}") from None
 
 
 def upright(stored: Image.Image) -> Image.Image:
     """Decode the picture, and turn it as its orientation asks."""
     stored.load()
-    turn = turn_of(stored)
-    return stored if turn is None else stored.transpose(turn)
+    return stored if stored.format == "TIFF" else turned(stored, orientation_of(stored))  # `load` turns those
 
 
-def turn_of(stored: Image.Image) -> Image.Transpose | None:
-    return None if stored.format == "TIFF" else TURNS.get(_orientation(stored))  # `load` turns a TIFF
+def orientation(stored: Any, from_header: bool = False) -> int:
+    """Unless `from_header`, a PNG is decoded, as its orientation may follow its pixels."""
+    if isinstance(stored, tiff.Tiff):
+        return stored.orientation
+    if from_header and stored.format == "PNG" and "exif" not in stored.info:
+        return 1
+    return orientation_of(stored)
 
 
-def upright_size(path: str | os.PathLike) -> tuple[int, int]:
-    """Width and height. Only a PNG is decoded, as its orientation may follow its pixels."""
+def upright_size(path: str | os.PathLike, from_header: bool = False) -> tuple[int, int]:
+    """Width and height."""
     with open_image(path) as stored:
-        return turned_size(stored)
+        return turned_size(stored.size, orientation(stored, from_header))
 
 
-def turned_size(stored: Any) -> tuple[int, int]:
-    """`upright_size` of a picture that was just opened."""
-    # Pillow has already swapped a TIFF's sides, unless only its XMP asks for that.
-    is_swapped = stored.format == "TIFF" and ExifTags.Base.Orientation in stored.tag_v2
-    return stored.size[::-1] if not is_swapped and _orientation(stored) in (5, 6, 7, 8) else stored.size
+def page_count(stored: Any) -> int:
+    if isinstance(stored, tiff.Tiff):
+        return stored.pages
+    if stored.format in ("MPO", "PSD"):  # a phone's previews, and the layers of the picture
+        return 1
+    return getattr(stored, "n_frames", 1)
+
+
+def _open(file: IO[bytes]) -> Any:
+    start = file.read(8)
+    file.seek(0)
+    return next((opener for sign, opener in OPENERS.items() if start.startswith(sign)), Image.open)(file)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(
+            f"it has {width * height:,} pixels, and the limit is {MAX_PIXELS:,}; cut it into smaller pictures"
+        )
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other; crop it")
 
 
 def _restore_palette(stored: Any) -> None:
@@ -89,20 +102,18 @@ def _restore_palette(stored: Any) -> None:
         greys = (0, 255) if stored.mode == "1" else range(2**bits)
         stored.palette = ImagePalette.raw("RGB", bytes(grey for grey in greys for _ in "RGB"))
         stored._mode, layout = BmpImagePlugin.BIT2MODE[bits]
-        tiff.set_raw_modes(stored, [layout])
+        stored.tile = [tile._replace(args=(layout, *tile.args[1:])) for tile in stored.tile]
 
 
-def _orientation(stored: Image.Image) -> int:
-    try:
-        return stored.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged EXIF too
-        return 1
-
-
-def _why_unknown(path: str | os.PathLike) -> str:
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in (".heic", ".heif", ".hif"):
-        return "Pillow has no decoder for HEIF; convert it to JPEG or PNG"
-    if suffix in (".tif", ".tiff"):
-        return "it is damaged, or a kind of TIFF that Pillow lacks; save it as 8- or 16-bit grey or RGB"
-    return "it is damaged, or not an image format that Pillow knows"
+def _cause(error: Exception, path: str | os.PathLike) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it exceeds Pillow's limit for this format. TIFF, PNG and JPEG may have {MAX_PIXELS:,} pixels"
+    if os.path.splitext(path)[1].lower() in (".heic", ".heif", ".hif") and isinstance(error, OSError):
+        return error.strerror or "Pillow has no decoder for HEIF; convert it to JPEG or PNG"
+    if "J2K" in str(error) or "JP2" in str(error):
+        return "it is damaged, or a JPEG 2000 of over four bands; save it as TIFF"
+    if isinstance(error, UnidentifiedImageError | SyntaxError):
+        return "it is damaged, or not an image format that Pillow knows"
+    if type(error) is ValueError or isinstance(error, OSError):
+        return getattr(error, "strerror", None) or str(error)
+    return f"it is damaged, or in a layout that is not read ({error}); save it again as grey or RGB"

@@ -1,90 +1,149 @@
-"""The TIFF layouts that Pillow would decode wrongly without a word, put right or refused."""
+"""A TIFF's first picture, as GDAL, ImageJ and OME mean it. tifffile and imagecodecs do the decoding."""
 
-from typing import Any
+import logging
+import math
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import IO, Any
 
-from PIL import TiffImagePlugin as tags
-from PIL.TiffImagePlugin import TiffImageFile
+import numpy as np
 
-NEW_SUBFILE_TYPE, DNG_VERSION = 254, 50706
-PREVIEW_OR_MASK = 0b101  # bits of NEW_SUBFILE_TYPE
-WHITE_IS_ZERO, YCBCR = 0, 6  # photometric interpretations
-UNSIGNED, SIGNED = 1, 2  # sample formats
-# libtiff hands over samples in this machine's byte order, and Pillow would swap these once more.
-NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+from lisa_models.pictures.orientation import TURNS, turned_array
+from lisa_models.pictures.raster import Raster
 
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+MAX_BYTES = 2**32  # of a page with all its bands, once decoded
+WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE, CMYK, YCBCR, LAB = 0, 1, 2, 3, 5, 6, 8
+COLOUR_BANDS = {WHITE_IS_ZERO: 1, BLACK_IS_ZERO: 1, RGB: 3, PALETTE: 1, CMYK: 4, YCBCR: 3, LAB: 3}
+PILLOW_MODES = {CMYK: "CMYK", YCBCR: "YCbCr", LAB: "LAB"}
+JPEG_COMPRESSIONS = (6, 7, 33007, 34892)  # whose decoder turns YCbCr into RGB
+ASSOCIATED_ALPHA, UNASSOCIATED_ALPHA = 1, 2
+_GDAL_COLOUR = re.compile(r'sample="(\d+)" role="colorinterp">(Red|Green|Blue)<')
 
-def prepare(stored: Any) -> None:
-    """Go to the first real page, and correct Pillow's plan for decoding it."""
-    if DNG_VERSION in stored.tag_v2:
-        raise ValueError("it is a camera's raw file; develop it into a JPEG, PNG or TIFF")
-    if _is_preview(stored):
-        stored.seek(next(iter(pages(stored)), 0))
-    found = stored.tag_v2
-    if found.get(tags.PLANAR_CONFIGURATION) == 2 and found.get(tags.SAMPLESPERPIXEL, 1) == 1:
-        # For planes, Pillow forgets depth, byte order and inversion. One plane is the usual layout.
-        found[tags.PLANAR_CONFIGURATION] = 1
-        stored._setup()
-    if stored.use_load_libtiff:
-        set_raw_modes(stored, [NATIVE_ORDER.get(mode, mode) for mode in raw_modes(stored)])
-    elif "a" in raw_modes(stored):
-        raise ValueError("Pillow cannot decode a plane of premultiplied alpha; save it interleaved")
-    elif has_planes(stored) and bits(stored) == 16:
-        stored.tile = [tile for tile in stored.tile if tile.args[0].isalpha()]  # not infrared and the like
-        order = "L" if found.prefix == tags.II else "B"
-        set_raw_modes(stored, [f"{band};16{order}" for band in raw_modes(stored)])
-    elif _is_subsampled(stored):
-        raise ValueError("Pillow cannot decode uncompressed, subsampled YCbCr; save it as RGB")
-    if stored.mode in ("P", "PA") and max(colours := found[tags.COLORMAP]) < 256:
-        stored.palette.palette = bytes(colours)  # some writers leave 8-bit colours in the 16-bit table
+# Its remarks on tags name no file, and would come again with each reading.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def pages(stored: TiffImageFile) -> list[int]:
-    """The frames that are pictures in their own right. This moves `stored` to its last frame."""
-    found = []
-    for frame in range(stored.n_frames):
-        stored.seek(frame)
-        if not _is_preview(stored):
-            found.append(frame)
-    return found
+class Tiff:
+    """The header. Nothing is decoded before `raster`."""
+
+    format = "TIFF"
+
+    def __init__(self, file: IO[bytes]) -> None:
+        import tifffile
+
+        # These two kinds would have it open the files beside this one.
+        self._file = tifffile.TiffFile(file, name="picture", is_mmstack=False, is_ndtiff=False)
+        page: Any = next(filter(_is_picture, self._file.pages), self._file.pages.first)
+        self._page = page
+        if self._file.is_dng:
+            raise ValueError("it is a camera's raw file; develop it into a JPEG, PNG or TIFF")
+        if page.photometric not in COLOUR_BANDS or page.dtype is None or page.dtype.kind not in "biuf":
+            raise ValueError("its values are neither grey levels nor colours; save it as grey or RGB")
+        self.size = self.width, self.height = page.imagewidth, page.imagelength  # as stored
+
+    @property
+    def orientation(self) -> int:
+        tags = self._page.tags
+        in_xmp = re.search(r"tiff:Orientation(?:=\"|>)(\d)", str(tags.valueof("XMP", "")))
+        found = tags.valueof("Orientation", int(in_xmp[1]) if in_xmp else 1)
+        return int(found) if found in TURNS else 1
+
+    @property
+    def pages(self) -> int:
+        """Slices, time points and the like. Previews, masks and one picture's channels do not count."""
+        stored = sum(map(_is_picture, self._file.pages))
+        in_imagej = (self._file.imagej_metadata or {}).get("images", 1)  # it may list only its first page
+        return max(1, stored, in_imagej) * self._page.imagedepth // len(self._channels)
+
+    @property
+    def unread_bands(self) -> int:
+        bands = len(self._channels) * self._page.samplesperpixel
+        return bands - len(self._colour_bands) - (self._alpha_band is not None)
+
+    def raster(self) -> Raster:
+        page, tags = self._page, self._page.tags
+        planes = [self._decode(channel) for channel in self._channels[:3]]
+        stored = turned_array(planes[0] if len(planes) == 1 else np.dstack(planes), self.orientation)
+        bands = self._colour_bands
+        bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # 5, 6 and 5 are stretched
+        is_decoded_as_rgb = page.photometric == YCBCR and page.compression in JPEG_COMPRESSIONS
+        raster = Raster(
+            stored[..., : len(bands)] if bands == list(range(len(bands))) else stored[..., bands],
+            (0, 2**bits - 1) if stored.dtype.kind == "u" and bits <= 16 else None,
+            inverted=page.photometric == WHITE_IS_ZERO,
+            nodata=float(text.replace(",", ".")) if (text := tags.valueof("GDAL_NODATA")) else None,
+            profile=page.iccprofile,
+            palette=_palette(page.colormap) if page.photometric == PALETTE else None,
+            mode=None if is_decoded_as_rgb else PILLOW_MODES.get(page.photometric),
+        )
+        if raster.mode and not raster.declared:
+            raise ValueError(f"signed, 32-bit and floating-point {raster.mode} is not read; save it as RGB")
+        if self._alpha_band is None:
+            return raster
+        alpha = stored[..., self._alpha_band]
+        if ASSOCIATED_ALPHA not in page.extrasamples:
+            return raster.with_alpha_if_mask(alpha)
+        return replace(raster, alpha=alpha, opaque=(raster.declared or (0, 1))[1], premultiplied=True)
+
+    @cached_property
+    def _channels(self) -> list[Any]:
+        """A page for each. ImageJ and OME store a picture's channels as pages, among those of its stack."""
+        file = self._file
+        is_spread = len(set(re.findall(r'FileName="(.*?)"', file.ome_metadata or ""))) > 1
+        if (
+            self._page.samplesperpixel > 1
+            or is_spread
+            or not (file.is_imagej or file.is_ome or file.is_shaped)
+        ):
+            return [self._page]
+        series = file.series[0]
+        if (axis := series.axes.find("C")) < 0 or axis >= len(series.shape) - self._page.ndim:
+            return [self._page]
+        step = math.prod(series.shape[axis + 1 : -self._page.ndim])
+        return [series[step * channel] for channel in range(series.shape[axis])]
+
+    @property
+    def _alpha_band(self) -> int | None:
+        extras = self._page.extrasamples
+        first = self._page.samplesperpixel - len(extras)
+        kinds = (ASSOCIATED_ALPHA, UNASSOCIATED_ALPHA)
+        return next((band for band, kind in enumerate(extras, first) if kind in kinds), None)
+
+    @property
+    def _colour_bands(self) -> list[int]:
+        """Several grey bands are red, green and blue: in the order that GDAL notes, or else as they come."""
+        page = self._page
+        named = {
+            name: int(band) for band, name in _GDAL_COLOUR.findall(page.tags.valueof("GDAL_METADATA", ""))
+        }
+        if len(named) == 3 and page.photometric in (BLACK_IS_ZERO, RGB):
+            return [named[name] for name in ("Red", "Green", "Blue")]
+        if page.photometric != BLACK_IS_ZERO:
+            return list(range(COLOUR_BANDS[page.photometric]))
+        bands = range(len(self._channels) * page.samplesperpixel)
+        return [band for band in bands if band != self._alpha_band][:3]
+
+    def _decode(self, page: Any) -> np.ndarray:
+        """`(H, W, samples)`."""
+        if self._page.nbytes > MAX_BYTES:
+            raise ValueError(
+                f"its bands take {self._page.nbytes:,} bytes, and the limit is {MAX_BYTES:,}; "
+                "save the bands that matter, or cut it into parts"
+            )
+        # tifffile would fill in what is missing.
+        if not page or max(np.add(page.dataoffsets, page.databytecounts)) > self._file.filehandle.size:
+            raise ValueError("it is truncated; copy it again")
+        values = page.asarray().reshape(self._page.shaped)[:, 0]  # planes, H, W, interleaved samples
+        values = values[0] if len(values) == 1 else np.moveaxis(values[..., 0], 0, -1)
+        return values.astype(np.uint8) if values.dtype == bool else values
 
 
-def bits(stored: TiffImageFile) -> int:
-    return stored.tag_v2.get(tags.BITSPERSAMPLE, (1,))[0]
+def _is_picture(page: Any) -> bool:
+    return not (page.keyframe.is_reduced or page.keyframe.is_mask)
 
 
-def sample_format(stored: TiffImageFile) -> int:
-    return stored.tag_v2.get(tags.SAMPLEFORMAT, (UNSIGNED,))[0]
-
-
-def has_planes(stored: TiffImageFile) -> bool:
-    return stored.tag_v2.get(tags.PLANAR_CONFIGURATION) == 2
-
-
-def other_channels(stored: TiffImageFile) -> int:
-    """Those that are neither colour nor alpha, such as infrared or a second stain."""
-    return stored.tag_v2.get(tags.EXTRASAMPLES, ()).count(0)
-
-
-def is_inverted(stored: TiffImageFile) -> bool:
-    return stored.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
-
-
-def raw_modes(stored: Any) -> list[str]:
-    """Pillow's names for how each tile's bytes are laid out. A PNG has one tile."""
-    return [tile.args if isinstance(tile.args, str) else tile.args[0] for tile in stored.tile]
-
-
-def set_raw_modes(stored: Any, modes: list[str]) -> None:
-    stored.tile = [
-        tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
-        for tile, mode in zip(stored.tile, modes, strict=True)
-    ]
-
-
-def _is_subsampled(stored: TiffImageFile) -> bool:
-    is_ycbcr = stored.tag_v2.get(tags.PHOTOMETRIC_INTERPRETATION) == YCBCR and stored.mode != "L"
-    return is_ycbcr and stored.tag_v2.get(tags.YCBCRSUBSAMPLING, (2, 2)) != (1, 1)
-
-
-def _is_preview(stored: TiffImageFile) -> bool:
-    return bool(stored.tag_v2.get(NEW_SUBFILE_TYPE, 0) & PREVIEW_OR_MASK)
+def _palette(colours: np.ndarray) -> np.ndarray:
+    """Some writers leave 8-bit colours in the 16-bit table."""
+    return (colours if colours.max() < 256 else colours >> 8).T.astype(np.uint8)

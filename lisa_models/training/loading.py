@@ -10,25 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from timm.data import create_transform
 from torch.utils.data import DataLoader, Dataset, default_collate
-from torchvision.transforms import Compose, Grayscale
+from torchvision.transforms import Compose
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.framing import Frame, normalised, read_for_evaluation
+from lisa_models.pictures.picture import AnyImage, check_channels, from_array
+from lisa_models.pictures.reading import read_picture
+from lisa_models.training.augmenting import Augmentation
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.framing import read_for_evaluation
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.pixel_cache import PixelCache
 from lisa_models.training.progress import Reporter
 from lisa_models.training.recipe import Augment
 
 CACHE_BYTES = 2**30
-AUGMENTATIONS: dict[str, dict[str, Any]] = {
-    Augment.light: {"scale": (0.5, 1.0)},
-    Augment.strong: {"scale": (0.25, 1.0), "auto_augment": "rand-m7-mstd0.5-inc1", "re_prob": 0.25},
-}
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 # The readable images, their labels, and for every draw the reason that it failed, if it did.
@@ -48,8 +44,8 @@ class ImageDataset(Dataset):
     def __init__(
         self,
         images: LabelledImages,
-        decode: Callable[[Path], Image.Image],
-        finish: Callable[[Image.Image], torch.Tensor],
+        decode: Callable[[Path], AnyImage],
+        finish: Callable[[AnyImage], torch.Tensor],
     ) -> None:
         self.images, self.decode, self.finish = images, decode, finish
         self.cache = PixelCache()
@@ -70,7 +66,7 @@ class ImageDataset(Dataset):
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
-        return self.finish(Image.fromarray(pixels)), self.images.labels[index]
+        return self.finish(from_array(pixels)), self.images.labels[index]
 
     def preload(self, reporter: Reporter, check_all: bool) -> list[InputError]:
         """Keep as many decoded images as fit in `CACHE_BYTES`, and return the failures."""
@@ -99,10 +95,9 @@ class ImageDataset(Dataset):
 
 def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
     """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
-    *resize_and_crop, to_tensor, normalise = create_transform(**_for_timm(preprocessing)).transforms
-    read = partial(read_for_evaluation, preprocessing)
-    finish = [*_channel_steps(preprocessing), to_tensor, normalise]
-    return ImageDataset(images, Compose([read, *resize_and_crop]), Compose(finish))
+    check_channels(preprocessing["input_size"][0])
+    read = Compose([partial(read_for_evaluation, preprocessing), Frame(preprocessing)])
+    return ImageDataset(images, read, partial(normalised, preprocessing))
 
 
 def training_dataset(
@@ -111,21 +106,10 @@ def training_dataset(
     """Random crops are about `crop_aspect` times as wide as high."""
     if augment == Augment.none:
         return evaluation_dataset(images, preprocessing)
-    settings = AUGMENTATIONS[augment]
-    crop, distort, normalise = create_transform(
-        **_for_timm(preprocessing),
-        **settings,
-        ratio=(3 / 4 * crop_aspect, 4 / 3 * crop_aspect),
-        is_training=True,
-        hflip=0.5 * flip,
-        color_jitter=0.0,
-        separate=True,
-    )
-    # The smallest crop of a square image of this side still fills the input.
-    short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
-    finish = [crop, distort, *_channel_steps(preprocessing), normalise]
-    read = partial(read_image, short_side=short_side, pixel_range=preprocessing.get("pixel_range"))
-    return ImageDataset(images, read, Compose(finish))
+    check_channels(preprocessing["input_size"][0])
+    finish = Augmentation(preprocessing, augment, flip, crop_aspect)
+    read = partial(read_picture, short_side=finish.short_side, pixel_range=preprocessing.get("pixel_range"))
+    return ImageDataset(images, read, finish)
 
 
 class ShuffledBatches:
@@ -186,14 +170,3 @@ def _collate(samples: list) -> PartialBatch:
     readable = [sample for sample in samples if not isinstance(sample, InputError)]
     images, labels = default_collate(readable) if readable else (torch.empty(0), torch.empty(0))
     return images, labels, [sample if isinstance(sample, InputError) else None for sample in samples]
-
-
-def _for_timm(preprocessing: Preprocessing) -> Preprocessing:
-    return {name: value for name, value in preprocessing.items() if name != "pixel_range"}
-
-
-def _channel_steps(preprocessing: Preprocessing) -> list[Grayscale]:
-    channels = preprocessing["input_size"][0]
-    if channels not in (1, 3):
-        raise InputError(f"the model takes {channels} channels, and image files give 3 (RGB) or 1 (grey).")
-    return [Grayscale()] if channels == 1 else []

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Layout = list[tuple[int, int, tuple[int, ...]]]  # each image's index, offset and shape
+Layout = list[tuple[int, int, tuple[int, ...], np.dtype]]  # each image's index, offset, shape and type
 
 
 class PixelCache(dict[int, np.ndarray]):
@@ -26,9 +26,11 @@ class PixelCache(dict[int, np.ndarray]):
         return _attach, (self._memory, self._layout)
 
     def _move_to_shared_memory(self) -> None:
-        *offsets, size = itertools.accumulate((pixels.size for pixels in self.values()), initial=0)
+        *offsets, size = itertools.accumulate((pixels.nbytes for pixels in self.values()), initial=0)
         self._memory = BufferWrapper(size)
-        self._layout = [(index, at, self[index].shape) for index, at in zip(self, offsets, strict=True)]
+        self._layout = [
+            (index, at, self[index].shape, self[index].dtype) for index, at in zip(self, offsets, strict=True)
+        ]
         for index, shared in _attach(self._memory, self._layout).items():
             shared[:] = self[index]
             self[index] = shared
@@ -36,4 +38,4 @@ class PixelCache(dict[int, np.ndarray]):
 
 def _attach(memory: Any, layout: Layout) -> dict[int, np.ndarray]:
     buffer = memory.create_memoryview() if layout else None
-    return {index: np.ndarray(shape, np.uint8, buffer, offset) for index, offset, shape in layout}
+    return {index: np.ndarray(shape, dtype, buffer, offset) for index, offset, shape, dtype in layout}

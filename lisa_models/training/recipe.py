@@ -65,6 +65,8 @@ class Recipe:
         saved = asdict(self)
         options = options | {"model_kwargs": self.model_kwargs | options.get("model_kwargs", {})}
         movable = {"data", "init"} if self.init else {"data"}
+        if not self.pixel_range and options.get("pixel_range") == [0, 65535]:  # how 16 bits were read without
+            movable.add("pixel_range")
         changes = [
             f"{_option(name)} was {_shown(saved[name])} and is now {_shown(value)}"
             for name, value in options.items()

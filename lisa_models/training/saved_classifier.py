@@ -9,11 +9,11 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
+from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
 from lisa_models.training.class_folders import read_evaluation_set
 from lisa_models.training.classifier import place_on_device
-from lisa_models.training.framing import crop_note
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset
@@ -97,7 +97,7 @@ class SavedClassifier:
             if note := crop_note(self.preprocessing, glances, step):
                 say(note)
 
-        return survey_alongside(results, paths, conclude)
+        return survey_alongside(results, paths, conclude, say)
 
     def _require_one_class_per_image(self) -> None:
         """Top-1 means nothing for any other head: a single output would always score 100%."""

@@ -60,6 +60,8 @@ def train(
     train_images, val_images = splits.train, splits.val
     paths, class_names = train_images.paths + val_images.paths, train_images.class_names
     _refuse_output_among(paths, Path(recipe.data), run.path)
+    if recipe.pixel_range:
+        preprocessing["pixel_range"] = recipe.pixel_range
     if origin:
         model.pretrained_cfg["license"] = origin["license"]
     lineage = {"teacher": origin["teacher"]} if "teacher" in origin else {}

@@ -54,9 +54,13 @@ def test_deep_pixels_take_their_range(dino, original, tmp_path):
     grey = noise(8, 12).convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 16)
     deep.save(tmp_path / "cell.png")
-    found = extract_features(dino, tmp_path / "cell.png", pixel_range=(0, 4095))[0]
+    found = extract_features(dino, tmp_path / "cell.png", pixel_range=(0, 4080))[0]
     close(found, by_transformers(original, grey.convert("RGB")))
-    with pytest.warns(UserWarning, match=r"nearly black.*pixel_range=\(0, 4095\)"):
+    shades = np.asarray(deep) + np.uint16(7)  # under half of one of 256 levels
+    Image.fromarray(shades).save(tmp_path / "lighter.png")
+    lighter = extract_features(dino, tmp_path / "lighter.png", pixel_range=(0, 4080))[0]
+    assert (lighter["patches"] - found["patches"]).abs().max() > 1e-3
+    with pytest.raises(InputError, match=r"pixel_range=\(0, 4095\)"):
         extract_features(dino, tmp_path / "cell.png")
     with pytest.raises(InputError, match="Give its path"):
         extract_features(dino, deep)

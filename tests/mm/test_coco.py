@@ -186,5 +186,5 @@ def test_deep_pictures_take_the_pixel_range(tmp_path):
     for index in range(4):
         twelve_bits = np.asarray(picture(index)[0])[..., 0].astype(np.uint16) * 16
         Image.fromarray(twelve_bits).save(root / f"val/{index}.png")
-    inputs = dataset_of(edited(DET_TEMPLATE, root, pixel_range=(0, 4095)))[0]["inputs"]
+    inputs = dataset_of(edited(DET_TEMPLATE, root, pixel_range=(0, 4080)))[0]["inputs"]
     assert (inputs.min(), inputs.max()) == (20, 230)

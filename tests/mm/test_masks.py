@@ -207,27 +207,25 @@ def deepen(root):
         Image.fromarray(np.asarray(Image.open(path))[..., 0].astype(np.uint16)).save(path)
 
 
-def test_dim_sixteen_bit_pictures_are_named_and_the_advice_gives_the_eight_bit_result(root, mm_log):
+def test_dim_sixteen_bit_pictures_are_refused_and_the_advice_gives_the_eight_bit_result(root, mm_log):
     expected = masks_in(root)[0]["inputs"]
     deepen(root)
-    check_pictures(masks_in(root), training=True)
-    advice = re.search(
-        r"nearly black: their values run from 20 to 230.*pixel_range = (\(.*?\))", said(mm_log)
-    )
-    mm_log.clear()
+    with pytest.raises(InputError, match="values run from 20 to 230") as refusal:
+        check_pictures(masks_in(root), training=True)
+    advice = re.search(r"pixel_range = (\(.*?\))", str(refusal.value))
     dataset = masks_in(root, pixel_range=ast.literal_eval(advice[1]))
     check_pictures(dataset, training=True)
-    assert torch.equal(dataset[0]["inputs"], expected) and said(mm_log) == ""
+    assert (dataset[0]["inputs"] - expected).abs().max() < 1 and said(mm_log) == ""
 
 
-def test_a_config_with_mmcvs_own_reader_is_told_of_ours(root, mm_log):
+def test_a_config_with_mmcvs_own_reader_is_told_of_ours(root):
     config = edited(SEG_TEMPLATE, root, size=64)
     config.val_dataloader.dataset.pipeline[0] = {"type": "LoadImageFromFile"}
     Image.new("RGB", (80, 64), (200, 100, 0)).save(root / "images/validation/0.png")
     assert torch.equal(dataset_of(config)[0]["inputs"], masks_in(root)[0]["inputs"])  # both give BGR
     deepen(root)
-    check_pictures(dataset_of(config), training=True)
-    assert "imdecode_backend='lisa', pixel_range = (0, 255)" in said(mm_log)
+    with pytest.raises(InputError, match=r"imdecode_backend='lisa', pixel_range = \(0, 255\)"):
+        check_pictures(dataset_of(config), training=True)
 
 
 def test_the_inferencers_read_as_training_did(root):

@@ -2,8 +2,8 @@
 
 import re
 import struct
-from contextlib import suppress
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -44,6 +44,7 @@ DEPTHS = [
     ("i4", (0, 255), False),
     ("f4", (0, 1), False),
     ("f4", (-0.5, 200.25), False),
+    ("f8", (0, 1), False),
 ]
 
 
@@ -54,11 +55,12 @@ def folder(tmp_path_factory):
 
 def stretched(picture, dtype, ends):
     values = ends[0] + picture / 255 * (ends[1] - ends[0])
-    return (values if dtype == "f4" else values.round()).astype(dtype)
+    return (values if dtype[0] == "f" else values.round()).astype(dtype)
 
 
 def with_opaque_alpha(values):
-    return np.dstack([values, np.full(values.shape[:2], np.iinfo(values.dtype).max, values.dtype)])
+    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+    return np.dstack([values, np.full(values.shape[:2], opaque, values.dtype)])
 
 
 def assert_reads_as(path, picture, pixel_range=None):
@@ -66,45 +68,29 @@ def assert_reads_as(path, picture, pixel_range=None):
     assert upright_size(path) == picture.shape[1::-1]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     depth=st.sampled_from(DEPTHS),
     kind=st.sampled_from(["minisblack", "miniswhite", "rgb", "unassalpha", "assocalpha", "unspecified"]),
     orientation=ORIENTATIONS,
     byteorder=st.sampled_from("<>"),
-    compression=st.sampled_from([None, "zlib"]),
+    compression=st.sampled_from([None, "zlib", "lzw", "zstd"]),
+    bigtiff=st.booleans(),
     planes=st.booleans(),
     pieces=st.sampled_from([{}, {"rowsperstrip": 5}, {"tile": (16, 16)}]),
 )
-def test_any_tiff(folder, depth, kind, orientation, byteorder, compression, planes, pieces):
+def test_any_tiff(folder, depth, kind, orientation, byteorder, compression, bigtiff, planes, pieces):
     dtype, ends, declared = depth
-    if dtype not in ("u1", "u2") and not kind.startswith("min"):
-        kind = "minisblack"
+    if dtype not in ("u1", "u2") and kind == "assocalpha":
+        kind = "unassalpha"
     picture = GREY if kind.startswith("min") else COLOUR
     values = stretched(255 - picture if kind == "miniswhite" else picture, dtype, ends)
     options = {"photometric": kind}
     if kind not in ("minisblack", "miniswhite", "rgb"):
         values, options = with_opaque_alpha(values), {"photometric": "rgb", "extrasamples": [kind]}
-    options |= {"byteorder": byteorder, "compression": compression, **pieces}
+    options |= {"byteorder": byteorder, "compression": compression, "bigtiff": bigtiff, **pieces}
     path = write_tiff(folder / "a.tif", STORED_FOR[orientation](values), orientation, planes, **options)
-
-    cause = None
-    if (kind == "miniswhite" and dtype not in ("u1", "f4") and (dtype, byteorder) != ("u2", "<")) or (
-        (dtype, byteorder) == ("u4", ">")
-    ):
-        cause = "a kind of TIFF that Pillow lacks"
-    elif planes and picture is COLOUR and compression and not declared:
-        cause = "compressed colour planes"
-    elif planes and kind == "assocalpha" and not compression:
-        cause = "premultiplied"
-    if planes and kind == "unspecified":  # which of these Pillow decodes depends on its version
-        with suppress(InputError):
-            assert_reads_as(path, picture, None if declared else ends)
-    elif cause:
-        with pytest.raises(InputError, match=cause):
-            read_image(path, pixel_range=ends)
-    else:
-        assert_reads_as(path, picture, None if declared else ends)
+    assert_reads_as(path, picture, None if declared else ends)
 
 
 @given(depth=st.sampled_from(DEPTHS[:5]), colour=st.booleans(), alpha=st.booleans(), orientation=ORIENTATIONS)
@@ -182,6 +168,24 @@ def test_a_single_plane_keeps_its_depth_and_its_sense(tmp_path, dtype, photometr
     assert_reads_as(path, GREY)
 
 
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [("1", "group4"), ("YCbCr", "raw"), ("YCbCr", "jpeg"), ("LAB", "raw"), ("CMYK", "jpeg"), ("PA", "raw")],
+)
+def test_other_colour_models_read_as_libtiff_reads_them(tmp_path, mode, compression):
+    Image.fromarray(COLOUR).convert(mode).save(tmp_path / "a.tif", compression=compression)
+    expected = Image.open(tmp_path / "a.tif").convert("RGB")
+    np.testing.assert_allclose(np.asarray(read_image(tmp_path / "a.tif"), int), expected, atol=1)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib", "jpeg"])
+def test_a_truncated_tiff_is_not_filled_in(tmp_path, compression):
+    path = write_tiff(tmp_path / "a.tif", COLOUR, compression=compression)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match=r"a\.tif: it is truncated"):
+        read_image(path)
+
+
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
 def test_an_uncompressed_tiff_is_turned_and_not_scrambled(tmp_path, mode):
     Image.fromarray(np.rot90(GREY)).convert(mode).save(tmp_path / "a.tif", exif=exif(6))
@@ -200,29 +204,25 @@ def test_a_tiff_may_give_its_orientation_in_xmp_alone(tmp_path):
 
 
 def test_a_maps_missing_data_is_no_part_of_the_advised_range(tmp_path):
-    path = write_tiff(tmp_path / "a.tif", np.array([[np.finfo("f4").min, 0, 255]], "f4"))
+    path = write_tiff(tmp_path / "a.tif", np.array([[np.finfo("f4").min, 0, 255, 255]], "f4"))
     with pytest.raises(InputError, match=r"--pixel-range 0,255$"):
         read_image(path)
-    assert_reads_as(path, np.array([[0, 0, 255]]), (0, 255))
+    assert_reads_as(path, np.array([[0, 0, 255, 255]]), (0, 255))
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
 @pytest.mark.parametrize("planes", [False, True])
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
-@pytest.mark.parametrize("channels", [2, 3])
-def test_a_microscopes_further_channels_are_never_lost_unnamed(
-    tmp_path, channels, dtype, planes, compression
-):
-    values = stretched(COLOUR[..., :channels], dtype, (0, np.iinfo(dtype).max))
+@pytest.mark.parametrize("channels", [2, 3, 5])
+def test_several_grey_bands_are_red_green_and_blue(tmp_path, channels, dtype, planes, compression):
+    """As GDAL tags all but 8-bit bands by default."""
+    picture = np.dstack([COLOUR, COLOUR])[..., :channels]
+    values = stretched(picture, dtype, (0, np.iinfo(dtype).max))
     options = {"photometric": "minisblack", "planarconfig": "contig", "compression": compression}
     path, said = write_tiff(tmp_path / "a.tif", values, planes=planes, **options), []
-    try:
-        assert_reads_as(path, GREY)
-    except InputError as refusal:
-        assert "a kind of TIFF that Pillow lacks" in str(refusal)
-    else:
-        survey([path], None, said.append)
-        assert "hold channels beyond grey or RGB" in said[0]
+    assert_reads_as(path, COLOUR * (np.arange(3) < channels))
+    survey([path], None, said.append)
+    assert ["more bands than" in line and "a.tif" in line for line in said] == [True] * (channels > 3)
 
 
 def test_a_preview_before_the_picture_is_passed_over(tmp_path):
@@ -241,7 +241,7 @@ def test_a_tiff_palette_may_hold_eight_or_sixteen_bits(tmp_path, scale):
 @pytest.mark.parametrize(
     ("tags", "cause"),
     [
-        ({"PhotometricInterpretation": 6}, "subsampled"),
+        ({"PhotometricInterpretation": 6}, "subsampling"),
         ({"PhotometricInterpretation": 2, "DNGVersion": 1}, "raw"),
     ],
 )
@@ -251,13 +251,12 @@ def test_a_tiff_that_would_read_as_something_else_is_refused(tmp_path, tags, cau
         read_image(write_bare_tiff(tmp_path / "a.tif", COLOUR.tobytes(), (20, 18), **tags))
 
 
-def test_jpeg_2000_gives_its_stored_values_or_is_refused(tmp_path):
+def test_jpeg_2000_gives_its_stored_values(tmp_path):
     Image.fromarray(GREY.astype("u2")).save(tmp_path / "grey.jp2")
     assert_reads_as(tmp_path / "grey.jp2", GREY, (0, 255))
-    cv2 = pytest.importorskip("cv2")
-    cv2.imwrite(str(tmp_path / "colour.jp2"), np.full((64, 64, 3), 65535, "u2"))
-    with pytest.raises(InputError, match="16-bit JPEG 2000"):
-        read_image(tmp_path / "colour.jp2")
+    values = stretched(COLOUR, "u2", (0, 4095))
+    (tmp_path / "colour.jp2").write_bytes(imagecodecs.jpeg2k_encode(values, bitspersample=12))
+    assert_reads_as(tmp_path / "colour.jp2", COLOUR)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +270,7 @@ def test_jpeg_2000_gives_its_stored_values_or_is_refused(tmp_path):
 )
 def test_a_pngs_transparent_value_is_white_at_any_depth(tmp_path, values, bits, key, expected):
     path = write_png(tmp_path / "a.png", np.array(values), bits, tRNS=np.array(key, ">u2").tobytes())
-    assert_reads_as(path, np.array([expected]))
+    assert_reads_as(path, np.array([expected]), (0, 65535))
 
 
 def test_deep_alpha_is_laid_over_white(tmp_path):

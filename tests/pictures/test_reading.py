@@ -7,9 +7,11 @@ from packaging.requirements import Requirement
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
+from lisa_models.pictures import bands
 from lisa_models.pictures.finding import find_images, gather_images
 from lisa_models.pictures.reading import read_image
 from tests.manual import run_snippets
+from tests.pictures.forms import write_bare_tiff
 
 GREY = np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)
 AS_RGB = np.stack([GREY] * 3, axis=-1)
@@ -67,8 +69,20 @@ def test_a_damaged_file_is_named(tmp_path, keep):
 
 def test_an_oversized_image_is_refused_from_its_header(tmp_path):
     (tmp_path / "huge.pgm").write_bytes(b"P5 20000 20000 255\n")
-    with pytest.raises(InputError, match=r"huge\.pgm.*exceeds limit"):
+    with pytest.raises(InputError, match=r"huge\.pgm.*limit for this format. TIFF, PNG and JPEG may have"):
         read_image(tmp_path / "huge.pgm")
+    write_bare_tiff(tmp_path / "huge.tif", b"", (30_000, 30_000), BitsPerSample=8)
+    with pytest.raises(InputError, match="900,000,000 pixels, and the limit is 536,870,912; cut it"):
+        read_image(tmp_path / "huge.tif")
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.png", "a.jpg", "a.jp2"])
+@pytest.mark.filterwarnings("error")
+def test_pillows_own_limit_does_not_apply_to_the_formats_of_large_pictures(tmp_path, monkeypatch, name):
+    Image.new("L", (64, 64), 128).save(tmp_path / name)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    monkeypatch.setattr(bands, "BAND_PIXELS", 500)
+    assert read_image(tmp_path / name).getextrema() == ((128, 128),) * 3
 
 
 def test_a_strip_too_thin_to_resize_is_refused(tmp_path):

@@ -28,6 +28,7 @@ IN_THE_MANUAL = {
     "lisa_models.mm.compat": ["checkpoint_globals"],
     "lisa_models.models.checkpoint": ["load_weights"],
     "lisa_models.models.folder": ["save_model_folder"],
+    "lisa_models.pictures.framing": ["read_input"],
     "lisa_models.pictures.reading": ["read_image"],
     "mhla.nn": ["LinearAttention"],
 }

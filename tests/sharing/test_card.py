@@ -44,12 +44,12 @@ def test_a_trained_model_works_from_its_card_alone(run, data, picture, tmp_path,
         ({"num_classes": 0}, {}),
         ({"num_classes": 1}, {}),
         ({}, {"multi_label": True}),
-        ({}, {"preprocessing": {"pixel_range": (0, 4095), "crop_mode": "squash"}}),
+        ({}, {"preprocessing": {"pixel_range": (0, 16383), "crop_mode": "squash"}}),
     ],
 )
 def test_the_snippet_agrees_with_lisa_predict(options, saving, tmp_path):
     save_model_folder(perturbed(create("deit", **options)), tmp_path, **saving)
-    pixels = np.random.default_rng(0).integers(4096, size=(70, 90), dtype=np.uint16)
+    pixels = np.random.default_rng(0).integers(20_000, size=(70, 90), dtype=np.uint16)
     Image.fromarray(pixels).save(picture := tmp_path / "deep.png")
     expected = predicted(tmp_path, picture)
     expected = [expected[name] for name in sorted(expected)] if isinstance(expected, dict) else expected

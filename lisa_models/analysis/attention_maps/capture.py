@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from lisa_models.analysis.attention_maps.clustered import Clustered
@@ -20,12 +19,13 @@ from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.models.windows import to_windows
 from lisa_models.ops.precision import full_precision, widened
+from lisa_models.pictures.picture import AnyImage
 from lisa_models.pictures.sizes import Size
 
 
 def attention_maps(
     model: nn.Module,
-    image: Image.Image | Tensor,
+    image: AnyImage | Tensor,
     *,
     layers: Iterable[int] | None = None,
     img_size: Size | None = None,
@@ -43,7 +43,7 @@ def attention_maps(
 @torch.no_grad()
 def capture(
     model: Any,
-    image: Image.Image | Tensor,
+    image: AnyImage | Tensor,
     layers: Iterable[int] | None,
     img_size: Size | None,
     every_alpha: bool = False,
@@ -57,7 +57,7 @@ def capture(
     sites = find_sites(model) if every_alpha else kept
     pixels = _checked_pixels(model, image, img_size, full_size).to(next(model.parameters()))
     height, width = pixels.shape[1:]
-    size = (full_size or image.size) if isinstance(image, Image.Image) else (width, height)
+    size = (full_size or image.size) if isinstance(image, AnyImage) else (width, height)
     maps: dict[int, LayerMaps] = {}
     alphas: dict[int, float] = {}
 
@@ -78,9 +78,9 @@ def capture(
 
 
 def _checked_pixels(
-    model: Any, image: Image.Image | Tensor, img_size: Size | None, full_size: tuple[int, int] | None
+    model: Any, image: AnyImage | Tensor, img_size: Size | None, full_size: tuple[int, int] | None
 ) -> Tensor:
-    if isinstance(image, Image.Image):
+    if isinstance(image, AnyImage):
         return to_pixels(model, image, input_size(model, full_size or image.size, img_size))
     if not isinstance(image, Tensor):
         raise InputError(f"image must be a PIL image or a tensor, not {type(image).__name__}")

@@ -7,7 +7,6 @@ from importlib.resources import files
 from typing import Any
 
 import matplotlib
-from PIL import Image
 from torch import Tensor
 
 from lisa_models.analysis.attention_maps.clustered import Clustered
@@ -19,12 +18,13 @@ from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY,
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.ops.landmark.options import DAMPING, TILE
+from lisa_models.pictures.picture import AnyImage
 
 MAX_BYTES = 100_000_000
 _HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
 
 
-def check_page_size(model: Backbone, image: Image.Image, request: Request) -> None:
+def check_page_size(model: Backbone, image: AnyImage, request: Request) -> None:
     if (size := estimated_bytes(model, image, request)) > MAX_BYTES:
         raise InputError(
             f"the page would take {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. "
@@ -32,7 +32,7 @@ def check_page_size(model: Backbone, image: Image.Image, request: Request) -> No
         )
 
 
-def estimated_bytes(model: Backbone, image: Image.Image, request: Request) -> int:
+def estimated_bytes(model: Backbone, image: AnyImage, request: Request) -> int:
     """The factors' share of the page, from shapes alone, so that a refusal comes before any work."""
     sites = find_sites(model, request.layers or None).values()
     height, width = input_size(model, request.full_size or image.size, request.img_size)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from PIL import Image
 from timm.data import str_to_pil_interp
 from torch import Tensor
-from torchvision.transforms.functional import normalize, to_tensor
+from torchvision.transforms.functional import normalize
 
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
+from lisa_models.pictures.picture import AnyImage, DeepImage, to_tensor
 from lisa_models.pictures.sizes import Size
 
 MAX_PIXELS = 4096 * 8192
@@ -32,7 +32,7 @@ def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | No
     return height, width
 
 
-def to_pixels(model: Backbone, image: Image.Image, size: tuple[int, int]) -> Tensor:
+def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor:
     """`(C, H, W)`, with the model's own interpolation and statistics."""
     if model.in_chans not in (1, 3):
         raise InputError(
@@ -40,7 +40,8 @@ def to_pixels(model: Backbone, image: Image.Image, size: tuple[int, int]) -> Ten
             "Call attention_maps with a tensor."
         )
     config = preprocessing_of(model, model.pretrained_cfg)
-    if image.mode != (mode := "RGB" if model.in_chans == 3 else "L"):  # or Pillow would copy it
+    mode = "RGB" if model.in_chans == 3 else "L"
+    if not isinstance(image, DeepImage) and image.mode != mode:  # or Pillow would copy it
         image = image.convert(mode)
     image = image.resize(size[::-1], str_to_pil_interp(config["interpolation"]))
-    return normalize(to_tensor(image), config["mean"], config["std"])
+    return normalize(to_tensor(image, model.in_chans), config["mean"], config["std"])

@@ -14,6 +14,7 @@ from lisa_models.analysis.attention_maps.pixels import input_size
 from lisa_models.analysis.attention_maps.sites import find_sites
 from lisa_models.errors import InputError
 from lisa_models.models.folder import probabilities
+from lisa_models.pictures.picture import AnyImage, for_display
 from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import Size
 
@@ -53,7 +54,7 @@ class View:
 
 def read_photo(
     path: Path, model: Any, img_size: Size | None, pixel_range: Sequence[float] | None
-) -> tuple[Image.Image, tuple[int, int]]:
+) -> tuple[AnyImage, tuple[int, int]]:
     """The photograph and its full size. A huge one keeps enough for display, and twice the model's input."""
 
     def enough(full: tuple[int, int]) -> tuple[int, int]:
@@ -64,7 +65,7 @@ def read_photo(
     return read_shrinking_huge(path, enough, pixel_range=pixel_range)
 
 
-def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: bool) -> View:
+def look(model: Any, image: AnyImage, name: str, request: Request, keep_all: bool) -> View:
     """Check the request, then run the model. Without `keep_all`, only the layer to be drawn is kept."""
     sites = find_sites(model, request.layers or None)
     # Not the last: its grid is a pyramid's coarsest, and a class token's head never reads its patches.
@@ -88,6 +89,6 @@ def look(model: Any, image: Image.Image, name: str, request: Request, keep_all: 
         probability, index = probabilities(model, output.float()).max(0)
         names = model.pretrained_cfg.get("label_names")
         title += f": {names[int(index)] if names else f'class {index}'} ({probability:.0%})"
-    photo = image.copy()
+    photo = for_display(image).copy()
     photo.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
     return View(title, photo, request, layers, layer, alphas)

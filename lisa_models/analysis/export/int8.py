@@ -11,14 +11,14 @@ import onnx
 import torch
 import torch.nn.functional as F
 from onnxruntime.quantization import quantize_dynamic
-from PIL import ImageOps
 from torch import Tensor
 
 from lisa_models.analysis.export.check import outputs_of, runner
 from lisa_models.analysis.export.graph import quiet
 from lisa_models.analysis.export.subject import Subject
 from lisa_models.errors import InputError
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.picture import to_array
+from lisa_models.pictures.reading import read_picture
 
 MAX_PICTURES = 16
 MIN_WEIGHTS = 2**13  # which leaves out LiSA's gate
@@ -42,9 +42,12 @@ def read_pictures(subject: Subject, paths: Sequence[Path]) -> list[Tensor]:
     if paths and subject.channels not in (1, 3):
         raise InputError(f"--int8 is checked on pictures, which do not have {subject.channels} channels")
     for index in np.linspace(0, len(paths) - 1, min(len(paths), MAX_PICTURES)).round().astype(int):
-        picture = read_image(paths[index], max(subject.size), settings.get("pixel_range"))
-        picture = ImageOps.fit(picture, subject.size[::-1]).convert("L" if subject.channels == 1 else "RGB")
-        pixels = torch.tensor(np.atleast_3d(np.asarray(picture))) / 255
+        picture = read_picture(paths[index], max(subject.size), settings.get("pixel_range"))
+        (height, width), (across, down) = subject.size, picture.size
+        zoom = max(width / across, height / down)
+        left, top = max(0, across - width / zoom) / 2, max(0, down - height / zoom) / 2
+        picture = picture.resize((width, height), box=(left, top, across - left, down - top))
+        pixels = torch.tensor(to_array(picture, subject.channels)) / 255
         if subject.facts.get("channel_order") == "BGR":
             pixels = pixels.flip(-1)
         pixels = (pixels - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])

@@ -1,20 +1,68 @@
 """How timm's evaluation transform frames a picture. Pictures' sizes are width and height, as in Pillow."""
 
 import math
+import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from PIL import Image
-from timm.data import str_to_pil_interp
+import numpy as np
+from timm.data import create_transform, str_to_pil_interp
+from torch import Tensor
+from torchvision.transforms import Compose
+from torchvision.transforms.functional import normalize
 
+from lisa_models.pictures.picture import AnyImage, DeepImage, paste, to_tensor
 from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 from lisa_models.pictures.survey import Glance
 
 MUCH = 1 / 3  # of a picture's area
 SIMILAR_SHAPES = 0.9  # the ratio of two aspect ratios, above which a change of shape would gain little
+
+
+class Frame:
+    """The resizing and the crop of timm's evaluation transform, which itself takes 8 bits only."""
+
+    def __init__(self, preprocessing: dict[str, Any]) -> None:
+        self.preprocessing = preprocessing
+        self._timms = Compose(create_transform(**for_timm(preprocessing)).transforms[:-2])
+
+    def __call__(self, image: AnyImage) -> AnyImage:
+        if not isinstance(image, DeepImage):
+            return self._timms(image)
+        settings = self.preprocessing
+        image = image.resize(resized_size(settings, image.size), str_to_pil_interp(settings["interpolation"]))
+        _, height, width = settings["input_size"]
+        spare = image.width - width, image.height - height
+        left, top = (max(0, round(side / 2)) for side in spare)
+        image = image.crop((left, top, min(left + width, image.width), min(top + height, image.height)))
+        if image.size == (width, height):
+            return image
+        mean = np.broadcast_to(np.round(255 * np.array(settings["mean"], np.float32)), (height, width, 3))
+        return paste(DeepImage(mean.copy()), image, (max(0, -spare[0] // 2), max(0, -spare[1] // 2)))
+
+
+def read_input(
+    path: str | os.PathLike, data_config: dict[str, Any], pixel_range: Sequence[float] | None = None
+) -> Tensor:
+    """A file as a model's input, `(C, H, W)`: timm's evaluation transform, at the file's full depth.
+
+    Args:
+        data_config: from `timm.data.resolve_model_data_config`.
+        pixel_range: the values of black and white in a file of over 8 bits.
+    """
+    settings = data_config | {"pixel_range": pixel_range}
+    return normalised(settings, Frame(settings)(read_for_evaluation(settings, path)))
+
+
+def normalised(preprocessing: dict[str, Any], image: AnyImage) -> Tensor:
+    pixels = to_tensor(image, preprocessing["input_size"][0])
+    return normalize(pixels, preprocessing["mean"], preprocessing["std"], inplace=True)
+
+
+def for_timm(preprocessing: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in preprocessing.items() if name != "pixel_range"}
 
 
 def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[int, int]:
@@ -29,7 +77,7 @@ def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[
     return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
 
 
-def read_for_evaluation(preprocessing: dict[str, Any], path: Path) -> Image.Image:
+def read_for_evaluation(preprocessing: dict[str, Any], path: str | os.PathLike) -> AnyImage:
     """A huge picture comes resized already, which leaves the transform only its crop."""
     size_for, resample = (
         partial(resized_size, preprocessing),
