@@ -3,7 +3,8 @@
 import csv
 import math
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain, islice
@@ -24,9 +25,14 @@ _EXTREMES = {"min", "max", "minimum", "maximum"}  # summaries only under another
 _Row = tuple[int, list[str]]  # its line, and its cells
 
 
+def plain_text(text: str) -> str:
+    """One form for what looks the same: accents composed, and single spaces."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def name_key(name: str) -> str:
-    """Names of columns match whatever their case and spacing."""
-    return " ".join(name.casefold().split())
+    """Names of columns match whatever their case, spacing and way of writing accents."""
+    return plain_text(name.casefold())
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Sheet:
     names: list[str]
     rows: list[list[str]]  # without the empty ones
     lines: list[int]  # where each is in the file
+    blocks: list[int]  # for each, a number that changes after an empty row
+    delimiter: str
 
     def has(self, name: str) -> bool:
         return name_key(name) in map(name_key, self.names)
@@ -52,19 +60,19 @@ class Sheet:
         values = np.empty((len(self.rows), len(names)))
         for column, name in enumerate(names):
             for row, cell in enumerate(self._numerals(name)):
-                number = math.nan if cell.casefold() in MISSING else _number(cell)
-                if number is None:
+                value = math.nan if cell.casefold() in MISSING else number(cell)
+                if value is None:
                     raise InputError(
                         f"{self.where(row, name)} is {self.text(name)[row][:40]!r}; "
                         f"write a plain number, such as 1234.5{remedy}"
                     )
-                values[row, column] = number
+                values[row, column] = value
         return values
 
     def rounding(self, name: str) -> float:
         """The usual worth of the last digit in a column of numbers. Whole numbers are taken as exact."""
-        numbers = [Decimal(cell) for cell in self._numerals(name)[:1000]]
-        exponents = [int(number.as_tuple().exponent) for number in numbers if float(number) % 1]
+        values = [Decimal(cell) for cell in self._numerals(name)[:1000]]
+        exponents = [int(value.as_tuple().exponent) for value in values if float(value) % 1]
         return 10 ** float(np.median(exponents)) if exponents else 0.0
 
     def where(self, row: int, name: str) -> str:
@@ -78,34 +86,51 @@ class Sheet:
             return (
                 [cell.replace(",", ".") for cell in cells] if any(map(_has_decimal_comma, cells)) else cells
             )
-        if all(map(_THOUSANDS.fullmatch, pointed)) and any(map(_has_decimal_comma, chain(*self.rows))):
+        if all(map(_THOUSANDS.fullmatch, pointed)) and (sign := self._sign_of_thousands(cells)):
             raise InputError(
-                f"{self.where(cells.index(pointed[0]), name)} is {pointed[0]!r}, in a table with decimal "
-                "commas; write every number with the same decimal mark, and none between thousands"
+                f"{self.where(cells.index(pointed[0]), name)} is {pointed[0]!r}, {sign}, so its point may "
+                "stand between thousands; write numbers without that mark, with one decimal mark throughout, "
+                f"and if it is decimal, as {pointed[0]}0"
             )
         return cells
 
+    def _sign_of_thousands(self, cells: list[str]) -> str | None:
+        """For a column whose every point has three digits after it."""
+        if any(map(_has_decimal_comma, chain(*self.rows))):
+            return "in a table with decimal commas"
+        if self.delimiter == "," or any(map(_has_decimal_point, chain(*self.rows))):
+            return None
+        if self.delimiter == ";" and len(self.names) > 1:
+            return "in a table with semicolons"
+        return "beside whole numbers" if any(cell.lstrip("+-").isdigit() for cell in cells) else None
 
-def read_sheet(path: Path, wanted: Sequence[str], warn: Warn) -> Sheet:
+
+def read_sheet(
+    path: Path, wanted: Sequence[str], warn: Warn, check_header: Callable[[list[str]], None]
+) -> Sheet:
     """The header is the first row with the `wanted` names, so a title may stand above it."""
     keys = set(map(name_key, wanted))
     try:
         candidates = [
             (len(keys & set(map(name_key, cells))), len(cells) > 1, -line, len(cells), delimiter, cells)
             for delimiter in _DELIMITERS
-            for line, cells in islice(_rows(path, delimiter, strict=False), _ROWS_TO_SEARCH)
+            for line, cells in islice(
+                filter(_is_filled, _rows(path, delimiter, strict=False)), _ROWS_TO_SEARCH
+            )
         ]
         if not candidates:
             raise InputError(f"{path} is empty; give it a header, then one row for each token")
         _, _, negated_line, _, delimiter, names = max(candidates)
-        body = [(line, cells) for line, cells in _rows(path, delimiter, strict=True) if line > -negated_line]
+        if keys <= set(map(name_key, names)):  # or else a missing name is the fault to report
+            check_header(names)
+        below = [(line, cells) for line, cells in _rows(path, delimiter, strict=True) if line > -negated_line]
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except csv.Error as error:
         raise InputError(f"cannot read {path} as CSV: {error}; check its quotation marks") from None
-    if not keys and all(_number(name) is not None for name in names if name):
+    if not keys and all(number(name) is not None for name in names if name):
         raise InputError(f"{path} starts with numbers; add a header that names its columns")
-    if not body:
+    if not (body := list(filter(_is_filled, below))):
         raise InputError(f"{path} has no rows under its header; add one for each token")
     for line, cells in body:
         if any(cells[len(names) :]):
@@ -115,7 +140,11 @@ def read_sheet(path: Path, wanted: Sequence[str], warn: Warn) -> Sheet:
             )
         cells += [""] * (len(names) - len(cells))
     body = _without_summaries(path, body, warn)
-    return Sheet(path, names, [cells for _, cells in body], [line for line, _ in body])
+    lines, rows = [line for line, _ in body], [cells for _, cells in body]
+    blocks = np.searchsorted([row[0] for row in below if not _is_filled(row)], lines)
+    # An empty row after every row, as doubled line ends give, parts nothing.
+    blocks -= np.arange(len(blocks)) * np.diff(blocks).min(initial=len(below))
+    return Sheet(path, names, rows, lines, blocks.tolist(), delimiter)
 
 
 def _without_summaries(path: Path, body: list[_Row], warn: Warn) -> list[_Row]:
@@ -143,17 +172,24 @@ def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[_Row]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield reader.line_num, cells
+            yield reader.line_num, [cell.strip() for cell in row]
+
+
+def _is_filled(row: _Row) -> bool:
+    return any(row[1])
+
+
+def _has_decimal_point(cell: str) -> bool:
+    return "." in cell and number(cell) is not None and not _THOUSANDS.fullmatch(cell)
 
 
 def _has_decimal_comma(cell: str) -> bool:
     return bool(_DECIMAL_COMMA.fullmatch(cell)) and not _THOUSANDS.fullmatch(cell)
 
 
-def _number(cell: str) -> float | None:
+def number(cell: str) -> float | None:
     try:
-        number = float(cell)
+        value = float(cell)
     except ValueError:
         return None
-    return number if math.isfinite(number) and "_" not in cell else None
+    return value if math.isfinite(value) and "_" not in cell else None

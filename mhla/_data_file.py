@@ -1,5 +1,6 @@
 """The `.npz` of sequences, labels and lengths that the commands take."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from .errors import InputError
 
 Warn = Callable[[str], None]
 
-_PADDING_REMEDY = "If X is padded, add each sequence's number of tokens as an array named lengths"
+_PADDING_REMEDY = "Add each sequence's number of tokens as an array named lengths, even if X is not padded"
+_LIKE_LENGTHS = re.compile("len|mask|pad", re.IGNORECASE)
 
 
 def read_dataset(
@@ -22,21 +24,29 @@ def read_dataset(
     arrays = read_arrays(path, ["X", *required], ["lengths", *optional], others.append)
     X, lengths = arrays["X"], arrays.get("lengths")
     if unread := [name for name in others if name != "y"]:
-        remedy = f". {_PADDING_REMEDY}" if lengths is None else ""
-        warn(f"{path} holds {unread}, which mhla does not read; it knows only X, y and lengths{remedy}")
+        message = f"{path} holds {unread}, which mhla does not read; it knows only X, y and lengths"
+        if lengths is None and any(map(_LIKE_LENGTHS.search, unread)):
+            raise InputError(f"{message}. {_PADDING_REMEDY}")
+        warn(message)
     if X.ndim != 3 or X.size == 0 or X.dtype.kind not in "biuf":  # refused with its cause where it is used
         return X, arrays.get("y")
     if lengths is None:
         if count := np.count_nonzero(_is_zero(X[:, -1])):
-            warn(f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}")
-        elif (filler := _filler(X)) is not None:
-            warn(f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}")
+            raise InputError(
+                f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}"
+            )
+        if (filler := _filler(X)) is not None:
+            raise InputError(
+                f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}"
+            )
         return X, arrays.get("y")
 
     _check_lengths(lengths, X)
     padded = lengths < X.shape[1]
     if padded.any() and _is_zero(X[padded, 0]).all() and not _is_zero(X[padded, -1]).any():
-        warn("X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end")
+        raise InputError(
+            "X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end"
+        )
     return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")
 
 

@@ -223,13 +223,18 @@ SOLVERS: dict[str, type[QRSummary | GramSummary]] = {"qr": QRSummary, "gram": Gr
 def new_summary(solver: str, width: int, outputs: int, memory_limit_gb: float) -> Summary:
     if solver not in SOLVERS:
         raise InputError(f"solver is {solver!r}; choose 'qr' or 'gram'")
+    remedy = "Check that sequences are (tokens, width), project the tokens to a smaller width"
+    check_memory(width, outputs, memory_limit_gb, remedy)
+    return SOLVERS[solver](width, outputs)
+
+
+def check_memory(width: int, outputs: int, memory_limit_gb: float, remedy: str) -> None:
     if not memory_limit_gb > 0:
         raise InputError(f"the memory limit is {memory_limit_gb} GB; it must be positive")
     needed_gb = _WORK_MATRICES * 8 * (feature_count(width) + outputs) ** 2 / 1e9
     if needed_gb > memory_limit_gb:
         raise InputError(
             f"width {width} has {feature_count(width):,} features, so the solver would need "
-            f"{needed_gb:,.2f} GB, over the limit of {memory_limit_gb:g} GB. Check that sequences are "
-            "(tokens, width), project the tokens to a smaller width, or raise the memory limit"
+            f"{needed_gb:,.2f} GB, over the limit of {memory_limit_gb:g} GB. "
+            f"{remedy}, or raise the memory limit"
         )
-    return SOLVERS[solver](width, outputs)

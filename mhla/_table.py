@@ -1,15 +1,20 @@
 """Sequences and labels from a table with one row for each token."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from decimal import Decimal
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from ._csv import MISSING, Sheet, name_key, read_sheet
+from ._csv import MISSING, Sheet, name_key, number, plain_text, read_sheet
 from ._data_file import Warn
 from ._files import read_arrays
+from ._solver import check_memory
+from ._time_order import check_time_order
 from .errors import InputError
 
 _SUFFIXES = (".csv", ".tsv", ".txt")
@@ -67,22 +72,32 @@ class Samples:
         return [tokens for tokens, keep in zip(self.X, known, strict=True) if keep], self.y[known]
 
 
-def read_table(path: Path, layout: Layout, warn: Warn, *, predicting: bool = False) -> Samples:
+def read_table(
+    path: Path, layout: Layout, warn: Warn, *, predicting: bool = False, memory_limit_gb: float = np.inf
+) -> Samples:
     """When `predicting`, labels are optional, and windows run on to the last row despite `ahead`."""
     _check(layout, path)
     grouping = [layout.sequence] if layout.sequence else []
-    sheet = read_sheet(path, [*layout.column, *layout.label, *grouping], warn)
+
+    def check_width(names: list[str]) -> None:
+        width = len(layout.column or _other_names(names, layout)) + layout.constant
+        check_memory(width, len(layout.label), memory_limit_gb, "Choose fewer columns with --column")
+
+    sheet = read_sheet(path, [*layout.column, *layout.label, *grouping], warn, check_width)
     if predicting and not any(map(sheet.has, layout.label)):
         labels = np.full((len(sheet.rows), len(layout.label)), np.nan)
     else:
         labels = sheet.numbers(layout.label, "")
-    groups = _groups(sheet, layout.sequence, warn)
+    groups = _groups(sheet, layout.sequence)
+    if layout.window:  # an empty row parts two recordings
+        groups = [list(part) for rows in groups for _, part in groupby(rows, sheet.blocks.__getitem__)]
     layout = replace(layout, column=layout.column or _other_columns(sheet, layout, warn))
     remedy = "" if predicting else ", or choose the token's columns with --column"
     tokens = sheet.numbers(layout.column, remedy)
     if len(missing := np.argwhere(np.isnan(tokens))):
         row, column = missing[0].tolist()
         raise InputError(f"{sheet.where(row, layout.column[column])} has no value; fill it in{remedy}")
+    _check_order(sheet, groups, layout)
     with np.errstate(over="ignore"):  # such data are refused where they are used
         sizes = np.sqrt(np.mean(tokens**2, axis=0))
     rounding = max(
@@ -114,26 +129,60 @@ def _check(layout: Layout, path: Path) -> None:
             raise InputError(f"{flag} repeats a name, in {names}; give each once")
 
 
-def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
+def _check_order(sheet: Sheet, groups: list[list[int]], layout: Layout) -> None:
+    """Without windows, attention sees only which row is last."""
+    if layout.window:
+        steps = [step for rows in groups for step in pairwise(rows)]
+    else:
+        steps = [(row, rows[-1]) for rows in groups for row in rows[:-1]]
+    others = set(map(name_key, [*layout.label, *filter(None, [layout.sequence])]))
+    check_time_order(sheet, np.array(steps, int).reshape(-1, 2), set(map(name_key, layout.column)), others)
+
+
+def _other_names(names: list[str], layout: Layout) -> list[str]:
     """A label that lies ahead is no giveaway, so its column's past is part of the token."""
     taken = set(map(name_key, [layout.sequence or "", *([] if layout.ahead else layout.label), ""]))
+    return [name for name in names if name_key(name) not in taken]
+
+
+def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
     for place, name in enumerate(sheet.names):
         if not name and any(row[place] for row in sheet.rows):
             warn(f"left out column {place + 1} of {sheet.path}, which has no name")
-    if names := [name for name in sheet.names if name_key(name) not in taken]:
+    if names := _other_names(sheet.names, layout):
         return names
     raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
 
 
-def _groups(sheet: Sheet, name: str | None, warn: Warn) -> list[list[int]]:
+def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
+    if not name:
+        return [list(range(len(sheet.rows)))]
     groups: dict[str, list[int]] = {}
-    for row, key in enumerate(sheet.text(name) if name else ["all"] * len(sheet.rows)):
-        if name and not key:
+    for row, cell in enumerate(sheet.text(name)):
+        groups.setdefault(plain_text(cell), []).append(row)
+    spellings: dict[str | Decimal, str] = {}
+    for spelling, (row, *_) in groups.items():
+        if not spelling:
             raise InputError(f"{sheet.where(row, name)} is empty; name the sequence in every row")
-        if name and key.casefold() in MISSING and key not in groups:  # it may be a name, as Namibia's is
-            warn(f"{sheet.where(row, name)} is {key!r}; all such rows form one sequence, so check them")
-        groups.setdefault(" ".join(key.split()), []).append(row)
+        if spelling.casefold() in MISSING:
+            raise InputError(
+                f"{sheet.where(row, name)} is {spelling!r}, which may mean that it is missing; "
+                "name the sequence in every row, and in another way if that is its name"
+            )
+        if (other := spellings.setdefault(_gist(spelling), spelling)) != spelling:
+            raise InputError(
+                f"{sheet.where(row, name)} is {spelling!r}, and on line {sheet.lines[groups[other][0]]} "
+                f"{other!r}; spell them alike if they are one sequence, or else rename one"
+            )
     return list(groups.values())
+
+
+def _gist(name: str) -> str | Decimal:
+    """What is left without case and invisible marks; of a number, such as 07 or 7.0, its value."""
+    visible = "".join(
+        char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf"
+    )
+    return name_key(visible) if number(visible) is None else Decimal(visible)
 
 
 def _windows(
@@ -151,12 +200,10 @@ def _windows(
     if (longest := max(map(len, groups))) < needed:
         raise InputError(
             f"a window needs {needed} rows, but the longest series in {sheet.path} has {longest}; "
-            "add rows, or fit a smaller --window"
+            "add rows, remove empty ones that part a series, or fit a smaller --window"
         )
     if short := sum(len(rows) < needed for rows in groups):
         warn(f"left out {short} of {len(groups)} series, which have fewer than {needed} rows")
-    if not layout.sequence and len(gaps := np.flatnonzero(np.diff(sheet.lines) > 1)):
-        warn(f"windows run across the gap after line {sheet.lines[gaps[0]]}; --sequence keeps series apart")
     unknown = np.full(labels.shape[1], np.nan)
     for rows in groups:
         series = tokens[rows]

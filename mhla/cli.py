@@ -99,7 +99,8 @@ def fit(
     if is_table(data) and not label:
         raise InputError(f"say which column of {data} to predict, with --label NAME")
     with showing_progress("fitting"):
-        table = _read_if_table(data, Layout(label or [], column or [], sequence, window, ahead, constant))
+        layout = Layout(label or [], column or [], sequence, window, ahead, constant)
+        table = _read_if_table(data, layout, memory_limit_gb)
         X, y = table.labelled(_warn) if table else read_dataset(data, _warn, required=["y"])
         assert y is not None
         regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
@@ -198,7 +199,8 @@ def certify_file(
     """Check whether the sequences determine the layer that labels them."""
     _check_output(counterexample, overwrite, folder=True)
     with showing_progress("certifying"):
-        table = _read_if_table(data, Layout(label or [], column or [], sequence, window, ahead, constant))
+        layout = Layout(label or [], column or [], sequence, window, ahead, constant)
+        table = _read_if_table(data, layout, memory_limit_gb)
         if table:
             X: Dataset = table.labelled(_warn)[0] if label else table.X
         else:
@@ -341,9 +343,9 @@ def _check_output(
         raise InputError(f"{path} already exists; choose another name or pass --overwrite")
 
 
-def _read_if_table(data: Path, layout: Layout) -> Samples | None:
+def _read_if_table(data: Path, layout: Layout, memory_limit_gb: float) -> Samples | None:
     if is_table(data):
-        return read_table(data, layout, _warn)
+        return read_table(data, layout, _warn, memory_limit_gb=memory_limit_gb)
     if given := [name for name, value in vars(layout).items() if value]:
         raise InputError(f"--{given[0]} applies only to a table, whose name ends in .csv, .tsv or .txt")
     return None

@@ -64,8 +64,10 @@ def test_an_array_that_is_not_read_is_named(mhla, rng, name):
     np.savez("data.npz", X=X, y=y, **{name: lengths})
     TEACHER.save("model.npz")
     for command in (["fit"], ["certify"], ["predict", "model.npz"]):
-        mhla(*command, "data.npz")
-        assert f"['{name}'], which mhla does not read" in mhla.stderr and "named lengths" in mhla.stderr
+        refusal = mhla(*command, "data.npz")
+        assert f"['{name}'], which mhla does not read" in refusal and "named lengths" in refusal
+    np.savez("data.npz", X=X, y=y, lengths=lengths, **{name: lengths})
+    assert json.loads(mhla("fit", "data.npz", "--json"))["n_samples"] == 60 and name in mhla.stderr
     np.savez("data.npz", X=X, y=y, lengths=lengths)
     assert json.loads(mhla("fit", "data.npz", "--json"))["relative_train_loss"] < 1e-24
     assert mhla.stderr == ""
@@ -73,26 +75,23 @@ def test_an_array_that_is_not_read_is_named(mhla, rng, name):
     assert mhla.stderr == ""
 
 
-def test_padding_that_would_be_fitted_is_named(mhla, rng):
+def test_padding_that_would_be_fitted_is_refused(mhla, rng):
     X, y, lengths = padded(rng, 0.0)
     np.savez("data.npz", X=X, y=y)
-    mhla("fit", "data.npz")
-    assert f"{np.sum(lengths < 6)} of 60 sequences end in a zero token" in mhla.stderr
+    assert f"{np.sum(lengths < 6)} of 60 sequences end in a zero token" in mhla("fit", "data.npz")
     in_front = [np.roll(tokens, 6 - length, axis=0) for tokens, length in zip(X, lengths, strict=True)]
     np.savez("data.npz", X=in_front, y=y, lengths=lengths)
-    mhla("fit", "data.npz")
-    assert "padded at the start" in mhla.stderr
+    assert "padded at the start" in mhla("fit", "data.npz")
     np.savez("data.npz", X=X, y=y, lengths=lengths)
     assert json.loads(mhla("fit", "data.npz", "--json"))["relative_train_loss"] < 1e-24
     assert mhla.stderr == ""
 
 
 @pytest.mark.parametrize("filler", [-1, 9999, np.nan])
-def test_padding_with_another_number_is_named(mhla, rng, filler):
+def test_padding_with_another_number_is_refused(mhla, rng, filler):
     X, y, _ = padded(rng, filler)
     np.savez("data.npz", X=X, y=y)
-    mhla("fit", "data.npz")
-    assert f"hold only {filler} come only at the ends" in mhla.stderr
+    assert f"hold only {filler} come only at the ends" in mhla("fit", "data.npz")
     signs = rng.choice([-1, 1], size=X.shape)
     query = np.concatenate([rng.standard_normal(X.shape), np.ones((60, 1, 3))], axis=1)
     for unpadded in (signs, query):

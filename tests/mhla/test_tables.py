@@ -1,3 +1,4 @@
+import datetime
 import json
 import re
 from pathlib import Path
@@ -95,9 +96,90 @@ def test_what_is_left_out_is_named(mhla, rows):
     assert "labels change within a sequence" in mhla.stderr
     mhla(*FIT, "--window", "3")
     assert "7 of 20 series" in mhla.stderr
-    write([[1], [2], [], [3]], "y")
-    mhla(*FIT[:4], "--window", "1", "--ahead", "1")
-    assert "gap after line 3" in mhla.stderr
+
+
+@pytest.mark.parametrize("gap", ["\n", ",,\n", "\n\n\n"])
+@pytest.mark.parametrize("grouping", [[], ["--sequence", "id"]])
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+def test_no_window_crosses_an_empty_row(mhla, gap, grouping, end):
+    """Inside a recording each value is twice the last, and across the gap it is not."""
+    text = f'id,y,note\ns,1\ns,2,"two\nlines"\ns,4\n{gap}s,3\ns,6\ns,12\n'
+    Path("data.csv").write_bytes(text.replace("\n", end).encode())
+    options = "--column", "y", "--window", "1", "--ahead", "1", "--constant", "--json"
+    report = json.loads(mhla(*FIT[:4], *grouping, *options))
+    assert (report["n_samples"], mhla.stderr) == (4, "") and report["relative_train_loss"] < 1e-20
+
+
+DAYS = [datetime.datetime(2021, 1, 1) + datetime.timedelta(hours=25 * day) for day in range(40)]
+FORECAST = *FIT[:4], "--window", "2", "--ahead", "1", "--constant", "--column", "rain", "--column", "y"
+TIMES = {
+    **{
+        form: ("when", [f"{day:{form}}" for day in DAYS])
+        for form in ("%F", "%d.%m.%Y", "%m/%d/%y", "%d %b %Y")
+    },
+    "clock": ("when", [f"{day:%H:%M}" for day in DAYS]),
+    "quarters": ("when", [f"{2000 + step // 4}Q{step % 4 + 1}" for step in range(40)]),
+    "years": ("Jahr", list(range(1980, 2020))),
+    "months": ("month", [step % 12 + 1 for step in range(40)]),
+    "index": ("", list(range(40))),
+}
+
+
+def rainfall(rng, times):
+    rain = rng.standard_normal(len(times))
+    return list(zip(times, rain, 2 * np.roll(rain, 1), strict=True))
+
+
+@pytest.mark.parametrize("form", TIMES)
+def test_the_newest_row_may_not_come_first(mhla, rng, form):
+    name, times = TIMES[form]
+    write(rows := rainfall(rng, times), f"{name},rain,y")
+    assert json.loads(mhla(*FORECAST, "--json", "--out", "model.npz"))["relative_train_loss"] < 1e-20
+    write(rows[::-1], f"{name},rain,y")
+    for command in (FORECAST, ("predict", "model.npz", "data.csv")):
+        assert f"line 3: {name!r} is earlier than on line 2; sort the rows" in mhla(*command)
+
+
+def test_dates_are_checked_in_each_series_and_beside_other_dates(mhla, rng):
+    rows = rainfall(rng, TIMES["%d.%m.%Y"][1])
+    write(sorted(rows), "when,rain,y")  # as text
+    assert "oldest first" in mhla(*FORECAST)
+    write([*rows, ("Summe", 1, 2)], "when,rain,y")
+    assert "line 42: 'when' is 'Summe', among dates" in mhla(*FORECAST)
+    write(
+        [(name, f"{rng.integers(1950, 2000)}-01-01", *row) for name in "ab" for row in rows],
+        "id,born,when,rain,y",
+    )
+    assert json.loads(mhla(*FORECAST, "--sequence", "id", "--json"))["n_samples"] == 76
+    write([("a", *row) for row in rows[::-1]], "id,when,rain,y")
+    assert "oldest first" in mhla(*FIT, "--column", "rain")
+    write([(2020 - step, *row[1:]) for step, row in enumerate(rows[:3])], "year,rain,y")
+    assert "oldest first" in mhla(*FIT[:4], "--window", "2")
+
+
+def test_an_accent_may_be_composed_or_not(mhla):
+    text = "id,de\u0301bit,y\nZo\u00eb,1,\nZoe\u0308,2,5\nbob,3,6\n"
+    Path("data.csv").write_text(text, "utf-8")
+    assert json.loads(mhla(*FIT, "--column", "d\u00e9bit", "--json"))["n_samples"] == 2 and mhla.stderr == ""
+
+
+@pytest.mark.parametrize("names", [("ann", "Ann"), ("7", "07"), ("7", "7.0"), ("ann", "ann\u200b")])
+def test_two_spellings_of_a_name_are_refused(mhla, names):
+    Path("data.csv").write_text("id,a,y\n{},1,5\n{},2,5\n".format(*names), "utf-8")
+    assert f"is {names[1]!r}, and on line 2 {names[0]!r}" in mhla(*FIT)
+
+
+@pytest.mark.parametrize("text", ["id,a,y\ns,1.204,{}", "id;a;y\ns;1.2040;{}", "id;a;y;b\ns;1.204;{};0.5"])
+def test_a_point_that_is_clearly_decimal_is_read(mhla, text):
+    Path("data.csv").write_text(text.format(1))
+    mhla(*FIT, "--column", "a", "--out", "model.npz")
+    assert_allclose(MHLA.load("model.npz").predict([np.array([[1.204]])]).item(), 1)
+
+
+@pytest.mark.parametrize("command", ["fit", "certify"])
+def test_too_many_columns_are_refused_from_the_header(mhla, command):
+    write([*[range(31)] * 60, ['"never closed']], ",".join(f"c{index}" for index in range(30)) + ",y")
+    assert re.search("width 30 .* fewer columns", mhla(command, *FIT[1:4], "--window", "8"))
 
 
 @pytest.mark.parametrize(
@@ -120,12 +202,6 @@ def test_another_word_in_its_row_does_not_hide_a_total(mhla, rows):
     write([*rows, ["Total", 1, 2, 3, "max"]], "id,a,b,y,note")
     report = json.loads(mhla(*FIT, "--column", "a", "--column", "b", "--json"))
     assert report["n_samples"] == 20 and "says 'Total'" in mhla.stderr
-
-
-def test_a_sequence_named_as_missing_is_doubted(mhla, rows):
-    write([["NA" if name == "s1" else name, *cells] for name, *cells in rows])
-    assert json.loads(mhla(*FIT, "--json"))["n_samples"] == 20
-    assert "line 4: 'id' is 'NA'" in mhla.stderr
 
 
 @pytest.mark.parametrize("digits", [".2f", ".6f", ".7g"])
@@ -151,6 +227,9 @@ def test_a_rank_that_rests_on_rounding_is_doubted(mhla, rng, digits):
         ("id;a;y\ns;1,234;3", "'a' is '1,234'"),
         ("id;a;y\ns;1,5;3\ns;1.25;3", "'a' is '1,5'"),
         ("id;a;y\ns;1.234;0,5", "'a' is '1.234', in a table with decimal commas"),
+        ("id;a;y\ns;987;3\ns;1.204;3", "line 3: 'a' is '1.204', in a table with semicolons"),
+        ("id\ta\ty\ns\t1\t987\ns\t1\t12.500", "'y' is '12.500', beside whole numbers"),
+        ("id,a,y\nNA,1,3", "line 2: 'id' is 'NA', which may mean that it is missing"),
         ("id,a,y\ns,1,5,3", "line 2, has 4 cells"),
         ("id,a,y\ns,1,\n,2,3", "line 3: 'id' is empty"),
         ("id,a,y\ns,1,3\ns,2,", "no sequence has a label"),
