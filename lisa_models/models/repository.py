@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
@@ -60,8 +60,7 @@ class Repository:
                 "Check the name; for a private or gated model, run `hf auth login`."
             ) from None
         except Exception as error:  # the hub passes on its HTTP library's errors
-            # Offline, the cache cannot tell a file that does not exist from one that was never fetched.
-            if isinstance(error, LocalEntryNotFoundError) and filename != CONFIG_FILE:
+            if isinstance(error, LocalEntryNotFoundError) and self._may_be_absent(filename):
                 return None
             raise InputError(
                 f"{self._subject()} cannot be downloaded ({filename}: {one_line(error)}). "
@@ -100,6 +99,16 @@ class Repository:
             if len(others) == 1:
                 return read_checkpoint(others[0])
         raise InputError(f"there are no weights at {self}: it holds no {WEIGHTS_FILE}{self._if_offline()}")
+
+    def _may_be_absent(self, filename: str) -> bool:
+        """For a file that is not in the cache, while the Hub gives no answer.
+
+        Defaults would take the place of an image processor's settings, so an outage must not hide them.
+        """
+        if not filename.endswith("processor_config.json") or constants.HF_HUB_OFFLINE:
+            return filename != CONFIG_FILE
+        name, _, revision = str(self.location).partition("@")
+        return try_to_load_from_cache(name, filename, self.cache_dir, revision or None) is _CACHED_NO_EXIST
 
     def _read_shard(self, filename: str) -> Any:
         if not (path := self.find(filename)):
