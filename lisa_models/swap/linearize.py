@@ -87,7 +87,11 @@ def _plan(tower: Tower, attention: str, chosen: list[int], options: dict[str, An
                 new = timm_layers.build(tower, tower.blocks[index], current, attention, options)
             if new is not current:
                 changes.append(functools.partial(_replace, tower, tower.blocks[index], path, new))
-    return [*changes, functools.partial(_track_grid, tower)]
+    return [
+        *changes,
+        functools.partial(_track_grid, tower),
+        functools.partial(timm_layers.exempt_tables, tower),
+    ]
 
 
 def _replace(tower: Tower, block: nn.Module, path: str, new: LandmarkOptions | nn.Module | None) -> None:

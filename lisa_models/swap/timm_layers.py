@@ -1,5 +1,6 @@
 """Putting one of our trainable layers in the place of timm's `Attention`, with the same `qkv` and `proj`."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -74,6 +75,26 @@ def remove(layer: Any) -> nn.Module:
 
 def is_installed(module: nn.Module) -> bool:
     return "timm_call" in vars(module)
+
+
+def exempt_tables(tower: Tower) -> None:
+    """Have timm's optimisers spare the layers' tables from weight decay, as they do in our own hosts."""
+    if any(map(is_installed, tower.blocks.modules())):
+        tower.root.no_weight_decay = partial(_no_weight_decay, tower.root)
+    elif getattr(vars(tower.root).get("no_weight_decay"), "func", None) is _no_weight_decay:
+        del tower.root.no_weight_decay
+
+
+def _no_weight_decay(model: Any) -> set[str]:
+    names = (
+        name
+        for path, layer in model.named_modules()
+        if is_installed(layer)
+        for name, _ in layer.named_parameters(path)
+    )
+    return type(model).no_weight_decay(model) | {
+        name for name in names if not name.endswith((".weight", ".bias"))
+    }
 
 
 def _move(names: tuple[str, ...], source: nn.Module, target: nn.Module) -> None:

@@ -6,8 +6,10 @@ from unittest import mock
 import accelerate
 import peft
 import pytest
+import timm
 import torch
 from timm.models.vision_transformer import ParallelScalingBlock
+from timm.optim import create_optimizer_v2
 from torch import nn
 
 from lisa_models import LiSAAttention, linearize, register_attention
@@ -174,3 +176,15 @@ def test_our_own_vit_changes_only_the_blocks_named(tmp_path):
         linearize(model, blocks=[1])
     save_model_folder(model, tmp_path)
     close(load_model_folder(tmp_path)(x), model(x))
+
+
+def test_timms_optimiser_spares_the_key_tables_of_a_copy_too():
+    original = timm.create_model("vit_tiny_patch16_224", depth=2, embed_dim=12)
+    before = original.no_weight_decay()
+    model = copy.deepcopy(linearize(original, "lisa", blocks=[1]))
+    assert linearize(original, "softmax").no_weight_decay() == before
+    groups = create_optimizer_v2(model, "adamw", weight_decay=0.05).param_groups
+    decays = {id(tensor): group["weight_decay"] for group in groups for tensor in group["params"]}
+    layer = model.blocks[1].attn
+    tensors = (model.pos_embed, layer.key_pos, layer.key_pos_prefix, layer.gate.fc1.weight)
+    assert [decays[id(tensor)] for tensor in tensors] == [0, 0, 0, 0.05]
