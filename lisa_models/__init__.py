@@ -1,5 +1,6 @@
 """Linear Stochastic Attention for vision. Importing the package registers its timm models."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,16 +15,23 @@ from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.ops.backends import use_backend
 from lisa_models.swap.linearize import linearize
 
-__all__ = ["LiSAAttention", "extract_features", "linearize", "register_attention", "use_backend"]
+__all__ = [
+    "LiSAAttention",
+    "convert_pretrained",
+    "extract_features",
+    "linearize",
+    "register_attention",
+    "use_backend",
+]
 
 if TYPE_CHECKING:
+    from lisa_models.convert.run import convert_pretrained
     from lisa_models.extraction.one_picture import extract_features
 else:
 
     def __getattr__(name: str) -> object:
         """Reading pictures and opening other libraries' models are imported only for those who ask."""
-        if name != "extract_features":
+        modules = {"convert_pretrained": "convert.run", "extract_features": "extraction.one_picture"}
+        if name not in modules:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from lisa_models.extraction.one_picture import extract_features
-
-        return extract_features
+        return getattr(importlib.import_module(f"{__name__}.{modules[name]}"), name)

@@ -21,8 +21,10 @@ from torch import Tensor
 
 from lisa_models.analysis.bench.meters import seconds
 from lisa_models.convert.blockwise import BlockFitter
+from lisa_models.convert.chain import Chain, Stream
 from lisa_models.convert.choosing import Chooser, find_pictures
 from lisa_models.convert.descent import Descent
+from lisa_models.convert.encoder import is_pyramid
 from lisa_models.convert.likeness import ROUNDING, stream_error
 from lisa_models.convert.loader import Loader
 from lisa_models.convert.plan import Plan, check_sizes
@@ -40,21 +42,23 @@ TIMED_ROUNDS = 9
 LARGE_FACTOR = 4  # the second timed size, where linear cost begins to matter
 
 
-class OneBlock:
-    """What `BlockFitter` asks of a model, for one block whose inputs are at hand."""
+class OneBlock(Chain):
+    """One block of a ViT, whose inputs are at hand."""
 
     def __init__(self, model: Any, index: int, grid: tuple[int, int]) -> None:
-        self.blocks, self.num_prefix_tokens, self.grid = [model.blocks[index]], model.num_prefix_tokens, grid
+        self.blocks, self.stage_of, self.grid = [model.blocks[index]], [0], grid
 
-    def embed(self, tokens: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        return tokens, self.grid
+    def embed(self, tokens: Tensor) -> Stream:
+        return Stream(tokens, self.grid)
 
 
 class Probe:
     def __init__(self, plan: Plan, held_out: int, hardware: Hardware) -> None:
         self.plan, self.hardware, reporter = plan, hardware, Reporter()
         self.teacher, self.size = load_teacher(plan.teacher, reporter.say), plan.img_size[0]
-        self.model = self.teacher.model.to(hardware.device)
+        self.model: Any = self.teacher.model.to(hardware.device)
+        if is_pyramid(self.model):
+            raise InputError(f"{plan.teacher} is a pyramid. Name a ViT, such as facebook/dinov2-small.")
         check_sizes(plan.img_size, self.model.patch_size)
         self.grid = (self.size // self.model.patch_size,) * 2  # --img-size is one number here
         root, self.loader = Path(plan.images or ""), Loader(self.teacher.preprocessing, False, hardware)
@@ -78,13 +82,15 @@ class Probe:
         @torch.no_grad()
         def error() -> float:
             outputs = torch.cat([layer(tokens, self.grid) for tokens in held_out])
-            return rounded(stream_error(outputs, torch.cat(targets), student.num_prefix_tokens).item())
+            return rounded(stream_error(student.embed(outputs), teacher.embed(torch.cat(targets))).item())
 
         start = error()
         if start < ROUNDING**2:
             return {"start": 0.0, "error": 0.0, "steps": 0}
         costs: Any = defaultdict(lambda: (0.0, 0.0))  # only a budget in minutes needs them
-        fitter = BlockFitter(teacher, student, Descent(self.hardware), time.monotonic, costs, self.plan.steps)
+        fitter = BlockFitter(
+            teacher, student, self.plan.method, Descent(self.hardware), time.monotonic, costs, self.plan.steps
+        )
         fitter.fill_pool(iter(inputs), math.inf, 0)
         steps = len(list(fitter.fit(0, math.inf)))
         return {"start": start, "error": error(), "steps": steps}

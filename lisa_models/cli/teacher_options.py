@@ -12,7 +12,8 @@ from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, by_area
 TeacherName = Annotated[
     str,
     typer.Argument(
-        help="A ViT: a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."
+        help="A ViT, Swin, PVT v1 or BiFormer: a timm name, a Hugging Face name such as "
+        "facebook/dinov2-small, a folder, or a pyramid's checkpoint file."
     ),
 ]
 PICTURES_HELP = "A folder of pictures, searched at any depth. Labels are not used."
@@ -20,7 +21,7 @@ Blocks = Annotated[
     str | None,
     typer.Option(
         metavar="N[-N][,N]",
-        help="The blocks that get the attention, counted from 0, such as 2-11. The others keep softmax.",
+        help="A ViT's blocks that get the attention, counted from 0, such as 2-11. The others keep softmax.",
         show_default="all",
     ),
 ]

@@ -1,1 +1,1 @@
-"""Turning a pretrained ViT into a model with linear attention, and measuring how alike the two are."""
+"""Giving a pretrained ViT or pyramid a linear attention, and measuring how alike the two are."""

@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.encoder import Encoder, encoder_of
 from lisa_models.convert.teacher import load_teacher, locate
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, preprocessing_of
@@ -22,11 +22,12 @@ from lisa_models.training.loading import Preprocessing
 _PLAIN_VIT = "Choose a ViT that attends over one grid of patches, such as facebook/dinov2-small."
 
 
-def open_any_teacher(name: str, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
+def open_any_teacher(name: str, say: Callable[[str], None], **options: Any) -> tuple[Encoder, Preprocessing]:
+    """`options` go to the constructor of one of timm's own models."""
     source, is_timms = locate(name)
     try:
         if is_timms or isinstance(source, str):
-            return _from_timm(name, source, say)
+            return _from_timm(name, source, say, options)
         return _from_transformers(source, say)
     except (InputError, MemoryError):
         raise
@@ -47,21 +48,25 @@ def with_landmarks(teacher: Encoder, blocks: list[int] | None, options: dict[str
 
 
 def _from_timm(
-    name: str, source: str | Repository, say: Callable[[str], None]
+    name: str, source: str | Repository, say: Callable[[str], None], options: dict[str, Any]
 ) -> tuple[Encoder, Preprocessing]:
     """`source` is a registered name, or holds a model in timm's format."""
     config: Any = {"architecture": source} if isinstance(source, str) else read_model_config(source)
     if is_ours(config):
         teacher = load_teacher(name, say)
-        return Encoder(teacher.model, teacher.model.patch_size, teacher.multi_label), teacher.preprocessing
-    with torch.device("meta"):  # so that a refusal comes before the download
-        outline = linearize(timm.create_model(config["architecture"], **config.get("model_args", {})))
+        return encoder_of(teacher.model, teacher.multi_label), teacher.preprocessing
+    try:
+        with torch.device("meta"):  # so that a refusal comes before the download
+            outline = timm.create_model(config["architecture"], **config.get("model_args", {}) | options)
+    except TypeError as error:
+        raise InputError(f"{name} cannot be built with these options: {error}") from None
+    linearize(outline)
     any_size: Any = {"dynamic_img_size": True} if hasattr(outline, "dynamic_img_size") else {}
     model: Any
     if isinstance(source, str):
-        model = timm.create_model(source, pretrained=True, **any_size).eval()
+        model = timm.create_model(source, pretrained=True, **any_size | options).eval()
     else:
-        model = load_model_folder(source, **any_size)
+        model = load_model_folder(source, **any_size | options)
     patch, settings = model.feature_info[-1]["reduction"], model.pretrained_cfg
     return Encoder(model, patch, settings.get("multi_label", False)), preprocessing_of(model, settings)
 

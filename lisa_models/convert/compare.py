@@ -9,7 +9,7 @@ from lisa_models.convert.any_teacher import open_any_teacher, with_landmarks
 from lisa_models.convert.choosing import Chooser, find_pictures
 from lisa_models.convert.class_means import ClassMeans
 from lisa_models.convert.comparison import Comparison, images_at, report_sizes
-from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.encoder import Encoder, encoder_of, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.loader import Loader
 from lisa_models.convert.plan import check_sizes, own_size
@@ -27,6 +27,7 @@ from lisa_models.training.progress import Reporter
 LANDMARK = "landmark"
 UNFITTED_PATCHES_PER_SIDE = (64, 100)  # a student that was never fitted is meant for large pictures
 _SHARED = ("in_chans", "patch_size", "embed_dim", "num_prefix_tokens")
+_SHARED_BY_PYRAMIDS = ("in_chans", "reductions", "num_features")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     pair = (_saved_pair if is_saved else _landmark_pair)(request, reporter.say)
     teacher, student, patch = pair.teacher.to(hardware), pair.student.to(hardware), pair.teacher.patch_size
     sizes = request.sizes or _default_sizes(pair)
-    check_sizes(sizes, patch)
+    check_sizes(sizes, teacher.stride)
 
     given_range = {"pixel_range": request.pixel_range} if request.pixel_range else {}
     loader = Loader(pair.preprocessing | given_range, request.own_scale, hardware)
@@ -81,7 +82,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
 
 def _default_sizes(pair: _Pair) -> list[Size]:
     if pair.fitted_sizes:
-        return report_sizes(pair.fitted_sizes)
+        return report_sizes(pair.fitted_sizes, is_pyramid(pair.teacher.model))
     patch = pair.teacher.patch_size
     return by_area(
         {own_size(pair.preprocessing, patch), *(patch * side for side in UNFITTED_PATCHES_PER_SIDE)}
@@ -109,7 +110,7 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
         say(f"The student is the model in {Path(folder).resolve()}, as there is a folder of that name.")
     config, student = read_model_config(folder), load_model_folder(folder)
     teacher, extra = load_teacher(request.teacher, say), config.get("extra", {})
-    for name in _SHARED:
+    for name in _SHARED_BY_PYRAMIDS if is_pyramid(teacher.model) else _SHARED:
         if (own := getattr(student, name, None)) != (wanted := getattr(teacher.model, name)):
             raise InputError(
                 f"{folder} is no student of {teacher.name}: its {name} is {own}, not {wanted}. "
@@ -118,7 +119,7 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
     recorded = extra.get("teacher", {})  # a run from published weights records only their name
     if "sha256" in recorded and recorded["sha256"] != teacher.fingerprint():
         say(f"{folder} was converted from {recorded['name']}, whose weights are not {teacher.name}'s.")
-    original = Encoder(teacher.model, student.patch_size, teacher.multi_label)
+    original = encoder_of(teacher.model, teacher.multi_label)
     # Once trained on other classes, a student's labels mean something else.
     names = config.get("label_names") or teacher.class_names
     original.classifies = student.num_classes == teacher.model.num_classes and names == teacher.class_names

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from lisa_models.convert import speed
-from lisa_models.convert.encoder import Encoder, Features
+from lisa_models.convert.encoder import Encoder, Features, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.likeness import measure
 from lisa_models.convert.loader import Loader, Picture
-from lisa_models.convert.plan import MAX_ADDED_SIZE
+from lisa_models.convert.plan import MAX_ADDED_SIZE, dense_sizes
 from lisa_models.convert.report import Report, Row
 from lisa_models.errors import InputError
 from lisa_models.pictures.opening import open_image
@@ -24,8 +24,10 @@ MIN_IMAGES_PER_SIZE = 3
 WARM_UP_PATCHES_PER_SIDE = 40  # past the grids on which landmark attention is exact
 
 
-def report_sizes(fitted: Sequence[Size]) -> list[Size]:
-    """The fitted sizes, and one that the fit never saw."""
+def report_sizes(fitted: Sequence[Size], for_pyramid: bool = False) -> list[Size]:
+    """The fitted sizes; and a pyramid's dense sizes, or for a ViT one that the fit never saw."""
+    if for_pyramid:
+        return by_area([*fitted, *dense_sizes(by_area(fitted)[0])])
     larger = scaled(by_area(fitted)[-1], 2)
     return by_area([*fitted, *([larger] if max(sides(larger)) <= MAX_ADDED_SIZE else [])])
 
@@ -63,7 +65,7 @@ class Comparison:
                 self._warm_up(warm_up)
             rows.append(self._row(pictures[: max_images or images_at(size, patch)], size, sheet))
         faster_from: Size | None
-        if time_other_sizes and self.attention != "softmax":
+        if time_other_sizes and self.attention != "softmax" and not is_pyramid(self.student.model):
             faster_from = speed.faster_from(self.teacher, self.student, self.loader.channels, self.reporter)
             largest: Size = speed.PATCHES_PER_SIDE[-1] * patch
         else:

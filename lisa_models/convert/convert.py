@@ -15,7 +15,7 @@ from lisa_models.convert.conversion_folder import (
     ConversionFolder,
     ConversionSettings,
 )
-from lisa_models.convert.encoder import Encoder
+from lisa_models.convert.encoder import encoder_of, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.fitting import Fitter, Position
 from lisa_models.convert.forecast import forecast, measure_costs
@@ -29,6 +29,7 @@ from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.files import atomic_write
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config, save_model_folder
+from lisa_models.models.origin import recorded_name
 from lisa_models.pictures.finding import FIRST_EXTENSIONS, find_images
 from lisa_models.pictures.sizes import by_area, patch_count, size_text
 from lisa_models.training.class_folders import LabelledImages
@@ -36,7 +37,7 @@ from lisa_models.training.classifier import describe_classifier
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
 
-PATCHES_PER_STEP = {"cpu": 1600, "mps": 1600, "cuda": 12800}
+STEP_FACTOR_ON_CUDA = 8
 
 
 class Conversion:
@@ -56,6 +57,7 @@ class Conversion:
         self.fits = plan.has_budget or has_begun
         self.paths = self._find_pictures(plan, saved.images if has_begun else None)
         self.teacher = load_teacher(plan.teacher, reporter.say)
+        self.original = encoder_of(self.teacher.model, self.teacher.multi_label)
         self.plan = self._settled(plan)
         names = _fingerprint(self.paths, plan) if self.fits else ""
         self.settings = ConversionSettings(self.plan, names, self.teacher.fingerprint())
@@ -78,7 +80,6 @@ class Conversion:
         root, size = Path(plan.images or ""), plan.img_size[0]
         fitted, self.held_out = chooser.hold_out(root, self.paths, plan.val_share, plan.seed, size)
         views = RandomViews(fitted, self.loader, chooser.skipped, plan, hardware.rank)
-        self.original = Encoder(self.teacher.model, self.student.patch_size, self.teacher.multi_label)
         self.original.to(hardware)
         self.student.to(hardware.device)
         fitter = Fitter(self.teacher.model, self.student, views, plan, hardware, self.reporter)
@@ -86,8 +87,9 @@ class Conversion:
         batches = (f"{views.batch_size(each)} at {size_text(each)} px" for each in by_area(views.sizes))
         say(f"Sizes: {', '.join(batches)}")
         say(describe_classifier(self.student, hardware))
+        held_out = HeldOut(self.original, self.held_out, views, plan.method.checked_batches, self.reporter)
         try:
-            self._fit(fitter, HeldOut(self.original, self.held_out, views, self.reporter), with_report)
+            self._fit(fitter, held_out, with_report)
         except KeyboardInterrupt:
             say("Stopped. To go on, repeat the command with --resume")
             raise
@@ -102,7 +104,7 @@ class Conversion:
         comparison = Comparison(
             self.teacher.name, self.plan.attention, device, self.original, best, self.loader, self.reporter
         )
-        report = comparison.report(self.held_out, report_sizes(sizes), sheet=sheet)
+        report = comparison.report(self.held_out, report_sizes(sizes, self.plan.is_pyramid), sheet=sheet)
         sheet.save(self.run.path / PICTURE_FILE)
         with atomic_write(self.run.path / REPORT_FILE) as file:
             file.write(f"{report.text('held-out images')}\n".encode(errors="replace"))
@@ -136,10 +138,13 @@ class Conversion:
 
     def _settled(self, plan: Plan) -> Plan:
         """The plan with the defaults that depend on the teacher and the device."""
-        patch = self.teacher.model.patch_size
-        sizes = plan.img_size or [own_size(self.teacher.preprocessing, patch)]
-        check_sizes(sizes, patch)
-        batch_size = max(1, round(PATCHES_PER_STEP[self.hardware.device.type] / patch_count(sizes[0], patch)))
+        plan, stride = replace(plan, is_pyramid=is_pyramid(self.teacher.model)), self.original.stride
+        sizes = plan.img_size or [own_size(self.teacher.preprocessing, stride)]
+        check_sizes(sizes, stride)
+        patches = plan.method.patches_per_step * (
+            STEP_FACTOR_ON_CUDA if self.hardware.device.type == "cuda" else 1
+        )
+        batch_size = max(1, round(patches / patch_count(sizes[0], self.original.patch_size)))
         return replace(
             plan, img_size=sizes, batch_size=plan.batch_size or (batch_size if self.fits else None)
         )
@@ -197,8 +202,9 @@ class Conversion:
         if is_best := fitter.may_be_kept() and check.score > self._best:
             self._best = check.score
             self._save_model({"sizes": list(check.likeness), "score": check.score, **asdict(fitter.position)})
+        summary = "pooled vector" if self.plan.is_pyramid else "class token"
         self.reporter.say(
-            f"{format_duration(fitter.position.seconds)}  {label}, the class token's and patches' "
+            f"{format_duration(fitter.position.seconds)}  {label}, the {summary}'s and patches' "
             f"cosines are {check.text()}{' (kept)' if is_best else ''}"
         )
         return check
@@ -215,7 +221,7 @@ class Conversion:
         for stale in (REPORT_FILE, PICTURE_FILE):  # they describe the student that is being replaced
             (self.run.path / stale).unlink(missing_ok=True)
         origin = {
-            "name": teacher.recorded_name(),
+            "name": recorded_name(teacher.name),
             "sha256": self.settings.teacher,
             "license": teacher.licence,
         }
@@ -226,6 +232,7 @@ class Conversion:
             preprocessing=self.preprocessing | {"input_size": (student.in_chans, *student.img_size)},
             extra={"teacher": origin, "conversion": conversion},
             multi_label=teacher.multi_label,
+            regression=teacher.regression,
         )
 
 

@@ -18,8 +18,8 @@ class Descent:
 
     optimizer: Soap
 
-    def __init__(self, hardware: Hardware) -> None:
-        self._hardware = hardware
+    def __init__(self, hardware: Hardware, rotates: bool = True) -> None:
+        self._hardware, self._rotates = hardware, rotates
         self.scaler = torch.amp.GradScaler(
             hardware.device.type, enabled=hardware.training_precision == Precision.fp16
         )
@@ -27,14 +27,20 @@ class Descent:
     def autocast(self) -> torch.autocast:
         return self._hardware.autocast(training=True)
 
-    def begin(self, blocks: nn.Module, teachers: nn.Module, lr: float, new_gain: float) -> None:
+    def begin(
+        self, blocks: nn.Module, teachers: nn.Module, lr: float, new_gain: float, query_key_gain: float = 1
+    ) -> None:
         """What `teachers` lack learns `new_gain` times as fast, as each of its numbers has little effect."""
         hardware, inherited = self._hardware, dict(teachers.named_parameters())
         self._parameters, groups = [], []
         for name, parameter in blocks.named_parameters():
             if not ("mlp." in name and parameter.ndim == 2 and name in inherited):
                 self._parameters.append(parameter.requires_grad_())
-                groups.append({"params": [parameter], "peak": lr if name in inherited else lr * new_gain})
+                is_qkv = "attn.qkv." in name  # inherited too, though PVT's teacher has it in two parts
+                group = {"params": [parameter], "peak": lr if is_qkv or name in inherited else lr * new_gain}
+                if is_qkv and query_key_gain != 1:
+                    group["fast_rows"] = (2 * len(parameter) // 3, query_key_gain)
+                groups.append(group | {"rotates": self._rotates})
                 # Each process has calibrated on its own pictures. All go on from the first one's result.
                 parameter.data = hardware.sum(parameter.data * hardware.is_primary)
         is_bf16 = hardware.training_precision == Precision.bf16

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from lisa_models.convert.blockwise import BlockFitter, Costs
+from lisa_models.convert.chain import Chain
 from lisa_models.convert.descent import Descent
 from lisa_models.convert.plan import Plan
-from lisa_models.convert.student import changed_blocks, choose_attention
+from lisa_models.convert.student import choose_attention
 from lisa_models.convert.tuning import Tuner
 from lisa_models.convert.views import RandomViews
-from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.models.backbone import Backbone
 from lisa_models.pictures.sizes import area
 from lisa_models.training.hardware import Hardware
 from lisa_models.training.progress import Reporter, format_duration
 
-BLOCKWISE_SHARE = 0.45
 CHECKS = 4
 CHECKPOINT_SECONDS = 120
 _FIRST_TUNING_STEP = 2**32  # past any view that the first stage drew
@@ -40,16 +40,16 @@ class Fitter:
 
     def __init__(
         self,
-        teacher: VisionTransformer,
-        student: VisionTransformer,
+        teacher: Backbone,
+        student: Backbone,
         views: RandomViews,
         plan: Plan,
         hardware: Hardware,
         reporter: Reporter,
     ) -> None:
-        self.teacher, self.student, self.views = teacher, student, views
+        self.teacher, self.student, self.views = Chain(teacher), Chain(student), views
         self.plan, self.reporter, self._hardware = plan, reporter, hardware
-        self.descent, self.position = Descent(hardware), Position()
+        self.descent, self.position = Descent(hardware, plan.method.rotates), Position()
         self.budget = math.inf if plan.steps else 60 * plan.minutes
         self._optimizer_state: dict[str, Any] = {}
         # Its blocks are near their teacher's already, and the first stage's high rate would only spoil them.
@@ -57,14 +57,14 @@ class Fitter:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.student.state_dict(),
+            "model": self.student.model.state_dict(),
             "optimizer": self._optimizer_state,
             "position": asdict(self.position),
             "scaler": self.descent.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.student.load_state_dict(state["model"])
+        self.student.model.load_state_dict(state["model"])
         self._optimizer_state, self.position = state["optimizer"], Position(**state["position"])
         if state.get("scaler"):  # only fp16 has one
             self.descent.scaler.load_state_dict(state["scaler"])
@@ -72,7 +72,7 @@ class Fitter:
     def blocks_left(self) -> list[int]:
         if self.skips_blocks:
             return []
-        return [index for index in changed_blocks(self.student) if index >= self.position.blocks_fitted]
+        return [index for index in self.student.changed_blocks() if index >= self.position.blocks_fitted]
 
     def may_be_kept(self) -> bool:
         """A student with unfitted blocks is of no use, and would pass for a finished one.
@@ -97,7 +97,9 @@ class Fitter:
                 return position.seconds
 
             if self.blocks_left():
-                fitter = BlockFitter(self.teacher, self.student, self.descent, clock, costs, steps)
+                fitter = BlockFitter(
+                    self.teacher, self.student, self.plan.method, self.descent, clock, costs, steps
+                )
                 self._fit_blocks(fitter, save)
                 del fitter  # frees the pool
                 check("After the blocks")
@@ -114,7 +116,8 @@ class Fitter:
         return "Fitting (steps of both stages)", 2 * steps, int(share * steps) + position.tuning_steps
 
     def _fit_blocks(self, fitter: BlockFitter, save: Callable[[], None]) -> None:
-        position, depth, end = self.position, len(self.student.blocks), BLOCKWISE_SHARE * self.budget
+        position, depth = self.position, len(self.student.blocks)
+        end = self.plan.method.blockwise_share * self.budget
         batches = self.views.batches(0)
         fitter.fill_pool(batches, end - fitter.clock(), position.blocks_fitted)
         del batches  # ends its workers

@@ -1,36 +1,37 @@
-"""How long a conversion will take on this machine, from one block's pass at each size."""
+"""How long a conversion will take on this machine, from a pass through one block of each stage."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lisa_models.analysis.bench import meters
 from lisa_models.convert import blockwise
-from lisa_models.convert.blockwise import PASSES_PER_STEP, Costs
+from lisa_models.convert.blockwise import Costs
+from lisa_models.convert.chain import Chain
 from lisa_models.convert.comparison import images_at, report_sizes
+from lisa_models.convert.encoder import encoder_of
 from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
-from lisa_models.convert.student import changed_blocks
 from lisa_models.pictures.sizes import area, by_area, sides
 from lisa_models.training.progress import format_duration
 
-QUICK_SECONDS = 0.5  # a pass that is shorter is repeated, since the first one warms up
+PASSES_PER_TUNING_STEP = 3  # forward, and twice as much backward
 NOTABLE_SECONDS = 60
 
 
 @torch.no_grad()
 def measure_costs(fitter: Fitter) -> Costs:
-    views, index, costs = fitter.views, changed_blocks(fitter.student)[0], {}
+    views, changed, costs = fitter.views, fitter.student.changed_blocks(), {}
     sizes, loader = by_area(views.sizes), views.loader
     for size in fitter.reporter.track(sizes, "Timing a block at each size", len(sizes)):
         images = torch.randn(views.batch_size(size), loader.channels, *sides(size), device=loader.device)
-        inputs = fitter.teacher.embed(images)
         with fitter.descent.autocast():
             teacher, student = (
-                _seconds(model.blocks[index], inputs) for model in (fitter.teacher, fitter.student)
+                _mean_seconds(chain, images, changed) for chain in (fitter.teacher, fitter.student)
             )
         costs[size] = teacher, student
     return costs
@@ -62,7 +63,7 @@ def forecast(fitter: Fitter, held_out: HeldOut, costs: Costs, report_images: int
 def _least_fitting(fitter: Fitter, costs: Costs) -> float:
     steps, depth = fitter.plan.steps, len(fitter.student.blocks)
 
-    def spent(batches: int, teacher_passes: int, student_passes: int) -> float:
+    def spent(batches: int, teacher_passes: int, student_passes: float) -> float:
         """By the first few batches, or by whole cycles of them."""
         cycles, rest = divmod(batches, len(fitter.views.sizes))
         each = [
@@ -71,27 +72,36 @@ def _least_fitting(fitter: Fitter, costs: Costs) -> float:
         return cycles * sum(each) + sum(each[:rest])
 
     seconds = spent(
-        max(steps - fitter.position.tuning_steps, 0) if steps else 1, depth, PASSES_PER_STEP * depth
+        max(steps - fitter.position.tuning_steps, 0) if steps else 1, depth, PASSES_PER_TUNING_STEP * depth
     )
     if blocks := fitter.blocks_left():
         pool = max(blockwise.MIN_BATCHES, (steps or 0) // blockwise.STEPS_PER_BATCH)
         seconds += spent(pool, depth, depth)
-        seconds += spent(steps or blockwise.MIN_STEPS, 0, PASSES_PER_STEP * len(blocks))
+        seconds += spent(steps or blockwise.MIN_STEPS, 0, fitter.plan.method.passes_per_step * len(blocks))
     return seconds
 
 
 def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
     """A size that was not timed costs at least as much for each pixel as the largest that was."""
-    views, seconds = fitter.views, 0.0
-    for size in report_sizes(views.sizes):
+    views, seconds, patch = fitter.views, 0.0, encoder_of(fitter.student.model).patch_size
+    for size in report_sizes(views.sizes, fitter.plan.is_pyramid):
         timed = size if size in costs else max(costs, key=area)
         each = sum(costs[timed]) / views.batch_size(timed) * area(size) / area(timed)
-        seconds += min(images, images_at(size, fitter.student.patch_size)) * each
+        seconds += min(images, images_at(size, patch)) * each
     return seconds * len(fitter.student.blocks)
 
 
+def _mean_seconds(chain: Chain, images: Tensor, changed: list[int]) -> float:
+    """Over all blocks. In each stage, the first that is changed stands for the others."""
+    stream, total = chain.embed(images), 0.0
+    for _, members in itertools.groupby(range(len(chain.blocks)), chain.stage_of.__getitem__):
+        stage = list(members)
+        stream = chain.enter(stage[0], stream)
+        timed = next((index for index in stage if index in changed), stage[0])
+        total += len(stage) * _seconds(chain.blocks[timed], stream)
+    return total / len(chain.blocks)
+
+
 def _seconds(block: nn.Module, inputs: tuple) -> float:
-    """The better of two calls, unless the first is slow."""
-    work, device = partial(block, *inputs), inputs[0].device
-    first = meters.seconds(work, device)
-    return first if first > QUICK_SECONDS else min(first, meters.seconds(work, device))
+    """The better of two calls, as the first may compile a kernel."""
+    return min(meters.seconds(partial(block, *inputs), inputs[0].device) for _ in range(2))

@@ -1,24 +1,29 @@
-"""Taking over one of timm's ViTs, or one of ours that has softmax attention."""
+"""Taking over one of timm's ViTs or Swins, or one of ours that has softmax attention."""
 
 from typing import Any
 
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import Attention, AttentionPoolLatent, Mlp, PatchEmbed
-from timm.models import vision_transformer
+from timm.models import swin_transformer, vision_transformer
 from torch import Tensor, nn
 
+from lisa_models.convert.pyramid_teacher import timm_swin_options
 from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
-from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, mlp_ratio, refuse_features
+from lisa_models.models.imported import OTHER_ROUTES, Imported, mlp_ratio, refuse_features
 from lisa_models.models.lisa_deit import VisionTransformer
 
 
 def check_timm(name: str, model: Any) -> None:
-    """Refuse all but a plain ViT. `model` needs no weights."""
-    if isinstance(model, VisionTransformer):
+    """Refuse all but a plain ViT, a Swin, and ours with softmax. `model` needs no weights."""
+    if isinstance(model, Backbone):
         if (attention := model.resolved_options()["attention"]) != "softmax":
             raise InputError(f"{name} has {attention} attention already. A teacher has softmax attention.")
+        return
+    if type(model) is swin_transformer.SwinTransformer:
+        timm_swin_options(name, model)
         return
     refuse_features(
         name,
@@ -29,8 +34,8 @@ def check_timm(name: str, model: Any) -> None:
     )
     if type(model) is not vision_transformer.VisionTransformer:
         raise InputError(
-            f"{name} is a {type(model).__name__}, not a plain ViT. "
-            f"Choose one such as vit_small_patch16_224 or facebook/dinov2-small. {OTHER_ROUTES}"
+            f"{name} is a {type(model).__name__}, not a plain ViT or Swin. "
+            f"Choose one such as vit_small_patch16_224 or swin_tiny_patch4_window7_224. {OTHER_ROUTES}"
         )
     block: Any = model.blocks[0]
     is_plain = type(block) is vision_transformer.Block and type(block.attn) is Attention
@@ -57,22 +62,35 @@ def check_timm(name: str, model: Any) -> None:
     )
 
 
-def import_timm(model: Any) -> ImportedViT:
-    settings = model.pretrained_cfg
-    return ImportedViT(
-        _own_options(model) if isinstance(model, VisionTransformer) else _timm_options(model),
-        _absent_biases(model) | model.state_dict(),
+def import_timm(name: str, model: Any) -> Imported:
+    settings, weights = model.pretrained_cfg, model.state_dict()
+    if isinstance(model, Backbone):
+        family = "vit" if isinstance(model, VisionTransformer) else settings["architecture"].split("_")[1]
+        options = _own_options(model)
+    elif isinstance(model, swin_transformer.SwinTransformer):
+        family, options = "swin", timm_swin_options(name, model)
+        weights |= {key: bias for key, bias in _absent_biases(model).items() if ".qkv." in key}
+    else:
+        family, options, weights = "vit", _timm_options(model), weights | _absent_biases(model)
+    return Imported(
+        options,
+        weights,
         preprocessing_of(model, settings),
         _class_names(model),
         settings.get("license"),
         bool(settings.get("multi_label")),
+        bool(settings.get("regression")),
+        family=family,
     )
 
 
-def _own_options(model: VisionTransformer) -> dict[str, Any]:
+def _own_options(model: Backbone) -> dict[str, Any]:
     options = model.resolved_options() | {"drop_rate": 0.0, "drop_path_rate": 0.0}
-    del options["attention"], options["img_size"]
-    return options | {"pos_embed_grid": model.table_grid}
+    del options["attention"]
+    if isinstance(model, VisionTransformer):
+        del options["img_size"]
+        options["pos_embed_grid"] = model.table_grid
+    return options
 
 
 def _timm_options(model: Any) -> dict[str, Any]:
@@ -113,7 +131,7 @@ def _class_names(model: Any) -> list[str] | None:
     if names := settings.get("label_names"):
         return list(names) if len(names) == model.num_classes else None
     # timm's own rule for weights that name no classes
-    if not isinstance(model, VisionTransformer) and (subset := infer_imagenet_subset(model)):
+    if not isinstance(model, Backbone) and (subset := infer_imagenet_subset(model)):
         return list(ImageNetInfo(subset).label_descriptions())
     return None
 

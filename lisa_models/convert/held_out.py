@@ -10,11 +10,9 @@ from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import Likeness, measure
 from lisa_models.convert.loader import Picture
 from lisa_models.convert.views import RandomViews
-from lisa_models.models.lisa_deit import VisionTransformer
-from lisa_models.pictures.sizes import Size, by_area, size_text
+from lisa_models.models.backbone import Backbone
+from lisa_models.pictures.sizes import Size, area, by_area, size_text
 from lisa_models.training.progress import Reporter
-
-BATCHES_PER_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -31,20 +29,27 @@ class Check:
 
 
 class HeldOut:
-    """A few batches at each fitted size, with the teacher's answers, which are worked out once."""
+    """A few batches' pixels at each fitted size, with the teacher's answers, which are worked out once."""
 
     def __init__(
-        self, teacher: Encoder, pictures: Sequence[Picture], views: RandomViews, reporter: Reporter
+        self,
+        teacher: Encoder,
+        pictures: Sequence[Picture],
+        views: RandomViews,
+        batches: int,
+        reporter: Reporter,
     ) -> None:
         self.teacher, self.views, self.reporter = teacher, views, reporter
         self.steps = Counter({size: views.sizes.count(size) for size in by_area(views.sizes)})
-        self.pictures = {size: pictures[: BATCHES_PER_SIZE * views.batch_size(size)] for size in self.steps}
+        self.pictures = {
+            size: pictures[: max(1, round(batches * views.pixels / area(size)))] for size in self.steps
+        }
         self._answers: dict[Size, list[tuple[Tensor, Features]]] = {}
 
     def batches_at(self, size: Size) -> int:
         return -(-len(self.pictures[size]) // self.views.batch_size(size))
 
-    def check(self, model: VisionTransformer) -> Check:
+    def check(self, model: Backbone) -> Check:
         student, likeness, exact_sizes = self.teacher.around(model), {}, []
         for size in self.steps:
             batches = self.reporter.track(

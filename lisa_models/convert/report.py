@@ -30,18 +30,21 @@ class Report:
     def text(self, images: str) -> str:
         has_classes = self.rows[0].likeness.same_class is not None
         width = max(len("pixels"), *(len(size_text(row.size, grouped=True)) for row in self.rows))
+        names = [f"stage {index + 1}" for index in range(len(self.rows[0].likeness.stages))]
+        cosines = "   ".join(["pooled", *names] if names else ["class token", "patches"])
         lines = [
             f"{self.teacher} against its {self.attention} student, on {images}",
             "",
-            f"{'':{width}}           cosine to the teacher   milliseconds per image",
-            f"{'pixels':>{width}}  images   class token   patches      teacher     student   speed-up"
+            f"{'':{width}}           {'cosine to the teacher':^{len(cosines)}}   milliseconds per image",
+            f"{'pixels':>{width}}  images   {cosines}      teacher     student   speed-up"
             + "   same class" * has_classes,
         ]
         for row in self.rows:
             like = row.likeness
+            patches = "".join(f"   {cosine:7.3f}" for cosine in like.stages or [like.patches])
             lines.append(
                 f"{size_text(row.size, grouped=True):>{width}}  {like.images:6,}   "
-                f"{like.class_token:11.3f}   {like.patches:7.3f}   "
+                f"{like.class_token:{len(cosines) - len(patches)}.3f}{patches}   "
                 f"{1000 * row.teacher_seconds:10,.1f}  {1000 * row.student_seconds:10,.1f}   "
                 f"{row.teacher_seconds / row.student_seconds:8.2f}"
                 + (f"   {like.same_class:10.1%}" if has_classes else "")

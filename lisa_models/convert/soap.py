@@ -15,7 +15,11 @@ _EARLY_BASES = (1, 3, 8)  # the first estimates change fast
 
 
 class Soap(torch.optim.Optimizer):
-    """Rotates a matrix's input side, with products in `product_dtype`. Other parameters get plain Adam."""
+    """Rotates a matrix's input side, with products in `product_dtype`. Other parameters get plain Adam.
+
+    In a group with `fast_rows=(count, gain)`, the first `count` rows learn `gain` times as fast.
+    One with `rotates=False` gets plain Adam throughout.
+    """
 
     def __init__(self, parameters: ParamsT, lr: float, product_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(parameters, {"lr": lr})
@@ -26,13 +30,15 @@ class Soap(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, self.state[parameter], group["lr"])
+                    self._update(parameter, parameter.grad, self.state[parameter], group)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
+    def _update(
+        self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> None:
         if not state:
             state.update(step=0, mean=torch.zeros_like(gradient), squares=torch.zeros_like(gradient))
         step = state["step"] = state["step"] + 1
-        if gradient.ndim == 2:
+        if rotates := gradient.ndim == 2 and group.get("rotates", True):
             gradient = gradient.to(self.product_dtype)
             _follow_basis(gradient, state)
             basis = state["basis"].to(self.product_dtype)
@@ -40,9 +46,13 @@ class Soap(torch.optim.Optimizer):
         state["mean"].lerp_(gradient, 1 - MOMENTUM)
         state["squares"].lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
         direction = state["mean"] / state["squares"].sqrt().add_(1e-12)
-        if gradient.ndim == 2:
+        if rotates:
             direction = direction.to(self.product_dtype) @ basis.T
-        parameter.add_(direction, alpha=-lr * (1 - SQUARES_MOMENTUM**step) ** 0.5 / (1 - MOMENTUM**step))
+        if "fast_rows" in group:
+            count, gain = group["fast_rows"]
+            direction[:count] *= gain
+        rate = group["lr"] * (1 - SQUARES_MOMENTUM**step) ** 0.5 / (1 - MOMENTUM**step)
+        parameter.add_(direction, alpha=-rate)
 
 
 def _follow_basis(gradient: Tensor, state: dict[str, Any]) -> None:

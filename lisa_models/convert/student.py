@@ -1,27 +1,42 @@
 """A copy of the teacher with another attention, started as near to softmax as that attention allows."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from lisa_models.convert.chain import Chain
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
-from lisa_models.models.lisa_deit import VisionTransformer
-from lisa_models.models.origin import UNKNOWN_LICENCE
+from lisa_models.layers.position import resize_table
+from lisa_models.models.backbone import Backbone
+from lisa_models.models.lisa_biformer import RoutedAttention
+from lisa_models.models.lisa_pvt import ReducedAttention
+from lisa_models.models.lisa_swin import PUBLISHED_WINDOW
+from lisa_models.models.origin import UNKNOWN_LICENCE, recorded_name
 from lisa_models.pictures.sizes import size_text
 from lisa_models.training.classifier import create_model
 
 NOTABLE_GROWTH = 1.25
+PYRAMID_FOCUS_POWER = 1  # which fitted a block of Swin-T more closely than 2, or the paper's 3
+HEAD_WIDTH = 32  # of a pyramid's linear stages
+_LAYOUT = ("linear_stages", "window_size", "num_heads")  # what `--model-kwargs` may change of a pyramid
+_OF_SOFTMAX = (
+    ".relative_position_bias_table",
+    ".cls_token",
+    ".pos_embed_prefix",
+)  # no linear stage has these
 
 
 def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
     """Checks the attention and its options, which needs no teacher."""
     try:
-        factory = AttentionFactory(name, options)
+        factory = AttentionFactory(name, {key: value for key, value in options.items() if key not in _LAYOUT})
     except TypeError as error:
         raise InputError(f"{error}. Here the teacher decides all but the attention's options.") from None
     except ValueError as error:
@@ -30,33 +45,120 @@ def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
     return factory
 
 
-def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> VisionTransformer:
-    options = teacher.model.resolved_options() | {"img_size": plan.img_size[0], "blocks": plan.blocks}
-    torch.manual_seed(plan.seed)
-    student = create_model(
+def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Backbone:
+    name, attention = (
         teacher.model.pretrained_cfg["architecture"],
-        options | choose_attention(plan.attention, plan.model_kwargs).options,
+        choose_attention(plan.attention, plan.model_kwargs),
     )
-    weights, own = teacher.model.state_dict(), student.state_dict()
-    kept = {name: t for name, t in weights.items() if name in own and own[name].shape == t.shape}
-    student.load_state_dict(kept, strict=False)
-    if lost := sorted({_within_block(name) for name in weights.keys() - kept.keys()}):
+    layout = (_pyramid_layout if plan.is_pyramid else _vit_layout)(teacher.model, plan)
+    options = attention.options
+    if plan.is_pyramid and "focus_power" in options and "focus_power" not in plan.model_kwargs:
+        options["focus_power"] = PYRAMID_FOCUS_POWER
+    torch.manual_seed(plan.seed)
+    student = create_model(name, layout | {"img_size": plan.img_size[0]} | options)
+    student.pretrained_cfg["license"] = teacher.licence or UNKNOWN_LICENCE + recorded_name(teacher.name)
+    if lost := _inherit(teacher.model, student):
         say(f"Warning: {plan.attention} attention has no place for the teacher's {', '.join(lost)}.")
-    student.pretrained_cfg["license"] = teacher.licence or UNKNOWN_LICENCE + teacher.recorded_name()
-    for index in changed_blocks(student):
-        if start := getattr(student.blocks[index].attn, "start_from_softmax", None):
-            with torch.no_grad():
-                start()
     if warning := _growth_warning(teacher.model, student):
         say(warning)
     return student.eval().requires_grad_(False)
 
 
-def changed_blocks(student: VisionTransformer) -> list[int]:
-    return list(student.resolved_options().get("blocks") or range(len(student.blocks)))
+def _vit_layout(teacher: Backbone, plan: Plan) -> dict[str, Any]:
+    if given := [name for name in _LAYOUT if name in plan.model_kwargs]:
+        raise InputError(
+            f"{given[0]} is for pyramids, and this teacher is a ViT. --blocks chooses its blocks."
+        )
+    return teacher.resolved_options() | {"blocks": plan.blocks}
 
 
-def _growth_warning(teacher: VisionTransformer, student: VisionTransformer) -> str | None:
+def _pyramid_layout(teacher: Backbone, plan: Plan) -> dict[str, Any]:
+    """The teacher's, except that linear stages have the heads, the reach and the pool of our own models."""
+    if plan.blocks is not None:
+        raise InputError(
+            "--blocks is for ViTs. Choose a pyramid's stages, as in --model-kwargs linear_stages=[0,1]."
+        )
+    options, given = teacher.resolved_options(), {k: v for k, v in plan.model_kwargs.items() if k in _LAYOUT}
+    if plan.attention == "softmax":
+        return options | given
+    if choose_attention(plan.attention, plan.model_kwargs).follows_softmax:
+        raise InputError(
+            f"{plan.attention} attention stands in for a ViT's softmax, and this teacher is a pyramid. "
+            "Leave out --attention to get LiSA."
+        )
+    stages = range(len(options["depths"]))
+    linear = given.get("linear_stages") or stages
+    linear = linear if isinstance(linear, list | tuple | range) else stages  # which the model refuses by name
+    layout = options | given
+    if "window_size" in options and "window_size" not in given:
+        if len(linear) < len(stages) and (window := options["window_size"]) not in (None, PUBLISHED_WINDOW):
+            raise InputError(
+                f"softmax stages beside global ones have windows of {PUBLISHED_WINDOW}, and this "
+                f"teacher's are {window}. Leave out linear_stages, or add window_size={window}."
+            )
+        layout["window_size"] = None
+    if "embed_dims" in options and "num_heads" not in given:  # Swin's are 32 wide already
+        layout["num_heads"] = [
+            width // HEAD_WIDTH if stage in linear and width % HEAD_WIDTH == 0 else heads
+            for stage, (width, heads) in enumerate(
+                zip(options["embed_dims"], options["num_heads"], strict=True)
+            )
+        ]
+    if "n_win" in options and all(stage in linear for stage in stages[:-1]):
+        layout["n_win"] = None
+    if options.get("class_token") and stages[-1] in linear:
+        layout |= {"class_token": False, "global_pool": "avg" if options["global_pool"] else ""}
+    return layout
+
+
+@torch.no_grad()
+def _inherit(teacher: Backbone, student: Backbone) -> list[str]:
+    """Copy the teacher's weights, and adapt them. Returns the names of any that should have had a place."""
+    weights, own = teacher.state_dict(), student.state_dict()
+    for name, tensor in weights.items():
+        if name.endswith(".pos_embed") and name in own:  # PVT's tables follow the size
+            weights[name] = resize_table(tensor, own[name].shape[:2])
+    originals, chain = Chain(teacher).blocks, Chain(student)
+    changed = [(originals[index].attn, chain.blocks[index].attn) for index in chain.changed_blocks()]
+    for path, module in teacher.named_modules():
+        if isinstance(module, ReducedAttention) and f"{path}.kv.weight" not in own:
+            weights = {
+                name: t for name, t in weights.items() if not name.startswith(f"{path}.") or ".proj." in name
+            }
+            weights |= {f"{path}.qkv.{part}": tensor for part, tensor in _without_reduction(module).items()}
+    kept = {name: t for name, t in weights.items() if name in own and own[name].shape == t.shape}
+    student.load_state_dict(kept, strict=False)
+    for original, layer in changed:
+        if start := getattr(layer, "start_from_softmax", None):
+            start()
+        # Routed attention has this very convolution, which was just silenced. The last stage's differs.
+        lepe = getattr(layer, "lepe", None)
+        if (
+            isinstance(original, RoutedAttention)
+            and lepe is not None
+            and lepe.weight.shape == original.lepe.weight.shape
+        ):
+            lepe.load_state_dict(original.lepe.state_dict())
+    return sorted(
+        {_within_block(name) for name in weights.keys() - kept.keys() if not name.endswith(_OF_SOFTMAX)}
+    )
+
+
+def _without_reduction(layer: ReducedAttention) -> dict[str, Tensor]:
+    """The `qkv` that gives each token the key and value of a patch that is filled with that token."""
+    weight, bias = layer.kv.weight, layer.kv.bias
+    if layer.sr is not None:
+        sr: Any = layer.sr
+        norm: Any = layer.norm
+        reduction = torch.cat([sr.weight.sum((2, 3)), sr.bias[:, None]], dim=1)
+        reduction = reduction - reduction.mean(0)
+        # The norm divides by a deviation that is about this, as the tokens were normalised before.
+        reduction = reduction / (reduction.square().sum(1).mean() + norm.eps).sqrt() * norm.weight[:, None]
+        weight, bias = weight @ reduction[:, :-1], weight @ (reduction[:, -1] + norm.bias) + bias
+    return {"weight": torch.cat([layer.q.weight, weight]), "bias": torch.cat([layer.q.bias, bias])}
+
+
+def _growth_warning(teacher: Backbone, student: Backbone) -> str | None:
     before, after = (sum(tensor.numel() for tensor in model.parameters()) for model in (teacher, student))
     if after < NOTABLE_GROWTH * before:
         return None
@@ -71,7 +173,7 @@ def _growth_warning(teacher: VisionTransformer, student: VisionTransformer) -> s
     )
     if name != "attn.key_pos":
         return f"{warning} are in {name}."
-    size, patch = student.img_size, student.patch_size
+    size, patch = student.img_size, student.reductions[-1]
     small = patch * max(1, min(teacher.img_size[0], min(size) // 4) // patch)
     return (
         f"{warning} are key tables, which grow with the smallest --img-size. Name a small size too, as in "
@@ -80,4 +182,4 @@ def _growth_warning(teacher: VisionTransformer, student: VisionTransformer) -> s
 
 
 def _within_block(name: str) -> str:
-    return name.split(".", 2)[2] if name.startswith("blocks.") else name
+    return re.sub(r".*blocks\.\d+\.", "", name)

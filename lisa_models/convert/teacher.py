@@ -1,4 +1,4 @@
-"""From a teacher's name or folder to the same network as a `lisa_vit_*` with softmax attention."""
+"""From a teacher's name or folder to the same network as one of ours, with softmax attention."""
 
 import difflib
 import hashlib
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from lisa_models.convert.from_timm import check_timm, import_timm
+from lisa_models.convert.pyramid_teacher import PYRAMID_TYPES, import_checkpoint, import_transformers_pyramid
 from lisa_models.errors import InputError
+from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import load_model_folder
 from lisa_models.models.folder_config import read_model_config
-from lisa_models.models.imported import ImportedViT, refuse_features
-from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.models.imported import Imported, refuse_features
 from lisa_models.models.repository import CONFIG_FILE, Repository, one_line, repository_of
 from lisa_models.models.transformers_format import import_transformers, read_processor
 
@@ -27,16 +28,12 @@ _KINDS = "Give a timm name, a Hugging Face name such as facebook/dinov2-small, o
 @dataclass(frozen=True)
 class Teacher:
     name: str
-    model: VisionTransformer
+    model: Backbone
     preprocessing: dict[str, Any]
     class_names: list[str] | None
     licence: str | None
     multi_label: bool = False
-
-    def recorded_name(self) -> str:
-        """A name on the Hub gets its prefix, by which a model card tells it from a private path."""
-        repository = repository_of(self.name, bare_names=True)
-        return self.name if repository.is_folder else str(repository)
+    regression: bool = False
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -47,18 +44,25 @@ class Teacher:
 
 def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
     try:
-        vit = _import(name, say)
+        found = _import(name, say)
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise InputError(
-            f"{name} is incomplete or is not a plain ViT ({type(error).__name__}: {error}). {_KINDS}"
+            f"{name} is incomplete or is of no kind that converts ({type(error).__name__}: {error}). {_KINDS}"
         ) from None
-    architecture = min(_WIDTHS, key=lambda size: abs(_WIDTHS[size] - vit.options["embed_dim"]))
-    size = vit.preprocessing["input_size"][1:]
-    model = timm.create_model(architecture, attention="softmax", img_size=size, device="meta", **vit.options)
-    assert isinstance(model, VisionTransformer)
-    _fill(name, model, vit.weights)
+    options = {"img_size": found.preprocessing["input_size"][1:]} | found.options
+    model = timm.create_model(_nearest_architecture(found), attention="softmax", device="meta", **options)
+    assert isinstance(model, Backbone)
+    _fill(name, model, found.weights)
     model.eval().requires_grad_(False)
-    return Teacher(name, model, vit.preprocessing, vit.class_names, vit.licence, vit.multi_label)
+    return Teacher(
+        name,
+        model,
+        found.preprocessing,
+        found.class_names,
+        found.licence,
+        found.multi_label,
+        found.regression,
+    )
 
 
 def locate(name: str, role: str = "teacher") -> tuple[str | Repository, bool]:
@@ -78,24 +82,38 @@ def locate(name: str, role: str = "teacher") -> tuple[str | Repository, bool]:
     return repository, "architecture" in config
 
 
-def _import(name: str, say: Callable[[str], None]) -> ImportedViT:
+def _import(name: str, say: Callable[[str], None]) -> Imported:
+    if isinstance(path := repository_of(name).location, Path) and path.is_file():
+        return import_checkpoint(path, say)
     source, is_timms = locate(name)
     if is_timms or isinstance(source, str):
         return _through_timm(name, source)
     config, processor = source.read_json(CONFIG_FILE), read_processor(source)
-    vit = import_transformers(name, config, processor, source.read_weights)
-    if vit.class_names and config.get("problem_type") == "regression":
-        say(f"Warning: {name} is a regression model. Read its logits: `lisa predict` takes them for classes.")
+    read = import_transformers_pyramid if config.get("model_type") in PYRAMID_TYPES else import_transformers
+    found = read(name, config, processor, source.read_weights)
     if not processor:
-        mean, std = ([round(value, 3) for value in vit.preprocessing[key]] for key in ("mean", "std"))
+        mean, std = ([round(value, 3) for value in found.preprocessing[key]] for key in ("mean", "std"))
         say(
             f"{name} has no preprocessor_config.json, so mean {mean} and std {std} are assumed. "
             "If they are wrong, save its image processor beside it."
         )
-    return vit
+    return found
 
 
-def _through_timm(name: str, source: str | Repository) -> ImportedViT:
+def _nearest_architecture(found: Imported) -> str:
+    """The options override its layout, so this only decides what the model is called."""
+    if found.family == "vit":
+        return min(_WIDTHS, key=lambda size: abs(_WIDTHS[size] - found.options["embed_dim"]))
+    count = sum(tensor.numel() for tensor in found.weights.values())
+
+    def distance(architecture: str) -> int:
+        outline = timm.create_model(architecture, attention="softmax", device="meta")
+        return abs(count - sum(tensor.numel() for tensor in outline.parameters()))
+
+    return min(timm.list_models(f"lisa_{found.family}_*"), key=distance)
+
+
+def _through_timm(name: str, source: str | Repository) -> Imported:
     """`source` is a registered name, or holds a model in timm's format."""
     try:
         if isinstance(source, Repository):
@@ -107,8 +125,8 @@ def _through_timm(name: str, source: str | Repository) -> ImportedViT:
         with torch.device("meta"):  # so that a refusal comes before the download
             check_timm(name, timm.create_model(architecture, **options))
         if isinstance(source, Repository):
-            return import_timm(load_model_folder(source))
-        return import_timm(timm.create_model(architecture, pretrained=True, **options))
+            return import_timm(name, load_model_folder(source))
+        return import_timm(name, timm.create_model(architecture, pretrained=True, **options))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # timm passes on whatever the download or the file's parser raised
@@ -118,7 +136,7 @@ def _through_timm(name: str, source: str | Repository) -> ImportedViT:
         ) from None
 
 
-def _fill(name: str, model: VisionTransformer, weights: dict[str, Tensor]) -> None:
+def _fill(name: str, model: Backbone, weights: dict[str, Tensor]) -> None:
     """Give a model on the meta device its tensors."""
     wanted = model.state_dict()
     unknown = [
@@ -129,4 +147,5 @@ def _fill(name: str, model: VisionTransformer, weights: dict[str, Tensor]) -> No
     )
     if missing := [key for key in wanted if key not in weights]:
         raise InputError(f"the weights of {name} lack {missing[0]}. Restore them, or download them again.")
-    model.load_state_dict({key: tensor.float().clone() for key, tensor in weights.items()}, assign=True)
+    copies = {key: tensor.to(wanted[key].dtype, copy=True) for key, tensor in weights.items()}
+    model.load_state_dict(copies, assign=True)

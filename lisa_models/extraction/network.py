@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lisa_models.convert.encoder import Encoder
 from lisa_models.errors import InputError
-from lisa_models.models.backbone import Backbone, pool
+from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
 from lisa_models.swap.towers import as_tower
 
@@ -32,8 +32,8 @@ class Network:
 
     @property
     def patch_size(self) -> int:
-        """For counting work. A pyramid takes about as much memory as a ViT with 4 × 4 of its finest cells."""
-        return min(4 * self.strides[0], self.strides[-1])
+        """For counting work."""
+        return self.encoder.patch_size
 
     def __call__(
         self, pixels: Tensor, layers: Sequence[int], after_layer: Callable[[], None]
@@ -67,10 +67,3 @@ class Network:
         if last in layers:
             maps[last] = features.patches[0].cpu().unflatten(0, grid(last))
         return maps, features.summary[0].cpu().clone()  # a class token is a view of all the tokens
-
-
-class PyramidEncoder(Encoder):
-    def _run(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        final, prefix = self.model.forward_features(images), self.model.num_prefix_tokens
-        pooled = pool(final, self.model.global_pool or "avg", prefix)
-        return pooled, to_tokens(final) if final.ndim == 4 else final[:, prefix:], None

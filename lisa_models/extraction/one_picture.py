@@ -41,7 +41,7 @@ def extract_features(
         model: a pretrained model's name, a Hugging Face name or a folder. Each call opens it anew.
         picture: a file, or a Pillow image of 8 bits.
         attention: `"landmark"` or `"softmax"`. By default a ViT's softmax becomes landmark attention.
-        model_kwargs: landmark attention's options.
+        model_kwargs: landmark attention's options, and any that one of timm's own models must be built with.
         layers: blocks, or a pyramid's stages. The deepest is `patches`, and the others `patches.N`.
         dtype: of the result: `"fp32"`, `"fp16"` or `"bf16"`.
         img_size: resize to this side, or to this height and width. By default the picture keeps its size.

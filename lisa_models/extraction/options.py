@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,6 +15,7 @@ from lisa_models.pictures.pixel_range import OPTION, checked_pixel_range
 MAX_PATCHES = 2**17
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 ATTENTIONS = ("landmark", "softmax")
+_LANDMARK_OPTIONS = [option.name for option in fields(LandmarkOptions)]
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,22 @@ class Options:
             fits = _are_whole([self.overlap], 0) and 2 * self.overlap <= self.tile
             self._require("overlap", fits, f"0 to {self.tile // 2} pixels, which is half a tile")
         try:
-            LandmarkOptions(**self.model_kwargs)
+            LandmarkOptions(**self.landmark_options)
         except (TypeError, ValueError) as error:
-            cause = str(error).removeprefix("LandmarkOptions.__init__() ")
-            takes = f"{self.named('model_kwargs')} takes landmarks, window and exact_below"
-            raise InputError(f"{takes}: {cause}.") from None
-        if self.model_kwargs and self.attention == "softmax":
+            raise InputError(f"{self.named('model_kwargs')}: {error}.") from None
+        if self.landmark_options and self.attention == "softmax":
             raise InputError(
                 f"{self.named('model_kwargs')} is for landmark attention, and softmax takes none."
             )
+
+    @property
+    def landmark_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.model_kwargs.items() if name in _LANDMARK_OPTIONS}
+
+    @property
+    def constructor_options(self) -> dict[str, Any]:
+        """For one of timm's models, whose publisher may leave some to the caller."""
+        return {name: value for name, value in self.model_kwargs.items() if name not in _LANDMARK_OPTIONS}
 
     def named(self, option: str, value: object = "") -> str:
         """As the user would write it."""

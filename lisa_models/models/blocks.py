@@ -93,11 +93,16 @@ class Block(nn.Module):
         if resize := getattr(self.attn, "set_grid_size", None):
             resize(grid)
 
-    def _residuals(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+    def add_attention(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         if self.pos_embed is not None:
             x = x + to_tokens(self.pos_embed(to_map(x, grid)))
-        x = x + self.drop_path(self.ls1(self._attend(self.norm1(x), grid)))
+        return x + self.drop_path(self.ls1(self._attend(self.norm1(x), grid)))
+
+    def add_mlp(self, x: Tensor) -> Tensor:
         return x + self.drop_path(self.ls2(self.mlp(self.norm2(x))))
+
+    def _residuals(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        return self.add_mlp(self.add_attention(x, grid))
 
     def _attend(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         return self.attn(x, grid)
@@ -112,9 +117,13 @@ class Stage(nn.Module):
         self.blocks: Any = nn.ModuleList(blocks)
 
     def forward(self, x: Tensor) -> Tensor:
+        tokens, grid = self.embed(x)
+        return to_map(self._run_blocks(tokens, grid), grid)
+
+    def embed(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """The first block's input: tokens and their grid."""
         x = self.downsample(x)
-        grid = (x.shape[2], x.shape[3])
-        return to_map(self._run_blocks(to_tokens(x), grid), grid)
+        return to_tokens(x), (x.shape[2], x.shape[3])
 
     def set_grid_size(self, grid: tuple[int, int]) -> None:
         for block in self.blocks:

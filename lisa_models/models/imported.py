@@ -1,4 +1,4 @@
-"""A plain ViT from another library, described in our options and tensor names."""
+"""A model from another library, described in our options and tensor names."""
 
 import math
 from dataclasses import dataclass
@@ -16,14 +16,15 @@ class UnlikeOurViT(InputError):
 
 
 @dataclass(frozen=True)
-class ImportedViT:
-    options: dict[str, Any]  # for `VisionTransformer`
+class Imported:
+    options: dict[str, Any]  # for the family's class
     weights: dict[str, Tensor]
     preprocessing: dict[str, Any]
     class_names: list[str] | None
     licence: str | None = None
     multi_label: bool = False
     regression: bool = False
+    family: str = "vit"  # as in our models' names
 
 
 def mlp_ratio(width: int, hidden: int) -> float:
@@ -37,6 +38,6 @@ def refuse_features(name: str, features: dict[str, object]) -> None:
     if found := [feature for feature, is_present in features.items() if is_present]:
         raise UnlikeOurViT(
             f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
-            "Choose a plain ViT, such as facebook/dinov2-small or google/vit-base-patch16-224. "
+            "Choose a plain ViT or Swin, such as facebook/dinov2-small or swin_tiny_patch4_window7_224. "
             + OTHER_ROUTES
         )

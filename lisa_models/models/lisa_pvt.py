@@ -84,13 +84,17 @@ class PVTStage(Stage):
             trunc_normal_(parameter, std=0.02)
 
     def forward(self, x: Tensor) -> Tensor:
+        tokens, grid = self.embed(x)
+        tokens = self._run_blocks(tokens, grid)
+        return to_map(tokens, grid) if self.cls_token is None else tokens
+
+    def embed(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
         x = self.downsample(x)
         grid = (x.shape[2], x.shape[3])
         x = to_tokens(x) + resize_table(self.pos_embed, grid).flatten(0, 1)
         if self.cls_token is not None and self.pos_embed_prefix is not None:
-            token = (self.cls_token + self.pos_embed_prefix).expand(x.shape[0], -1, -1)
-            return self._run_blocks(torch.cat([token, x], dim=1), grid)
-        return to_map(self._run_blocks(x, grid), grid)
+            x = torch.cat([(self.cls_token + self.pos_embed_prefix).expand(x.shape[0], -1, -1), x], dim=1)
+        return x, grid
 
     def set_grid_size(self, grid: tuple[int, int]) -> None:
         super().set_grid_size(grid)

@@ -9,6 +9,11 @@ from lisa_models.models.repository import FOLDER_PREFIX, repository_of
 UNKNOWN_LICENCE = "that of "  # followed by the teacher's name
 
 
+def recorded_name(name: str) -> str:
+    """A model as the user named it, for a file that may be shared. A path keeps only its last name."""
+    return public_name(repository_of(name, bare_names=True).absolute())
+
+
 def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """A folder's config, in which a teacher that was a folder keeps only its last name."""
     public = {key: value for key, value in config.items() if key != "_name_or_path"}  # transformers' own

@@ -86,6 +86,8 @@ def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
     if "pos_embed" in state and (is_ours(config) or is_timms_vit):
         # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
         options.setdefault("fc_norm", "fc_norm.weight" in state)
+        if is_timms_vit and "blocks.0.ls1.gamma" in state:  # some publishers leave it for the caller to pass
+            options.setdefault("init_values", 1.0)
         if is_timms_vit and "img_size" not in options and (size := _table_size(state, config)):
             options["img_size"] = size  # or timm would resample the table to its default size
     ours = architecture if is_ours(config) else None

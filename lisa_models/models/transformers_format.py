@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder_config import PROBLEM_TYPES, names_by_index
-from lisa_models.models.imported import OTHER_ROUTES, ImportedViT, UnlikeOurViT, mlp_ratio, refuse_features
+from lisa_models.models.imported import OTHER_ROUTES, Imported, UnlikeOurViT, mlp_ratio, refuse_features
 from lisa_models.models.repository import Repository
 
 MODEL_TYPES = ("vit", "vit_mae", "deit", "dinov2", "dinov2_with_registers", "siglip", "siglip_vision_model")
@@ -55,15 +55,12 @@ def import_transformers(
     config: dict[str, Any],
     processor: dict[str, Any],
     read_weights: Callable[[], dict[str, Tensor]],
-) -> ImportedViT:
+) -> Imported:
     """`read_weights` is called only once the config has passed, since it may download gigabytes."""
     vision = _vision_config(config)
     _refuse_other_networks(name, config, vision)
     try:
         weights = with_our_names(read_weights())
-        is_classifier = "Classification" in str(config.get("architectures")) and config.get("id2label") != {}
-        if is_classifier and "head.weight" not in weights:
-            raise KeyError("the classifier")
         if (
             "head.weight" in weights
         ):  # SigLIP's classifier averages the patches, and keeps a pool that it skips
@@ -76,21 +73,28 @@ def import_transformers(
         raise InputError(
             f"the weights of {name} lack {error.args[0]}. Restore them, or download them again."
         ) from None
-    count = options["num_classes"]
+    head = head_of(name, config, options["num_classes"])
+    return Imported(options, weights, preprocessing_from(config, processor), **head)
+
+
+def head_of(name: str, config: dict[str, Any], count: int) -> dict[str, Any]:
+    """What `Imported` records of a head with `count` outputs."""
+    if not count:
+        if "Classification" in str(config.get("architectures")) and config.get("id2label") != {}:
+            raise InputError(
+                f"the weights of {name} lack the classifier. Restore them, or download them again."
+            )
+        return {"class_names": None}
     labels = config.get("id2label") or {index: f"LABEL_{index}" for index in range(count)}
-    if count and len(labels) != count:
+    if len(labels) != count:
         raise InputError(
             f"the config of {name} names {len(labels)} classes, and its weights have {count}. "
             "Restore both from the same model."
         )
-    return ImportedViT(
-        options,
-        weights,
-        preprocessing_from(config, processor),
-        names_by_index(labels, count, f"the config of {name}") if count else None,
-        multi_label=count > 0 and config.get("problem_type") == PROBLEM_TYPES["multi_label"],
-        regression=count > 0 and config.get("problem_type") == PROBLEM_TYPES["regression"],
-    )
+    names = names_by_index(labels, count, f"the config of {name}")
+    return {"class_names": names} | {
+        kind: config.get("problem_type") == value for kind, value in PROBLEM_TYPES.items()
+    }
 
 
 def with_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -128,7 +132,7 @@ def preprocessing_from(config: dict[str, Any], processor: dict[str, Any]) -> dic
     """timm's data settings. What the processor leaves out is as in each type's published models."""
     vision, processor = _vision_config(config), _without_nulls(processor)
     is_dino, is_vit = vision["model_type"].startswith("dinov2"), vision["model_type"] == "vit"
-    uses_imagenets = is_dino or vision["model_type"] == "vit_mae"
+    uses_imagenets = is_dino or vision["model_type"] in ("vit_mae", "swin", "pvt")
     mean = processor.get("image_mean", IMAGENET_DEFAULT_MEAN if uses_imagenets else 0.5)
     std = processor.get("image_std", IMAGENET_DEFAULT_STD if uses_imagenets else 0.5)
     if not processor.get("do_normalize", True):
@@ -176,7 +180,7 @@ def _refuse_other_networks(name: str, config: dict[str, Any], vision: dict[str, 
     if (kind := config.get("model_type")) not in MODEL_TYPES:
         raise UnlikeOurViT(
             f"{name} is a {kind!r} model, not a plain ViT. From transformers, these types convert: "
-            f"{', '.join(MODEL_TYPES)}. {OTHER_ROUTES}"
+            f"{', '.join(MODEL_TYPES)}; and with `lisa linearize`, swin and pvt. {OTHER_ROUTES}"
         )
     activation = vision.get("hidden_act", "gelu")
     refuse_features(

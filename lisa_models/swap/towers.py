@@ -124,7 +124,7 @@ def _likely_cause(model: nn.Module) -> str:
     if "NaFlex" in classes or "Siglip2" in classes:
         return ": NaFlex pads pictures of different grids to one length, under a mask"
     if any(getattr(module, "shift_size", None) is not None for module in model.modules()):
-        return ": it attends within windows, under a shift mask, which is linear already"
+        return ": it attends within windows, under a shift mask, in linear time. `lisa linearize` takes Swin"
     if "relative_position" in tensors or "rel_pos" in tensors:
         return ": its attention has a relative position bias"
     return ""

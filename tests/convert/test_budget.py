@@ -4,12 +4,15 @@ import re
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from lisa_models.analysis.bench import meters
 from lisa_models.convert import fitting
 from lisa_models.convert.tuning import Tuner
+from lisa_models.models.blocks import Block
 from lisa_models.training.progress import Reporter
 from tests.convert.outputs import BRIEF, cosines, recorded
 from tests.convert.teachers import write_pictures
@@ -80,6 +83,30 @@ def test_a_budget_that_cannot_be_kept_is_announced_with_one_that_can(teacher, ph
     assert "--minutes 2 cannot be kept" in log and "about 0:18:00" in log and "at least 18." in log
     assert log.index("cannot be kept") < log.index("At the start")
     assert "cannot be kept" not in lisa(*arguments, tmp_path / "long", "--minutes=18").err
+
+
+def test_a_slow_first_call_costs_no_steps(teacher, photos, tmp_path, monkeypatch):
+    """The clock counts only the blocks' calls: 10 ms each, and 3 s for the one that compiles a kernel."""
+
+    def steps(first_call):
+        now, costs, forward = [0.0], iter([first_call]), Block.forward
+
+        def timed(block, *inputs):
+            now[0] += next(costs, 0.01)
+            return forward(block, *inputs)
+
+        clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(Block, "forward", timed)
+            for module in (fitting, meters):
+                patch.setattr(module, "time", clock)
+            options = [*BRIEF[1:], "--minutes=0.05", "--output", tmp_path / str(first_call)]
+            return list(
+                map(int, re.findall(r"in (\d+) steps", lisa("linearize", teacher, photos, *options).err))
+            )
+
+    quick = steps(0.01)
+    assert steps(3.0) == pytest.approx(quick, abs=4) and min(quick) > 30
 
 
 def test_no_model_runs_without_a_progress_bar(teacher, photos, tmp_path, monkeypatch):

@@ -75,13 +75,13 @@ def test_the_folder_opens_everywhere_with_its_teachers_classes(converted, teache
     assert model.resolved_options()["attention"] == "lisa"
     assert model.pretrained_cfg["label_names"] == list(LABELS.values())
     assert list(model.pretrained_cfg["mean"]) == [0.5] * 3
-    assert recorded(folder)["teacher"]["name"] == str(teacher)
-    assert str(teacher) in model.pretrained_cfg["license"]
+    assert recorded(folder)["teacher"]["name"] == teacher.name
+    assert str(teacher.parent) not in (folder / "config.json").read_text()
     assert "[red]cat" in lisa("predict", folder, photos / "0.png").out
     tuned = ["--init", folder, "--epochs=1", "--lr=1e-9", "--img-size=24", "--output", tmp_path / "run"]
     lisa("train", write_splits(tmp_path / "data"), *tuned)
     assert recorded(tmp_path / "run")["teacher"] == recorded(folder)["teacher"]
-    assert str(teacher) in timm.create_model(f"local-dir:{tmp_path / 'run'}").pretrained_cfg["license"]
+    assert teacher.name in timm.create_model(f"local-dir:{tmp_path / 'run'}").pretrained_cfg["license"]
     for name in ("pos_embed", "blocks.1.attn.gate.fc1.weight"):
         torch.testing.assert_close(weights(tmp_path / "run")[name], weights(folder)[name])
 
@@ -103,6 +103,7 @@ def test_compare_agrees_with_transformers_and_timm(converted, teacher, photos, t
         "patches": alike[:, 1:].mean(),
         "same_class": same,
     }
+    assert row["likeness"].pop("stages") == []
     assert row["likeness"] == pytest.approx({name: float(x) for name, x in wanted.items()}, abs=1e-4)
     assert "new file" in refusal("compare", teacher, folder, photos, *options)
 
@@ -184,6 +185,12 @@ def test_a_multi_label_teacher_stays_one(photos, tmp_path):
     original.save_pretrained(tmp_path / "tags")
     lisa("linearize", tmp_path / "tags", photos, *BRIEF, "--output", tmp_path / "run")
     assert re.findall(r"\d+\.\d%", lisa("predict", tmp_path / "run", photos / "0.png").out) == ["99.3%"] * 3
+
+
+def test_a_regression_teacher_stays_one(tmp_path):
+    save_transformers(tmp_path / "ages", problem_type="regression")
+    lisa("linearize", tmp_path / "ages", "--attention=landmark", "--minutes=0", "--output", tmp_path / "run")
+    assert timm.create_model(f"local-dir:{tmp_path / 'run'}").pretrained_cfg["regression"]
 
 
 def test_a_teacher_without_a_class_token_converts_in_fp16(photos, tmp_path):
@@ -305,7 +312,7 @@ def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, phot
 
     def fill_without_hurry(fitter, batches, seconds, first_block):
         fill(fitter, batches, 1e9, first_block)
-        held.extend(streams.teacher.nbytes + streams.student.nbytes for streams in fitter.pool)
+        held.extend(streams.teacher.tokens.nbytes + streams.student.tokens.nbytes for streams in fitter.pool)
 
     monkeypatch.setattr(blockwise, "POOL_BYTES", 100_000)
     monkeypatch.setattr(blockwise.BlockFitter, "fill_pool", fill_without_hurry)

@@ -21,7 +21,7 @@ def test_no_minutes_need_no_pictures(attention, teacher, tmp_path):
     image = torch.randn(1, 3, 64, 48)
     wanted = original(image, interpolate_pos_encoding=True).logits
     torch.testing.assert_close(student(image), wanted, rtol=1e-4, atol=1e-4)
-    assert recorded(tmp_path)["teacher"]["name"] == str(teacher)
+    assert recorded(tmp_path)["teacher"]["name"] == teacher.name
 
 
 def test_a_folder_that_was_never_fitted_can_be_fitted_later(teacher, photos, tmp_path):

@@ -102,7 +102,7 @@ def test_the_preprocessing_carries_over(architecture, processor, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "swin"}, "'swin' model, not a plain ViT"),
+        ({"model_type": "swinv2"}, "'swinv2' model, not a plain ViT"),
         ({"model_type": "dinov3_vit", "rope_theta": 100}, "rotary positions"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"use_swiglu_ffn": True}, "SwiGLU"),

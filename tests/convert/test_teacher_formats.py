@@ -89,13 +89,13 @@ def test_mae_without_its_masking_and_decoder(tmp_path, x):
     assert_near(load(tmp_path).model.forward_features(x), wanted)
 
 
-def test_what_the_head_means_is_kept_or_named(tmp_path, capsys):
+def test_what_the_head_means_is_kept(tmp_path):
     save_transformers(tmp_path)
     assert not load(tmp_path).multi_label
     edit_config(tmp_path, problem_type="multi_label_classification")
     assert load(tmp_path).multi_label
     edit_config(tmp_path, problem_type="regression")
-    assert not load(tmp_path).multi_label and "is a regression model" in capsys.readouterr().out
+    assert not load(tmp_path).multi_label and load(tmp_path).regression
 
 
 def test_class_names_of_another_head_are_refused(tmp_path):

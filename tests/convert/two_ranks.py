@@ -23,7 +23,7 @@ def main(teacher, photos, folder):
 
     def recording(tuner, images, progress):
         step(tuner, images, progress)
-        last.update(student=tuner.student.state_dict(), images=images)
+        last.update(student=tuner.student.model.state_dict(), images=images)
 
     Tuner.step, speed.PATCHES_PER_SIDE = recording, (4,)
     # One group serves all three, which saves starting torch again.

@@ -13,7 +13,7 @@ from PIL import Image
 from lisa_models import extract_features
 from lisa_models.errors import InputError
 from lisa_models.models.folder import save_model_folder
-from tests.convert.teachers import randomise, save_timm, save_transformers
+from tests.convert.teachers import TIMM_SHAPE, edit_config, randomise, save_timm, save_transformers
 from tests.extraction.support import by_transformers, close, noise, pixels
 from tests.models import small
 from tests.swap.tiny import OPTIONS, by_hand
@@ -177,3 +177,17 @@ def test_published_weights(name):
     wanted = by_transformers(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), picture, 14)
     found = extract_features(name, picture, attention="softmax")[0]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_options_that_a_timm_folder_leaves_to_its_caller(tmp_path):
+    """Layer scale shows in the weights. The activation does not."""
+    save_timm(tmp_path / "whole", init_values=0.3, act_layer="relu")
+    save_timm(tmp_path / "bare", init_values=0.3, act_layer="relu")
+    edit_config(tmp_path / "bare", model_args=TIMM_SHAPE | {"num_classes": 3})
+    wanted = extract_features(tmp_path / "whole", PICTURE)[0]
+    found, record = extract_features(tmp_path / "bare", PICTURE, model_kwargs={"act_layer": "relu"})
+    assert torch.equal(found["patches"], wanted["patches"]) and record["settings"]["model"] == "bare"
+    assert not torch.equal(extract_features(tmp_path / "bare", PICTURE)[0]["patches"], wanted["patches"])
+    with pytest.raises(InputError, match="unexpected keyword argument 'landmark'"):
+        extract_features(tmp_path / "bare", PICTURE, model_kwargs={"landmark": 8})

@@ -61,7 +61,7 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="KEY=VALUE",
-            help="An option of landmark attention, such as landmarks=512.",
+            help="An option of landmark attention, such as landmarks=512, or of a timm model's constructor.",
             rich_help_panel=MODEL,
         ),
     ] = None,

@@ -1,6 +1,5 @@
 """`lisa linearize`."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -24,9 +23,8 @@ from lisa_models.cli.teacher_options import (
     parse_sizes,
 )
 from lisa_models.convert.plan import GENTLE_LR, Plan
-from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS
-from lisa_models.training.hardware import Precision, join_processes
+from lisa_models.training.hardware import Precision
 
 
 def command(
@@ -42,8 +40,8 @@ def command(
     img_size: Annotated[
         list[str] | None,
         recipe_option(
-            "Input size in pixels. One size is mixed with 2 and 3 times itself; several, such as "
-            "224,336x448, are fitted equally.",
+            "Input size in pixels. One size is mixed with 2 and 3 times itself, or in a pyramid with 512 and "
+            "800x1344; several, such as 224,336x448, are fitted equally.",
             "the teacher's",
             metavar="N|HxW[,...]",
         ),
@@ -92,14 +90,11 @@ def command(
     precision: PrecisionChoice = Precision.auto,
     workers: Workers = None,
 ) -> None:
-    """Give a pretrained ViT a linear attention, and fit it on unlabelled pictures."""
-    from lisa_models.convert.conversion_folder import PICTURE_FILE, REPORT_FILE, ConversionFolder
-    from lisa_models.convert.convert import Conversion
-    from lisa_models.training.progress import Reporter
+    """Give a pretrained ViT or pyramid a linear attention, and fit it on unlabelled pictures."""
+    from lisa_models.convert.conversion_folder import PICTURE_FILE, REPORT_FILE
+    from lisa_models.convert.run import run_conversion
 
-    if minutes is not None and steps is not None:
-        raise InputError("--minutes and --steps each set the budget. Give one of them.")
-    given = {
+    options = {
         "teacher": teacher,
         "images": images and str(images.resolve()),
         "img_size": parse_sizes(img_size) or None,
@@ -115,22 +110,11 @@ def command(
         "pixel_range": parse_pixel_range(pixel_range),
         "own_scale": own_scale or None,
     }
-    options = {name: value for name, value in given.items() if value is not None}
-    with ExitStack() as stack:
-        with join_processes(device, precision, workers) as hardware:
-            reporter = stack.enter_context(Reporter(quiet=not hardware.is_primary))
-            default = Path("runs", "converted")
-            run = ConversionFolder(
-                output or hardware.on_primary(lambda: ConversionFolder.numbered(default, resume).path)
-            )
-            hardware.on_primary(lambda: stack.enter_context(run.claim(resume)))
-            conversion = Conversion(options, run, hardware, reporter)
-            conversion.convert(report)
-        if not hardware.is_primary:
-            return
-        text = conversion.report().text("held-out images") if report and conversion.fits else None
-    if text:
-        print(typer.format_filename(text))
-    saved = f"The model, {REPORT_FILE} and {PICTURE_FILE} are" if text else "The model is"
-    print(typer.format_filename(f"{saved} in {run.path}"))
+    if not (outcome := run_conversion(options, output, resume, report, device, precision, workers)):
+        return
+    folder, found = outcome
+    if found:
+        print(typer.format_filename(found.text("held-out images")))
+    saved = f"The model, {REPORT_FILE} and {PICTURE_FILE} are" if found else "The model is"
+    print(typer.format_filename(f"{saved} in {folder}"))
     print("The teacher's licence goes with the model.")
