@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+# A hosted runner has 14 GB of disk, and pip's cache would hold a second copy of torch's CUDA libraries.
+env:
+  PIP_NO_CACHE_DIR: "1"
+
 jobs:
   test:
     runs-on: ubuntu-latest
