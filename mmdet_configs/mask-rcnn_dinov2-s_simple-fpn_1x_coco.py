@@ -3,7 +3,12 @@ _base_ = "./template_pretrained-vit.py"
 
 coco = dict(data_root="data/coco/", metainfo=None)  # COCO's own classes
 train_dataloader = dict(
-    dataset=dict(coco, ann_file="annotations/instances_train2017.json", data_prefix=dict(img="train2017/"))
+    dataset=dict(
+        coco,
+        ann_file="annotations/instances_train2017.json",
+        data_prefix=dict(img="train2017/"),
+        filter_cfg=dict(filter_empty_gt=True, min_size=32),
+    )
 )
 val_dataloader = test_dataloader = dict(
     dataset=dict(coco, ann_file="annotations/instances_val2017.json", data_prefix=dict(img="val2017/"))

@@ -8,14 +8,15 @@ _base_ = [
 
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
+env_cfg = dict(allow_tf32=True)  # on a GPU; in plain fp32 the attention kernels are at their slowest
 
 model = dict(
     backbone=dict(
         _delete_=True,
         type="LiSABackbone",
-        model_name="lisa_pvt_tiny",
+        model_name="lisa_pvt_tiny",  # a classifier's folder goes here
         drop_path_rate=0.1,
-        init_cfg=dict(type="Pretrained", checkpoint=None),  # an ImageNet classifier goes here
+        init_cfg=dict(type="Pretrained", checkpoint=None),  # or a checkpoint from timm's train.py
     ),
     neck=dict(in_channels=[64, 128, 320, 512]),
 )

@@ -23,6 +23,7 @@ from lisa_models.mm import describe_vit  # noqa: E402
 
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
+env_cfg = dict(allow_tf32=True)  # on a GPU; in plain fp32 the attention kernels are at their slowest
 
 vit = describe_vit(model_name)
 # A patch of 14 gives 3.5, 7, 14, 28 and 56. Rounded, they would drift from the picture towards its far edges.
@@ -59,7 +60,8 @@ if crop:
 test_pipeline = [load, resize, annotate, dict(type="PackDetInputs", meta_keys=meta_keys)]
 
 dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
-train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, **train))
+# Without COCO's filter, images that show no object teach the background.
+train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, filter_cfg=None, **train))
 val_dataloader = test_dataloader = dict(dataset=dict(dataset, pipeline=test_pipeline, **val))
 val_evaluator = test_evaluator = dict(
     ann_file=f"{data_root}/{val['ann_file']}", metric=["bbox", "segm"] if masks else "bbox"

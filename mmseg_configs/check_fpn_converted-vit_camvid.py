@@ -2,6 +2,8 @@
 # head. Its score is no benchmark result.
 _base_ = "./template_converted-vit.py"
 
+from lisa_models.mm import augmented  # noqa: E402
+
 classes = ["sky", "building", "pole", "road", "pavement", "tree", "sign_symbol", "fence", "car"]
 classes += ["pedestrian", "bicyclist"]
 width, height, iterations = 224, 168, 400
@@ -33,6 +35,7 @@ test_pipeline = [
     dict(type="LoadAnnotations"),  # after the resize, so that the score is taken at full resolution
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = augmented(test_pipeline)
 dataset = dict(data_root="data/camvid", metainfo=dict(classes=classes), reduce_zero_label=True)
 train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))

@@ -2,13 +2,15 @@
 # neck and head. Its score is no benchmark result.
 _base_ = "./template_own-masks.py"
 
+from lisa_models.mm import augmented  # noqa: E402
+
 # Each class's share of the training pixels, in percent.
 shares = dict(sky=17.3, building=23.1, pole=0.9, road=31.9, pavement=4.3, tree=9.6, sign_symbol=1.2)
 shares.update(fence=1.0, car=6.3, pedestrian=0.5, bicyclist=0.2)
 width, height, batch_size = 128, 96, 4
 iterations = 2000
 
-# mmseg's weighted mean fails on ignored pixels, so the loss is a sum, scaled here.
+# A sum over the pixels, scaled by their number and not by their weights.
 balanced_loss = dict(
     type="CrossEntropyLoss",
     class_weight=[4 * share**-0.5 for share in shares.values()],
@@ -45,6 +47,7 @@ test_pipeline = [
     dict(type="LoadAnnotations"),  # after the resize, so that the score is taken at full resolution
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = augmented(test_pipeline)
 dataset = dict(data_root="data/camvid", metainfo=dict(classes=list(shares)), reduce_zero_label=True)
 train_dataloader = dict(batch_size=batch_size, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))

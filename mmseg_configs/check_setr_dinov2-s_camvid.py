@@ -2,6 +2,8 @@
 # 896x672, trained on in crops and tested whole. Its score is no benchmark result.
 _base_ = "./template_pretrained-vit.py"
 
+from lisa_models.mm import augmented  # noqa: E402
+
 classes = ["sky", "building", "pole", "road", "pavement", "tree", "sign_symbol", "fence", "car"]
 classes += ["pedestrian", "bicyclist"]
 scale, crop, iterations = 896 / 480, 336, 1000
@@ -9,13 +11,17 @@ scale, crop, iterations = 896 / 480, 336, 1000
 model = dict(
     data_preprocessor=dict(size=(crop, crop)),
     backbone=dict(frozen_stages=8),
-    decode_head=dict(num_classes=len(classes)),
+    decode_head=dict(
+        num_classes=len(classes),
+        loss_decode=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss", reduction="none")],
+    ),
 )
 
 train_pipeline = _base_.train_pipeline
 train_pipeline[2].update(crop_size=(crop, crop), ratio_range=(0.7 * scale, 1.4 * scale))
 test_pipeline = _base_.test_pipeline
 test_pipeline[1].update(scale_factor=scale)
+tta_pipeline = augmented(test_pipeline)
 dataset = dict(data_root="data/camvid", metainfo=dict(classes=classes), reduce_zero_label=True)
 train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))

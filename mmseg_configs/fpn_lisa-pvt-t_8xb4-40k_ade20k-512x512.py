@@ -12,9 +12,9 @@ model = dict(
     backbone=dict(
         _delete_=True,
         type="LiSABackbone",
-        model_name="lisa_pvt_tiny",
+        model_name="lisa_pvt_tiny",  # a classifier's folder goes here
         drop_path_rate=0.1,
-        init_cfg=dict(type="Pretrained", checkpoint=None),  # an ImageNet classifier goes here
+        init_cfg=dict(type="Pretrained", checkpoint=None),  # or a checkpoint from timm's train.py
     ),
     neck=dict(in_channels=[64, 128, 320, 512]),
     decode_head=dict(num_classes=150),

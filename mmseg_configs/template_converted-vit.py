@@ -1,5 +1,5 @@
-# Semantic FPN on a ViT, at a reduced size. For new work, template_pretrained-vit.py is simpler: it takes one
-# name, and keeps pictures whole. The data's layout is that of template_own-masks.py.
+# Semantic FPN on a ViT, at a reduced size. For new work, template_pretrained-vit.py is simpler, and keeps
+# pictures whole. The data's layout is that of template_own-masks.py.
 _base_ = [
     "mmseg::_base_/models/fpn_r50.py",
     "mmseg::_base_/default_runtime.py",
@@ -10,36 +10,34 @@ data_root = "data/my_dataset"
 classes = ["background", "foreground"]  # in the order of their labels, the background included
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
 pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
-converted = "runs/converted"  # or "hf-hub:OWNER/NAME"
-# Or, with no conversion, dict(model_name="lisa_vit_small_patch14_dinov2", pretrained=True).
-# Any other ViT of timm's takes linearize=True too.
-vit = dict(model_name=converted if converted.startswith("hf-hub:") else "local-dir:" + converted)
-# The ViT's. These are DINOv2-S's; google/vit-base-patch16-224 has 768, 16, and 127.5 for all statistics.
-width = 384
-patch = 14
-mean = [123.675, 116.28, 103.53]
-std = [58.395, 57.12, 57.375]
-size = 32 * patch  # images are scaled to about this short side, and trained on in square crops of it
+converted = "runs/converted"  # or "hf-hub:OWNER/NAME", or any name that template_pretrained-vit.py takes
+patches = 32  # images are scaled to about this many on their short side, and trained on in square crops
 iterations = 20000
+
+from lisa_models.mm import augmented, describe_vit  # noqa: E402
 
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
+env_cfg = dict(allow_tf32=True)  # on a GPU; in plain fp32 the attention kernels are at their slowest
+
+vit = describe_vit(converted)
+patch = vit["patch"]
+size = patches * patch
+blocks = [-1 - vit["depth"] * quarter // 4 for quarter in (3, 2, 1, 0)]
 
 model = dict(
     pretrained=None,
-    data_preprocessor=dict(size=(size, size), mean=mean, std=std),
-    backbone=dict(
-        _delete_=True,
-        type="LiSABackbone",
-        out_indices=(-10, -7, -4, -1),
-        out_norm=True,
-        **vit,
-    ),
+    data_preprocessor=dict(size=(size, size), mean=vit["mean"], std=vit["std"]),
+    backbone=dict(vit["backbone"], _delete_=True, out_indices=blocks, out_norm=True),
     # A ViT has one scale, so the neck resizes four of its blocks into a pyramid.
     neck=dict(
-        _delete_=True, type="MultiLevelNeck", in_channels=[width] * 4, out_channels=256, scales=[4, 2, 1, 0.5]
+        _delete_=True,
+        type="MultiLevelNeck",
+        in_channels=[vit["width"]] * 4,
+        out_channels=256,
+        scales=[4, 2, 1, 0.5],
     ),
-    decode_head=dict(num_classes=len(classes)),
+    decode_head=dict(num_classes=len(classes), loss_decode=dict(avg_non_ignore=True)),
 )
 
 load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
@@ -59,6 +57,7 @@ test_pipeline = [
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = augmented(test_pipeline)  # for test.py --tta
 dataset = dict(
     type="MaskFolderDataset",
     data_root=data_root,

@@ -12,26 +12,33 @@ data_root = "data/my_dataset"
 classes = ["background", "foreground"]  # in the order of their labels, the background included
 reduce_zero_label = False  # True if 0 means unlabelled and the classes start at 1
 pixel_range = None  # the values of black and white in pictures of over 8 bits, such as (0, 4095)
-checkpoint = None  # a lisa_pvt_tiny classifier, or None to start from scratch
+model_name = "lisa_pvt_tiny"  # a folder from `lisa linearize` or `lisa train`, or any name from `lisa list`
+checkpoint = None  # weights for that name, from timm's train.py. A folder brings its own
 size = 512  # images are scaled to about this short side, and trained on in square crops of it
 iterations = 20000
 
+from lisa_models.mm import augmented, describe_backbone  # noqa: E402
+
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
+env_cfg = dict(allow_tf32=True)  # on a GPU; in plain fp32 the attention kernels are at their slowest
+
+host = describe_backbone(model_name, drop_path_rate=0.1)
+stride = host["strides"][-1]
+size = -(-size // stride) * stride  # a backbone may drop a partial patch
 
 model = dict(
     pretrained=None,
-    data_preprocessor=dict(size=(size, size)),
-    backbone=dict(
-        _delete_=True,
-        type="LiSABackbone",
-        model_name="lisa_pvt_tiny",
-        drop_path_rate=0.1,
-        init_cfg=dict(type="Pretrained", checkpoint=checkpoint),
-    ),
-    neck=dict(in_channels=[64, 128, 320, 512]),
-    decode_head=dict(num_classes=len(classes)),
+    data_preprocessor=dict(size=(size, size), mean=host["mean"], std=host["std"]),
+    backbone=dict(host["backbone"], _delete_=True),
+    neck=dict(in_channels=host["widths"]),
+    # Averaged over the labelled pixels, so that sparse labels do not shrink the loss.
+    decode_head=dict(num_classes=len(classes), loss_decode=dict(avg_non_ignore=True)),
 )
+if checkpoint:
+    model["backbone"].update(init_cfg=dict(type="Pretrained", checkpoint=checkpoint))
+if len(host["widths"]) == 1:  # a ViT has one scale
+    model["neck"] = dict(_delete_=True, type="SimpleFeaturePyramid", in_channels=host["widths"][0])
 
 load = dict(type="LoadImageFromFile", imdecode_backend="lisa", pixel_range=pixel_range)
 train_pipeline = [
@@ -46,10 +53,11 @@ train_pipeline = [
 test_pipeline = [
     load,
     dict(type="Resize", scale=(4 * size, size), keep_ratio=True),
-    dict(type="ResizeToMultiple", size_divisor=32),
+    dict(type="ResizeToMultiple", size_divisor=stride),
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = augmented(test_pipeline)  # for test.py --tta
 dataset = dict(
     type="MaskFolderDataset",
     data_root=data_root,

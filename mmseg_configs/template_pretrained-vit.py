@@ -15,10 +15,11 @@ crop = 512  # the side of a training crop, after scaling
 window = None  # None tests on the whole picture; a side such as 1024 slides that window, in less memory
 iterations = 20000
 
-from lisa_models.mm import describe_vit  # noqa: E402
+from lisa_models.mm import augmented, describe_vit  # noqa: E402
 
 custom_imports = dict(imports=["lisa_models.mm"])
 custom_hooks = [dict(type="InputCheckHook")]
+env_cfg = dict(allow_tf32=True)  # on a GPU; in plain fp32 the attention kernels are at their slowest
 
 vit = describe_vit(model_name)
 patch = vit["patch"]
@@ -48,7 +49,10 @@ model = dict(
         dropout_ratio=0.0,
         norm_cfg=dict(type="SyncBN"),
         # By cross-entropy alone, thin and rare classes are learnt last.
-        loss_decode=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss", reduction="none")],
+        loss_decode=[
+            dict(type="CrossEntropyLoss", avg_non_ignore=True),  # so that sparse labels do not shrink it
+            dict(type="LovaszLoss", reduction="none"),
+        ],
     ),
     test_cfg=dict(mode="slide", crop_size=(window, window), stride=(window * 3 // 4,) * 2)
     if window
@@ -70,6 +74,7 @@ test_pipeline = [
     dict(type="LoadAnnotations"),  # after the resize, so that the score is taken on the mask as it is
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = augmented(test_pipeline)  # for test.py --tta
 dataset = dict(
     type="MaskFolderDataset",
     data_root=data_root,

@@ -11,10 +11,10 @@ model = dict(
     backbone=dict(
         _delete_=True,
         type="LiSABackbone",
-        model_name="lisa_swin_tiny",
+        model_name="lisa_swin_tiny",  # a classifier's folder goes here
         drop_path_rate=0.3,
         out_norm=True,
-        init_cfg=dict(type="Pretrained", checkpoint=None),  # an ImageNet classifier goes here
+        init_cfg=dict(type="Pretrained", checkpoint=None),  # or a checkpoint from timm's train.py
     ),
     decode_head=dict(num_classes=150),
     auxiliary_head=dict(num_classes=150),

@@ -13,12 +13,14 @@ except (ImportError, AssertionError) as error:  # mmseg and mmdet assert on mmcv
         "`lisa mm install` sets them up, and `lisa doctor` says what is wrong"
     ) from error
 
-from lisa_models.mm import checks, compat, crops, datasets, pictures, pyramid, standalone  # noqa: F401
+from lisa_models.mm import checks, compat, crops, datasets, pictures, pyramid, scripts, standalone  # noqa: F401
 from lisa_models.mm.backbone import LiSABackbone
-from lisa_models.mm.vit_facts import describe_vit
+from lisa_models.mm.describe import describe_backbone, describe_vit
+from lisa_models.mm.tta import augmented
 
-__all__ = ["LiSABackbone", "describe_vit"]
+__all__ = ["LiSABackbone", "augmented", "describe_backbone", "describe_vit"]
 
 compat.apply()
 standalone.apply()
+scripts.apply()
 pictures.add_reader_backend()

@@ -19,12 +19,14 @@ from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.mm.timm_vit import create_linearized, load_timm_weights
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.build import require_ours
-from lisa_models.models.checkpoint import load_weights
+from lisa_models.models.checkpoint import load_weights, other_options
 from lisa_models.models.folder import amended_options, read_model_config
 from lisa_models.models.folder_config import is_ours
 from lisa_models.models.repository import FOLDER_PREFIX, repository_of
+from lisa_models.models.teachers import making_weights
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
+_NAME_THE_FOLDER = "set model_name in the template, or --cfg-options model.backbone.model_name={}"
 
 
 @mmseg.registry.MODELS.register_module()
@@ -33,8 +35,8 @@ class LiSABackbone(BaseModule):
     """A `lisa_*` model or a timm ViT, with any attention, that returns maps `(batch, C, H, W)`.
 
     Args:
-        model_name: a name from `lisa list`, or `local-dir:FOLDER` or `hf-hub:NAME` for a saved model's
-            options and weights.
+        model_name: a name from `lisa list`, or a saved model's folder or `hf-hub:NAME` for its options and
+            weights.
         out_indices: the stages to return, or a ViT's blocks. By default the last four.
         frozen_stages: -1 freezes nothing, 0 the stem, and k the stem and the first k stages or blocks.
         with_cp: recompute each block in the backward pass, which saves memory.
@@ -43,8 +45,8 @@ class LiSABackbone(BaseModule):
         sync_bn: share BatchNorm's statistics among GPUs.
         init_cfg: `dict(type="Pretrained", checkpoint=...)` takes a model folder, a checkpoint file or a URL.
             `model=NAME` in place of `checkpoint` takes that model's published weights, once training starts.
-        pretrained: `True` loads the publisher's weights, unless `init_cfg` names others. With
-            `local-dir:FOLDER`, `False` takes its options without its weights.
+        pretrained: `True` loads the publisher's weights, unless `init_cfg` names others. With a saved
+            model, `False` takes its options without its weights.
         linearize: take one of timm's own ViTs, and replace its attention: by `"landmark"`, unless
             `attention` names another.
         **model_options: for `timm.create_model`, such as `attention`, `truncation` or `drop_path_rate`.
@@ -74,8 +76,7 @@ class LiSABackbone(BaseModule):
         self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
         own_weights: dict[str, str] = {}  # those that the name brings
         repository = repository_of(str(model_name))
-        is_saved = str(model_name).startswith(FOLDER_PREFIX) or not repository.is_folder
-        saved = read_model_config(repository) if is_saved else {}
+        saved = read_model_config(repository) if is_saved(str(model_name)) else {}
         if saved and (repository.is_folder or is_ours(saved)):  # timm fetches its own from the Hub
             model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
             options = saved.get("model_args", {})
@@ -150,9 +151,7 @@ class LiSABackbone(BaseModule):
                 self._load_published(step["model"])
             logger.info(f"LiSABackbone starts from the published weights of {name}")
         if not self._sources():
-            remedy = (
-                f"The published recipes start from an ImageNet classifier: name one in {CHECKPOINT_SETTING}"
-            )
+            remedy = _making_weights(name)
             if timm.is_model_pretrained(name) and not self.folder_settings:
                 remedy = "Set model.backbone.pretrained=True for its publisher's"
             logger.warning(
@@ -169,12 +168,22 @@ class LiSABackbone(BaseModule):
             options.pop("num_classes", None)
         return {**options, "model_name": name, "pretrained": None, "init_cfg": self.init_cfg}
 
+    def forgotten_options(self, trained_with: dict[str, Any]) -> list[str]:
+        """As `name=value`, the settings of an earlier run that this backbone lacks without saying so."""
+        if not isinstance(self.model, Backbone):
+            return []
+        chosen = {name: value for name, value in trained_with.items() if value is not None}
+        return self._left_to_default(other_options(chosen, self.model.resolved_options(), has_head=False))
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         fixed_statistics = [m for m in self.modules() if self.norm_eval and isinstance(m, _BatchNorm)]
         for module in self._frozen_modules() + fixed_statistics:
             module.eval()
         return self
+
+    def _left_to_default(self, options: Sequence[str]) -> list[str]:
+        return [option for option in options if option.partition("=")[0] not in self._model_options]
 
     def _steps(self) -> list[dict]:
         return [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
@@ -211,7 +220,13 @@ class LiSABackbone(BaseModule):
         options: dict[str, Any] = {"use_ema": use_ema, "prefix": prefix, "logger": logger}
         with checkpoint_globals():
             if isinstance(self.model, Backbone):
-                load_weights(self.model, source, **options)
+                others = load_weights(self.model, source, **options).other_options
+                is_warm_start = any(option.startswith("attention=") for option in others)
+                if not is_warm_start and (forgotten := self._left_to_default(others)):
+                    raise InputError(
+                        f"{checkpoint} was trained with {', '.join(forgotten)}, which the config leaves out. "
+                        f"Set model.backbone.model_name={checkpoint}, which brings its options and weights"
+                    )
             else:
                 load_timm_weights(self.model, source, self._added, **options)
         if repository.may_hold_files:
@@ -222,6 +237,20 @@ class LiSABackbone(BaseModule):
                 f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
                 "To keep trained ones, give the file as load_from"
             )
+
+
+def is_saved(name: str) -> bool:
+    """Whether `name` is a folder or is on the Hub. A registered name wins over a folder that shares it."""
+    if name.startswith(FOLDER_PREFIX) or "/" in name:
+        return True
+    return not timm.is_model(name) and repository_of(name).may_hold_files
+
+
+def _making_weights(name: str) -> str:
+    from_checkpoint = f"A classifier's checkpoint goes in {CHECKPOINT_SETTING}"
+    if not name.startswith("lisa_"):
+        return from_checkpoint
+    return f"{making_weights(name, _NAME_THE_FOLDER)}. {from_checkpoint}"
 
 
 def _loads(step: dict) -> bool:
@@ -254,6 +283,4 @@ def _create(name: str, pretrained: bool, linearize: bool, options: dict[str, Any
 def _require_published(name: str, pretrained: bool, options: dict[str, Any]) -> None:
     has_source = ":" in name or not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
     if pretrained and not (has_source or timm.is_model_pretrained(name)):
-        raise InputError(
-            f"{name} has no published weights. Leave out pretrained, and name yours in {CHECKPOINT_SETTING}"
-        )
+        raise InputError(f"{name} has no published weights, so leave out pretrained. {_making_weights(name)}")

@@ -1,4 +1,4 @@
-"""Reading mmengine's checkpoints with torch's safe loader, which refuses them as they are."""
+"""mmengine's checkpoints and torch's safe loader, which refuses them as they are."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import pickle
 from typing import Any
 
 import mmengine.runner.checkpoint
+import mmengine.runner.runner
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
@@ -64,3 +65,27 @@ def load_checkpoints_safely() -> None:
 
     CheckpointLoader.register_scheme("", load, force=True)
     mmengine.runner.checkpoint.load_url = load_url
+
+
+def save_plain_checkpoints() -> None:
+    """Tools that read no config, such as publish_model.py, call `torch.load` without our repairs.
+
+    It refuses the history of logged values, which the logs hold too, and NumPy's numbers.
+    """
+    save = mmengine.runner.runner.save_checkpoint
+
+    @functools.wraps(save)
+    def save_plain(checkpoint: dict, *arguments: Any, **options: Any) -> None:
+        if hub := checkpoint.get("message_hub"):
+            checkpoint["message_hub"] = _plain(hub | {"log_scalars": {}})
+        save(checkpoint | {"meta": _plain(checkpoint.get("meta", {}))}, *arguments, **options)
+
+    mmengine.runner.runner.save_checkpoint = save_plain
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -12,6 +12,8 @@ from lisa_models.pictures.finding import listed
 
 _BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
 _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
+_PAST_THE_EDGE = f"reach far past the image's edge. {_BOX_FORMAT}"
+_OFF_THE_POLYGON = f"have a box that does not fit their polygon. {_BOX_FORMAT}"
 
 
 def put_right(coco: COCO) -> None:
@@ -21,6 +23,8 @@ def put_right(coco: COCO) -> None:
     for number, annotation in enumerate(annotations, 1):
         # The evaluator takes an id of 0 for "unmatched", needs numbers, and keeps one object for each.
         annotation["id"] = number
+        if annotation.get("ignore"):  # training skips it, and the evaluator passes over crowds alone
+            annotation["iscrowd"] = 1
         box, outline = annotation.get("bbox"), annotation.get("segmentation")
         area = annotation.get("area")
         if _are_numbers([area]) and area <= 0 and _are_numbers(box) and len(box) == 4:
@@ -79,6 +83,14 @@ def check_objects(content: dict, path: str, classes: Collection[str], with_masks
             raise InputError(f"in {path}, annotation {annotation['id']} of {image['file_name']} {fault}")
         if doubt := _doubt(annotation, image, with_masks):
             doubts[doubt].append((annotation, image))
+    # A few are slips of the hand. So many are another format, such as corners in place of sides.
+    misplaced = doubts.get(_PAST_THE_EDGE, []) + doubts.get(_OFF_THE_POLYGON, [])
+    if 3 * len(misplaced) > len(content.get("annotations", [])) - len(doubts.get(left_out, [])):
+        annotation, image = misplaced[0]
+        raise InputError(
+            f"in {path}, {len(misplaced)} boxes, such as {annotation['id']} in {image['file_name']}, do not "
+            f"fit their image or their polygon. {_BOX_FORMAT}, and covers what the image shows. Convert them"
+        )
     for doubt, found in doubts.items():
         annotation, image = found[0]
         warn(f"In {path}, {len(found)} objects, such as {annotation['id']} in {image['file_name']}, {doubt}")
@@ -128,18 +140,17 @@ def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
     inside = _overlap((x, y, x + width, y + height), (0, 0, image["width"], image["height"]))
     if min(width, height) < 1 or not inside:
         return f"are too small or outside the image: training skips them, and scoring does not. {_BOX_FORMAT}"
-    if annotation.get("ignore") and not annotation.get("iscrowd"):
-        return "are marked 'ignore': training skips them, and scoring does not. Mark them iscrowd instead"
     if annotation.get("iscrowd") or min(width, height) < 8:  # a pixel of rounding is too much of these
         return None
     if inside < 0.8 * width * height:
-        return f"reach far past the image's edge. {_BOX_FORMAT}"
+        return _PAST_THE_EDGE
     if with_masks and isinstance(outline := annotation["segmentation"], list):
-        xs, ys = ([value for part in outline for value in part[axis::2]] for axis in (0, 1))
+        parts = [part for part in outline if len(part) >= 6]  # `put_right` drops the rest
+        xs, ys = ([value for part in parts for value in part[axis::2]] for axis in (0, 1))
         extent = min(xs), min(ys), max(xs), max(ys)
         larger = max(width * height, _overlap(extent, extent))
         if _overlap(extent, (x, y, x + width, y + height)) < larger * 2 / 3:
-            return f"have a box that does not fit their polygon. {_BOX_FORMAT}"
+            return _OFF_THE_POLYGON
     return None
 
 

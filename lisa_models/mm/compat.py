@@ -18,8 +18,8 @@ from mmengine.device import get_device
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import IterBasedTrainLoop, Runner
 
-from lisa_models.mm import scoring
-from lisa_models.mm.checkpoints import checkpoint_globals, load_checkpoints_safely
+from lisa_models.mm import losses, scoring, tta
+from lisa_models.mm.checkpoints import checkpoint_globals, load_checkpoints_safely, save_plain_checkpoints
 
 __all__ = ["apply", "checkpoint_globals"]
 
@@ -28,11 +28,15 @@ __all__ = ["apply", "checkpoint_globals"]
 def apply() -> None:
     _restore_find_loader()
     load_checkpoints_safely()
+    save_plain_checkpoints()
     _allow_cpu_ranks()
     _resume_without_replay()
     _count_attention()
     _mend_get_flops_script()
+    _offer_tf32()
     scoring.repair()
+    losses.repair()
+    tta.merge_masks_too()
 
 
 def _restore_find_loader() -> None:
@@ -59,6 +63,18 @@ def _allow_cpu_ranks() -> None:
 
     mmengine.dist.utils._init_dist_pytorch = start_gloo
     Runner.wrap_model = wrap_on_cpu  # type: ignore[method-assign]
+
+
+def _offer_tf32() -> None:
+    """`env_cfg.allow_tf32`, as timm's scripts set it. In plain fp32 the Triton kernels spill registers."""
+    set_up = Runner.setup_env
+
+    def set_up_precision(self: Runner, env_cfg: dict) -> None:
+        if "allow_tf32" in env_cfg and torch.cuda.is_available():
+            torch.backends.cuda.matmul.allow_tf32 = bool(env_cfg["allow_tf32"])
+        set_up(self, env_cfg)
+
+    Runner.setup_env = set_up_precision  # type: ignore[method-assign]
 
 
 def _resume_without_replay() -> None:

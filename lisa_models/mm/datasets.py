@@ -2,13 +2,13 @@
 
 import difflib
 from collections import Counter
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import mmdet.registry
 import mmseg.registry
 import numpy as np
+from mmcv.transforms import TestTimeAug
 from mmdet.datasets import CocoDataset
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.datasets.transforms import LoadAnnotations as LoadInstances
@@ -18,6 +18,7 @@ from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 
 from lisa_models.errors import InputError
 from lisa_models.mm.coco_annotations import check_entries, check_objects, put_right
+from lisa_models.mm.colours import distinct_colours
 from lisa_models.mm.masks import IGNORED, check_classes, read_mask
 from lisa_models.mm.pictures import MOST_CHECKED, upright_size
 from lisa_models.mm.survey import warn
@@ -33,10 +34,10 @@ class CheckedCocoDataset(CocoDataset):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        palette, count = self._metainfo["palette"], len(self._metainfo["classes"])
-        # Drawing needs a colour for each class, and COCO has 80.
-        if isinstance(palette, list) and len(palette) < count:
-            self._metainfo["palette"] = list(islice(cycle(palette), count))
+        palette, classes = self._metainfo["palette"], self._metainfo["classes"]
+        is_borrowed = palette == self.METAINFO["palette"] and classes != self.METAINFO["classes"]
+        if is_borrowed or (isinstance(palette, list) and len(palette) < len(classes)):
+            self._metainfo["palette"] = distinct_colours(len(classes))
 
     def load_data_list(self) -> list[dict]:
         if not exists(self.ann_file, backend_args=self.backend_args):
@@ -135,13 +136,24 @@ class MaskFolderDataset(BaseSegDataset):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        steps = self.pipeline.transforms
-        for step in steps:
-            if type(step) is LoadMask and step.reduce_zero_label not in (None, self.reduce_zero_label):
-                raise InputError(
-                    "LoadAnnotations has another reduce_zero_label than its dataset. Remove it there"
-                )
-        steps[:] = [_load_mask if type(step) is LoadMask else step for step in steps]
+        self._replace_mask_loader(self.pipeline.transforms)
+
+    def _replace_mask_loader(self, steps: list) -> None:
+        for index, step in enumerate(steps):
+            if isinstance(step, TestTimeAug):
+                for view in step.subroutines:
+                    self._replace_mask_loader(view.transforms)
+            elif type(step) is LoadMask:
+                if step.reduce_zero_label not in (None, self.reduce_zero_label):
+                    raise InputError(
+                        "LoadAnnotations has another reduce_zero_label than its dataset. Remove it there"
+                    )
+                steps[index] = _load_mask
+
+    def _update_palette(self) -> list:
+        if self._metainfo.get("palette"):
+            return super()._update_palette()
+        return [list(colour) for colour in distinct_colours(len(self._metainfo.get("classes", ())))]
 
     def load_data_list(self) -> list[dict]:
         if classes := self._metainfo.get("classes"):
@@ -152,11 +164,13 @@ class MaskFolderDataset(BaseSegDataset):
             raise InputError(f"{images[missing[0]]} has no mask. Add {mask_folder / missing[0]}.png")
         if spare := [mask for name, mask in masks.items() if name not in images]:
             warn(f"{len(spare)} masks, such as {spare[0]}, have no image of their name and are left out")
-        _check_alignment({image: masks[name] for name, image in images.items()})
+        sizes = _checked_sizes({image: masks[name] for name, image in images.items()})
         return [
             {
                 "img_path": str(image),
                 "seg_map_path": str(masks[name]),
+                "width": sizes[image][0],
+                "height": sizes[image][1],
                 "label_map": self.label_map,
                 "reduce_zero_label": self.reduce_zero_label,
                 "seg_fields": [],
@@ -179,10 +193,11 @@ def _load_mask(sample: dict) -> dict:
     return sample
 
 
-def _check_alignment(pairs: dict[Path, Path]) -> None:
-    unproven = []
+def _checked_sizes(pairs: dict[Path, Path]) -> dict[Path, tuple[int, int]]:
+    """Each image's size, which must be its mask's."""
+    sizes, unproven = {}, []
     for image, mask in pairs.items():
-        size = upright_size(image)
+        size = sizes[image] = upright_size(image)
         if (mask_size := upright_size(mask, size)) != size and upright_size(image, mask_size) != mask_size:
             remedy = "Resize one"
             if mask_size == size[::-1]:
@@ -198,6 +213,7 @@ def _check_alignment(pairs: dict[Path, Path]) -> None:
             "none, so the masks are taken to fit the images as a viewer shows them. If they were drawn on "
             "the stored pixels, give each mask its image's orientation"
         )
+    return sizes
 
 
 def _header(path: str | Path) -> tuple[tuple[int, int], int]:

@@ -7,8 +7,9 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools.mask import decode, toBbox
 
+from lisa_models.mm.colours import Colour
 from lisa_models.mm.predicting import Found
-from lisa_models.mm.runs import Colour, Run
+from lisa_models.mm.runs import Run
 
 OPACITY = 0.5
 LINES_PER_PICTURE = 40  # of text, down a square picture

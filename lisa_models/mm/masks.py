@@ -75,8 +75,8 @@ class _Contents(NamedTuple):
     pages: int
 
 
-def checked_labels(dataset: BaseDataset) -> set[int]:
-    """Every value in the dataset's masks."""
+def checked_labels(dataset: BaseDataset, allow_0_255: bool = False) -> set[int]:
+    """Every value in the dataset's masks. `allow_0_255` passes a mask of background and ignored pixels."""
     classes = dataset.metainfo["classes"]
     check_classes(classes, dataset.get_data_info(0)["reduce_zero_label"])
     masks = survey(dataset, range(len(dataset)), functools.partial(_contents, classes), "masks")
@@ -86,17 +86,18 @@ def checked_labels(dataset: BaseDataset) -> set[int]:
             f"the masks, such as {masks[0].path}, hold only the values "
             f"{sorted(labels)}, and 255 means 'ignore this pixel'. Code the foreground as 1"
         )
-    if suspects := [mask.path for mask in masks if mask.labels == {0, IGNORED}]:
-        warn(
+    if not allow_0_255 and (suspects := [mask.path for mask in masks if mask.labels == {0, IGNORED}]):
+        raise InputError(
             f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
-            "means 'ignore this pixel'. If it is their foreground, code it as 1"
+            "means 'ignore this pixel'. If it is their foreground, code it as 1. If those pixels are to be "
+            "ignored, tell InputCheckHook so, with --cfg-options custom_hooks.0.allow_0_255=True"
         )
     if stacks := [mask.path for mask in masks if mask.pages > 1]:
-        warn(
-            f"{len(stacks)} of {len(dataset)} masks, such as {stacks[0]}, hold several pages, and only the "
-            "first is read. If each page is a class, merge them into one that holds each pixel's label"
+        raise InputError(
+            f"{len(stacks)} of {len(dataset)} masks, such as {stacks[0]}, hold several pages. "
+            "Save each as one page that holds each pixel's label"
         )
-    _warn_of_mixed_palettes(masks)
+    _refuse_mixed_palettes(masks)
     return labels
 
 
@@ -139,18 +140,17 @@ def _contents(classes: list[str], record: dict) -> _Contents:
     return _Contents(path, labels, colours, mask.pages)
 
 
-def _warn_of_mixed_palettes(masks: list[_Contents]) -> None:
+def _refuse_mixed_palettes(masks: list[_Contents]) -> None:
     """Quantising each colour mask by itself gives one class another number in each."""
     first: dict[int, _Contents] = {}
     for mask in masks:
         for label, colour in mask.colours.items():
             if (other := first.setdefault(label, mask)).colours[label] != colour:
-                warn(
-                    f"The label {label} has the colour {other.colours[label]} in {other.path} and {colour} "
-                    f"in {mask.path}. Only the labels are read: if the colours are the classes, save all "
-                    "masks with one palette"
+                raise InputError(
+                    f"the label {label} has the colour {other.colours[label]} in {other.path} and {colour} "
+                    f"in {mask.path}. If the colours are the classes, save all masks with one palette. "
+                    "If the labels are, save them without any, as Image.fromarray(np.asarray(mask)) does"
                 )
-                return
 
 
 def check_training_labels(dataset: BaseDataset, labels: set[int]) -> None:

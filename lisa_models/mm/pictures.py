@@ -77,7 +77,7 @@ def upright_size(path: str | Path, expected: tuple[int, int] | None = None) -> t
     return size if expected in (None, size) else opening.upright_size(path)
 
 
-def check_pictures(dataset: BaseDataset, training: bool) -> None:
+def check_pictures(dataset: BaseDataset) -> None:
     """Load pictures by the pipeline's own first step: each must decode, fit its mask and show something."""
     for part in _parts(dataset):
         load: Any = next(iter(part.pipeline.transforms), None)
@@ -91,10 +91,7 @@ def check_pictures(dataset: BaseDataset, training: bool) -> None:
                 brightness.survey(paths, None, warn, _LOADER_SETTING)
         indices = range(0, len(part), -(-len(part) // MOST_CHECKED))
         if misfits := list(filter(None, survey(part, indices, functools.partial(_misfit, load), "pictures"))):
-            message = f"{misfits[0]} ({len(misfits)} such). Resize or turn one to fit the other"
-            if not training:  # the evaluator would fail, where training only stretches the mask
-                raise InputError(message)
-            warn(message)
+            raise InputError(f"{misfits[0]} ({len(misfits)} such). Resize or turn one to fit the other")
 
 
 def _parts(dataset: BaseDataset) -> Iterator[Any]:

@@ -1,9 +1,10 @@
-"""The neck that gives a detector five scales from a plain ViT's one."""
+"""The neck that gives a detector or a segmentor five scales from a plain ViT's one."""
 
 from collections.abc import Sequence
 
+import mmdet.registry
+import mmseg.registry
 import torch.nn.functional as F
-from mmdet.registry import MODELS
 from mmengine.model import BaseModule
 from timm.layers import LayerNorm2d
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from lisa_models.errors import InputError
 CELL_SIDES = (0.25, 0.5, 1, 2, 4)  # of each level, in patches
 
 
-@MODELS.register_module()
+@mmseg.registry.MODELS.register_module()
+@mmdet.registry.MODELS.register_module()
 class SimpleFeaturePyramid(BaseModule):
     """ViTDet's pyramid (Li et al., 2022): each level is resized from the last block's map, on its own.
 

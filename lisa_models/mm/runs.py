@@ -1,9 +1,7 @@
 """Opening what mmseg or mmdet has trained. A checkpoint brings its config, which is read and never run."""
 
-import ast
 import copy
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,23 +9,19 @@ from warnings import catch_warnings
 
 import mmdet.models  # noqa: F401
 import mmseg.models  # noqa: F401
-from matplotlib import colormaps
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
 from lisa_models.errors import InputError
 from lisa_models.mm.checkpoints import checkpoint_globals
-from lisa_models.models.mm_runs import checkpoint_of
+from lisa_models.mm.colours import Colour, distinct_colours
+from lisa_models.models.mm_runs import checkpoint_of, read_settings
 from lisa_models.models.repository import FOLDER_PREFIX
 from lisa_models.models.weight_files import read_checkpoint
 
 TOOLBOXES = ("mmseg", "mmdet")
 _SETTINGS = ("default_scope", "model", "test_pipeline", "test_dataloader")
-# Given any other dotted name, a registry would import and call it.
-_REGISTERED_NAME = re.compile(r"((mmseg|mmdet|mmcv|mmengine)\.)?\w+")
-
-Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -64,43 +58,12 @@ def load_run(path: str | os.PathLike) -> Run:
 
 def _read_config(text: str, checkpoint: Path) -> Config:
     try:
-        settings = {
-            target.id: _literal(statement.value)
-            for statement in ast.parse(text).body
-            if isinstance(statement, ast.Assign)
-            and isinstance(target := statement.targets[0], ast.Name)
-            and target.id in _SETTINGS
-        }
-    except (SyntaxError, ValueError, TypeError) as error:
+        return Config(read_settings(text, _SETTINGS))
+    except ValueError as error:
         raise InputError(
             f"the config in {checkpoint} holds more than plain values and registered types ({error}). "
             "If you trust it, open it with the toolbox's own inferencer"
         ) from None
-    return Config(settings)
-
-
-def _literal(node: ast.expr) -> Any:
-    """As `ast.literal_eval`, with the `dict(...)` that mmengine writes."""
-    match node:
-        case ast.Call(func=ast.Name(id="dict"), args=arguments, keywords=keywords):
-            return _checked(dict(*map(_literal, arguments)) | {k.arg: _literal(k.value) for k in keywords})
-        case ast.Dict(keys=keys, values=values):
-            return _checked({key and _literal(key): _literal(v) for key, v in zip(keys, values, strict=True)})
-        case ast.List(elts=items):
-            return [_literal(item) for item in items]
-        case ast.Tuple(elts=items):
-            return tuple(_literal(item) for item in items)
-        case ast.Name(id="inf"):
-            return float("inf")
-        case ast.Call():
-            raise ValueError(ast.unparse(node))
-    return ast.literal_eval(node)
-
-
-def _checked(settings: dict) -> dict:
-    if not _REGISTERED_NAME.fullmatch(str(settings.get("type"))):
-        raise ValueError(f"type={settings['type']!r}")
-    return settings
 
 
 def _build(config: Config, checkpoint: Path) -> Any:
@@ -138,6 +101,5 @@ def _fill(model: Any, state: dict[str, Any], checkpoint: Path) -> None:
 def _palette(dataset: dict[str, Any], classes: list[str]) -> list[Colour]:
     own = dataset.get("palette")
     if not isinstance(own, list | tuple) or len(own) < len(classes):
-        distinct = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)], bytes=True)
-        own = [distinct[index % len(distinct)] for index in range(len(classes))]
+        return distinct_colours(len(classes))
     return [(int(colour[0]), int(colour[1]), int(colour[2])) for colour in own[: len(classes)]]

@@ -1,19 +1,26 @@
 """Upstream's evaluators: repairs for what they would score wrongly, and checks for what they would die on."""
 
+import contextlib
+import copy
 import functools
+import io
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import pycocotools.coco
 import torch
 from mmdet.evaluation import CocoMetric
 from mmengine.dataset import BaseDataset
+from mmengine.logging import MMLogger, print_log
 from mmseg.evaluation import IoUMetric
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from lisa_models.errors import InputError
+from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.mm.coco_annotations import put_right
 from lisa_models.mm.survey import warn
+from lisa_models.models.repository import one_line
 
 _MOST_DETECTIONS = 100  # of one class in one image, in COCO's mAP
 
@@ -66,11 +73,8 @@ def _check_ground_truth(metric: CocoMetric, dataset: BaseDataset) -> None:
                 f"the evaluator's ann_file does not list {record['img_path']} under the id "
                 f"{record['img_id']!r}. Give the evaluator and its dataloader the same ann_file"
             )
-    if len(coco.imgs) > len(dataset):
-        warn(
-            f"The evaluator's ann_file lists {len(coco.imgs)} images and its dataloader has {len(dataset)}, "
-            "so the objects in the rest count as missed. Give both the same ann_file"
-        )
+    # mmdet would count the objects of every image that the dataloader leaves out as missed.
+    metric.img_ids = [dataset.get_data_info(index)["img_id"] for index in range(len(dataset))]
     ids = coco.get_cat_ids(cat_names=classes)
     if metric.classwise and ids != sorted(ids):
         raise InputError(
@@ -90,3 +94,48 @@ def _check_ground_truth(metric: CocoMetric, dataset: BaseDataset) -> None:
             f"{len(crowded)} images hold over {_MOST_DETECTIONS} objects of one class, and COCO's mAP counts "
             f"only {_MOST_DETECTIONS} detections, so even perfect ones score below 1. Cut them into tiles"
         )
+
+
+def rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None:
+    """Score the largest picture now, so that what would end the first validation ends the run at once."""
+    dataset: Any = loader.dataset
+    records = map(dataset.get_data_info, range(len(dataset)))
+    areas = [record.get("height", 0) * record.get("width", 0) for record in records]
+    by_area = sorted(range(len(areas)), key=lambda index: -areas[index])
+    # With the smallest beside it, since a batch may need pictures of one size.
+    size = getattr(loader.batch_sampler, "batch_size", 1)
+    indices = by_area[:1] + by_area[:0:-1][: size - 1]
+    print_log("Trying a validation step", "current")
+    try:
+        with _silenced(), torch.no_grad():
+            batch = loader.collate_fn([dataset[index] for index in indices])
+            outputs = [output.to_dict() for output in model.eval().val_step(batch)]
+            for metric in map(copy.copy, getattr(evaluator, "metrics", ())):
+                if isinstance(metric, CocoMetric | IoUMetric):  # others may keep state that a copy shares
+                    metric.results = []
+                    metric.process(batch, outputs)
+                    metric.compute_metrics(metric.results)
+    except InputError:
+        raise
+    except Exception as error:  # the toolboxes raise many types
+        remedy = "Correct val_dataloader, val_evaluator or model.test_cfg"
+        if is_out_of_memory(error):
+            remedy = "Test at a smaller size, or through a sliding window"
+        elif size > 1:
+            remedy += ", or set val_dataloader.batch_size=1"
+        path = dataset.get_data_info(indices[0]).get("img_path")
+        raise InputError(f"validation would fail on {path} ({one_line(error)}). {remedy}") from error
+    finally:
+        model.train()
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """An untrained model's scores would be taken for the first validation's."""
+    logger = MMLogger.get_current_instance()
+    logger.disabled = True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.disabled = False

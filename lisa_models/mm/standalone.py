@@ -26,6 +26,7 @@ def apply() -> None:
             if isinstance(settings, dict) and "model_name" in settings:
                 settings.update(backbone.standalone_settings())
         dump_config(self)
+        self.visualizer.add_config(self.cfg)  # the copy beside the logs, which was written earlier
 
     def init_unless_resuming(self: Runner) -> None:
         if self._resume and (self._load_from or last_checkpoint(Path(self.work_dir))):

@@ -1,10 +1,25 @@
-"""Whether a detector's heads place the simple pyramid's cells where they lie in the picture."""
+"""Whether the neck and the heads are set for the widths and strides of the backbone's maps."""
 
 from typing import Any
 
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.pyramid import CELL_SIDES, SimpleFeaturePyramid
+
+
+def check_widths(model: Any) -> None:
+    """A config has them typed in, so they stay behind when `--cfg-options` names another backbone."""
+    backbone, name = getattr(model, "backbone", None), "neck" if hasattr(model, "neck") else "decode_head"
+    part: Any = getattr(model, name, None)
+    used = getattr(part, "in_channels", None)
+    if not (isinstance(backbone, LiSABackbone) and isinstance(used, list | tuple)):
+        return
+    given = [backbone.out_channels[index] for index in getattr(part, "in_index", ())] or backbone.out_channels
+    if list(used) != given:
+        raise InputError(
+            f"model.{name}.in_channels is {list(used)}, and the backbone's maps are {given} wide. Use a "
+            "config for this host, or name the model in the first block of template_own-*.py, which fits any"
+        )
 
 
 def check_strides(model: Any) -> None:

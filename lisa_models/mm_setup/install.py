@@ -30,12 +30,17 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
     report("Checking what is installed")
     stack = inspect_stack()
     enough_ops = stack.has_cuda_ops if cuda and uses_gpu else stack.passed("ops")
-    if stack.works and enough_ops:
+    works = stack.works and enough_ops
+    if works and installed_versions("seaborn"):
         report("The OpenMMLab stack already works, so nothing was changed")
         return
 
     cache.mkdir(parents=True, exist_ok=True)
     pip = Pip(cache / "install.log")
+    if works:
+        report("The OpenMMLab stack already works. Adding seaborn, with which its analyze_logs.py plots")
+        pip("install", "seaborn", *_pins("numpy", "matplotlib"))
+        return
     keep_mmcv = (
         enough_ops and stack.versions.get("mmcv") == STACK["mmcv"] and not stack.versions.keys() & RIVALS
     )
@@ -49,6 +54,10 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
         listed = "".join(f"\n  {p.cause}. Fix: {afresh if p.fix == INSTALL else p.fix}" for p in problems)
         raise InputError(f"the stack is installed but does not work (pip's output is in {pip.log}):{listed}")
     report("Installed " + ", ".join(f"{name} {version}" for name, version in STACK.items()))
+
+
+def _pins(*names: str) -> list[str]:
+    return [f"{name}=={version}" for name, version in installed_versions(*names).items()]
 
 
 def _choose_cuda(asked: bool | None, report: Report) -> bool:
@@ -92,10 +101,10 @@ def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) 
 
     with tempfile.TemporaryDirectory() as scratch:
         pins = Path(scratch, "pins.txt")
-        kept = installed_versions("torch", "torchvision", "timm", "numpy")
-        pins.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
-        if int(kept["numpy"].split(".")[0]) < 2:
-            pins.write_text(pins.read_text() + "opencv-python-headless<4.12\n")  # later ones need NumPy 2
+        kept = _pins("torch", "torchvision", "timm", "numpy")
+        if any(pin.startswith("numpy==1.") for pin in kept):
+            kept.append("opencv-python-headless<4.12")  # later ones need NumPy 2
+        pins.write_text("\n".join(kept))
         report("Downloading the packages")
         if wanted:
             pip("download", "--no-deps", "--only-binary=:all:", "-c", pins, "--dest", scratch, *wanted)

@@ -6,8 +6,10 @@ STACK = {"mmengine": "0.10.7", "mmcv": "2.1.0", "mmsegmentation": "1.2.2", "mmde
 # setuptools 82 removed it, and from 80.9 it prints a warning at each lookup.
 SETUPTOOLS = "setuptools>=77.0.3,<80.9"
 
-# What the four need besides OpenCV. mmsegmentation imports ftfy and regex without declaring them.
+# What the four need besides OpenCV. mmsegmentation imports ftfy and regex without declaring them,
+# as both toolboxes' analyze_logs.py does seaborn.
 DEPENDENCIES = (
     *("addict", "ftfy", "matplotlib", "numpy", "packaging", "pillow", "prettytable", "pycocotools", "pyyaml"),
     *("regex", "rich", "scipy", "shapely", "six", "termcolor", "terminaltables", "tqdm", "yapf", SETUPTOOLS),
+    "seaborn",
 )

@@ -17,6 +17,7 @@ from lisa_models.models.features import FeatureNet
 from lisa_models.models.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
 from lisa_models.models.repository import HUB_PREFIX, Repository
 from lisa_models.models.stored import read_stored
+from lisa_models.models.teachers import making_weights
 
 _logger = logging.getLogger(__name__)
 
@@ -55,10 +56,10 @@ def build(
     given, own = _given(kwargs)
     source = resolve_pretrained_cfg(name, given.get("pretrained_cfg"), given.get("pretrained_cfg_overlay"))
     if pretrained and not (source.has_weights or source.state_dict):
+        remedy = making_weights(name, "open them with timm.create_model('local-dir:{}', pretrained=True)")
         raise InputError(
-            f"no pretrained weights have been published for {name}. Pass pretrained=False and train it, "
-            "open a saved model with 'local-dir:FOLDER', or start from a checkpoint of this model or its "
-            "softmax host with pretrained_cfg_overlay={'file': PATH}. "
+            f"no pretrained weights have been published for {name}. {remedy}. Or pass pretrained=False and "
+            "train it, or start from a checkpoint with pretrained_cfg_overlay={'file': PATH}. "
             "timm.list_models('lisa_*', pretrained=True) lists the models that have weights"
         )
     named = source.file or (source.source == "hf-hub" and source.hf_hub_id)

@@ -109,7 +109,7 @@ def load_stored(
     backbone.load_state_dict(target | fitted)
     stored.pass_record_to(backbone)
     label += " (EMA)" if is_ema else ""
-    others = _other_options(saved, backbone.resolved_options(), any(n.startswith("head.") for n in fitted))
+    others = other_options(saved, backbone.resolved_options(), any(n.startswith("head.") for n in fitted))
     report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused), others)
     drops_attention = any(".attn." in name for name in unused)
     is_warm_start = others or drops_attention or any(not name.startswith("head.") for name in fresh)
@@ -161,7 +161,8 @@ def _was_pruned(name: str, model: Backbone) -> bool:
     return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
 
 
-def _other_options(saved: dict[str, Any], ours: dict[str, Any], has_head: bool) -> tuple[str, ...]:
+def other_options(saved: dict[str, Any], ours: dict[str, Any], has_head: bool) -> tuple[str, ...]:
+    """As `name=value`, the `saved` options that would change what a model with `ours` computes."""
     harmless = _HARMLESS_OPTIONS + (() if has_head else ("global_pool", "fc_norm"))
     compared = [name for name in saved if name in ours and name not in harmless]
     if _are_alike(saved.get("attention", "softmax"), ours["attention"]):

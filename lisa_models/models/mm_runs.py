@@ -1,14 +1,20 @@
-"""Recognising what mmengine has saved, without importing it."""
+"""Recognising and reading what mmengine has saved, without importing it."""
 
+import ast
 import os
+import re
+from collections.abc import Container
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from lisa_models.errors import InputError
 from lisa_models.models.repository import CONFIG_FILE
 
 _MARK = "last_checkpoint"
 _CHECKPOINTS = ("iter_*.pth", "epoch_*.pth", "best_*.pth")
+# Given any other dotted name, a registry would import and call it.
+_REGISTERED_NAME = re.compile(r"((mmseg|mmdet|mmcv|mmengine)\.)?\w+")
 
 
 def is_run(path: str | os.PathLike) -> bool:
@@ -48,3 +54,41 @@ def checkpoint_of(run: Path) -> Path:
 
 def _checkpoints(folder: Path) -> list[Path]:
     return sorted(path for pattern in _CHECKPOINTS for path in folder.glob(pattern))
+
+
+def read_settings(text: str, names: Container[str]) -> dict[str, Any]:
+    """Some settings of a config that mmengine wrote, which is never run. Raises `ValueError` on any code."""
+    try:
+        return {
+            target.id: _literal(statement.value)
+            for statement in ast.parse(text).body
+            if isinstance(statement, ast.Assign)
+            and isinstance(target := statement.targets[0], ast.Name)
+            and target.id in names
+        }
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(error) from None
+
+
+def _literal(node: ast.expr) -> Any:
+    """As `ast.literal_eval`, with the `dict(...)` that mmengine writes."""
+    match node:
+        case ast.Call(func=ast.Name(id="dict"), args=arguments, keywords=keywords):
+            return _checked(dict(*map(_literal, arguments)) | {k.arg: _literal(k.value) for k in keywords})
+        case ast.Dict(keys=keys, values=values):
+            return _checked({key and _literal(key): _literal(v) for key, v in zip(keys, values, strict=True)})
+        case ast.List(elts=items):
+            return [_literal(item) for item in items]
+        case ast.Tuple(elts=items):
+            return tuple(_literal(item) for item in items)
+        case ast.Name(id="inf"):
+            return float("inf")
+        case ast.Call():
+            raise ValueError(ast.unparse(node))
+    return ast.literal_eval(node)
+
+
+def _checked(settings: dict) -> dict:
+    if not _REGISTERED_NAME.fullmatch(str(settings.get("type"))):
+        raise ValueError(f"type={settings['type']!r}")
+    return settings

@@ -186,9 +186,12 @@ def test_a_missing_checkpoint_is_named(tmp_path):
         backbone(checkpoint=tmp_path / "absent.pth").init_weights()
 
 
-def test_an_option_that_the_classifier_had_otherwise_is_reported(tmp_path, mm_log):
+def test_an_option_that_the_classifier_had_is_refused_if_left_out_and_reported_if_changed(tmp_path, mm_log):
     save_model_folder(classifier(feature_map="elu"), tmp_path)
-    backbone(checkpoint=tmp_path).init_weights()
+    with pytest.raises(InputError, match=f"feature_map=elu.*model.backbone.model_name={tmp_path}"):
+        backbone(checkpoint=tmp_path).init_weights()
+    mm_log.clear()
+    backbone(checkpoint=tmp_path, feature_map="relu").init_weights()
     (warning,) = [record.getMessage() for record in mm_log if record.levelno == logging.WARNING]
     assert re.search("feature_map='?elu", warning)
 

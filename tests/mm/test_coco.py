@@ -12,7 +12,7 @@ from PIL import Image
 from lisa_models.errors import InputError
 from lisa_models.mm.scoring import check_evaluator
 from tests.mm.starting import dataset_of, edited, said, start
-from tests.mm.support import DET_TEMPLATE, SLIM, copy_template, picture, shrunk, write_coco
+from tests.mm.support import DET_TEMPLATE, SLIM, VIT_DET_TEMPLATE, copy_template, picture, shrunk, write_coco
 
 pytestmark = pytest.mark.usefixtures("unformatted_configs")
 
@@ -48,17 +48,21 @@ def text_ids(content):
         each("annotations", id=1),
         text_ids,
         each("annotations", area=0),
+        lambda content: content["annotations"].append(
+            content["annotations"][0] | {"id": 9, "bbox": [60, 40, 7, 7], "ignore": 1}
+        ),
         each("annotations", segmentation=lambda entry: [[1, 1, 2, 2], [], *entry["segmentation"]]),
     ],
-    ids=["ids from 0", "one id for all", "text ids", "no area", "a sliver first"],
+    ids=["ids from 0", "one id for all", "text ids", "no area", "one to ignore", "a sliver first"],
 )
-def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, tmp_path):
+@pytest.mark.parametrize("scored", [4, 3])  # `indices` leaves images out
+def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, scored, tmp_path):
     config = edited(DET_TEMPLATE, write_coco(tmp_path, edit))
     assert [len(record["instances"]) for record in dataset_of(config, "train").load_data_list()] == [1] * 4
-    dataset, evaluator = dataset_of(config), evaluator_of(config)
+    dataset, evaluator = dataset_of(config).get_subset([*range(scored)]), evaluator_of(config)
     evaluator.dataset_meta = dataset.metainfo
     check_evaluator(evaluator, dataset, None)
-    for index in range(4):
+    for index in range(scored):
         image, corners = picture(index)
         found = {
             "bboxes": torch.tensor([corners], dtype=torch.float32),
@@ -68,7 +72,7 @@ def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, tmp_pa
         }
         sample = {"img_id": dataset.get_data_info(index)["img_id"], "ori_shape": (64, 80)}
         evaluator.process([sample | {"pred_instances": found}])
-    scores = evaluator.evaluate(4)
+    scores = evaluator.evaluate(scored)
     assert (scores["coco/bbox_mAP"], scores["coco/segm_mAP"]) == (1.0, 1.0)
 
 
@@ -101,6 +105,10 @@ def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, tmp_pa
         (lambda content: content["categories"].append({"id": 0, "name": "cat"}), "several categories named"),
         (each("annotations", iscrowd=1), "no object .* that is no crowd"),
         (each("annotations", bbox=[0.1, 0.1, 0.4, 0.5]), "no object .* in pixels"),
+        (
+            each("annotations", bbox=lambda entry: picture(entry["image_id"])[1]),
+            r"boxes, such as .* do not fit.*\[x, y, width, height\]",
+        ),
     ],
 )
 def test_what_would_fail_or_be_lost_is_refused(edit, message, template, tmp_path):
@@ -129,8 +137,6 @@ def template(tmp_path_factory):
         ),
         (second("annotations", bbox=[60, 40, 32, 32]), "past the image's edge"),
         (second("annotations", bbox=[14, 9, 0.5, 32]), "training skips them"),
-        (second("annotations", ignore=1), "marked 'ignore'"),
-        (lambda content: content["annotations"].pop(), "leaves out 1 of the 4 images"),
     ],
 )
 def test_what_is_left_out_or_looks_misplaced_is_counted(edit, message, template, tmp_path, mm_log):
@@ -138,6 +144,14 @@ def test_what_is_left_out_or_looks_misplaced_is_counted(edit, message, template,
     assert said(mm_log) == ""
     dataset_of(template(write_coco(tmp_path / "edited", edit)), "train")
     assert message in said(mm_log)
+
+
+@pytest.mark.parametrize("path", [DET_TEMPLATE, VIT_DET_TEMPLATE], ids=lambda path: path.stem)
+def test_an_image_without_objects_is_trained_on(path, tmp_path, mm_log):
+    config = edited(path, write_coco(tmp_path, lambda content: content["annotations"].pop()))
+    assert len(dataset_of(config, "train")[3]["data_samples"].gt_instances) == 0
+    config.train_dataloader.dataset.filter_cfg = {"filter_empty_gt": True}
+    assert len(dataset_of(config, "train")) == 3 and "leaves out 1 of the 4 images" in said(mm_log)
 
 
 def test_a_category_that_is_not_a_class_is_counted(tmp_path, mm_log):
@@ -165,7 +179,7 @@ def test_an_evaluator_that_would_fail_or_mislead_is_named(tmp_path, mm_log):
     config = edited(DET_TEMPLATE, write_coco(tmp_path / "a", crowd), classes=["dog", "cat"])
     dataset = dataset_of(config)
     check_evaluator(evaluator_of(config), dataset.get_subset(3), None)
-    assert "over 100 objects" in said(mm_log) and "lists 4 images and its dataloader has 3" in said(mm_log)
+    assert "over 100 objects" in said(mm_log)
     config.val_evaluator.classwise = True
     with pytest.raises(InputError, match="wrong names"):
         check_evaluator(evaluator_of(config), dataset, None)

@@ -46,22 +46,15 @@ def test_a_folder_brings_its_options_and_weights(saved):
         LiSABackbone(f"local-dir:{folder}", pretrained="mine.pth")
 
 
-def test_the_template_fine_tunes_a_folder_and_warns_of_other_statistics(saved, tmp_path):
+def test_the_template_fine_tunes_a_folder_under_its_own_statistics(saved, tmp_path):
     model, folder = saved
     template = SEG_CONFIGS / "template_converted-vit.py"
-    mine = copy_template(
-        template, tmp_path, data_root=write_masks(tmp_path / "data"), converted=folder, width=24, patch=8
-    )
+    mine = copy_template(template, tmp_path, data_root=write_masks(tmp_path / "data"), converted=folder)
     config = shrunk(mine, tmp_path, {"train_cfg": {"max_iters": 2, "val_interval": 2}})
     assert Config.fromfile(config).model.backbone.model_name == f"local-dir:{folder}"
     log = run_tool_here("mmseg", "train.py", config, cwd=tmp_path)
     assert len(logged(log, "mIoU")) == 1
-    assert "data_preprocessor.mean=[127.5, 127.5, 127.5]" in log and "another std" not in log
+    assert Config.fromfile(config).model.data_preprocessor.mean == [127.5] * 3
     trained = torch.load(tmp_path / "run/iter_2.pth", weights_only=False)["state_dict"]
     name = "blocks.3.attn.qkv.weight"
     assert 0 < (trained[f"backbone.model.{name}"] - model.state_dict()[name]).abs().max() < 1e-3
-
-
-def test_the_template_takes_a_name_on_the_hub(tmp_path):
-    mine = copy_template(SEG_CONFIGS / "template_converted-vit.py", tmp_path, converted="hf-hub:me/converted")
-    assert Config.fromfile(mine).model.backbone.model_name == "hf-hub:me/converted"

@@ -186,15 +186,15 @@ def test_another_backbones_checkpoint_is_refused(use, options, message, tmp_path
         start(config, tmp_path, changes, Runner.test if use == "test" else Runner.train)
 
 
-def test_some_masks_coded_0_255_are_counted(tmp_path, capsys):
+def test_some_masks_coded_0_255_are_refused_unless_255_is_meant(tmp_path):
     root = write_masks(tmp_path / "data")
     for path in root.glob("annotations/training/[123].png"):
         Image.open(path).point(lambda label: 255 * label).save(path)
+    config = copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64)
+    with pytest.raises(InputError, match=r"3 of 4 masks.*custom_hooks\.0\.allow_0_255=True"):
+        start(config, tmp_path)
     with pytest.raises(FirstStep):
-        start(
-            copy_template(SEG_TEMPLATE, tmp_path, data_root=root, size=64), tmp_path, {"log_level": "WARNING"}
-        )
-    assert "3 of 4 masks" in capsys.readouterr().out
+        start(config, tmp_path, {"custom_hooks.0.allow_0_255": True})
 
 
 def coco_dataset(root, **settings):

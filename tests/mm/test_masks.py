@@ -114,11 +114,11 @@ def test_the_labels_are_the_stored_values_whatever_shades_they_show(root, form):
     np.testing.assert_array_equal(labels_of(dataset[0]), square(0))
 
 
-def test_a_mask_with_a_page_for_each_class_is_named(root, mm_log):
+def test_a_mask_with_a_page_for_each_class_is_refused(root):
     (root / "annotations/validation/0.png").unlink()
     tifffile.imwrite(root / "annotations/validation/0.tif", np.uint8([~square(0), square(0)]))
-    checked_labels(masks_in(root))
-    assert re.search(r"1 of 4 masks, such as .*0\.tif, hold several pages", said(mm_log))
+    with pytest.raises(InputError, match=r"1 of 4 masks, such as .*0\.tif, hold several pages"):
+        checked_labels(masks_in(root))
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -132,7 +132,7 @@ def test_a_mask_turns_with_its_photograph(root, suffix, mm_log):
     config = edited(SEG_TEMPLATE, root)
     del config.val_dataloader.dataset.pipeline[1:3]  # no resizing
     dataset = dataset_of(config)
-    check_pictures(dataset, training=False)
+    check_pictures(dataset)
     for index in range(4):
         np.testing.assert_array_equal(labels_of(dataset[index]), square(index))
         np.testing.assert_array_equal(dataset[index]["inputs"][0] > 128, square(index))
@@ -165,7 +165,7 @@ def test_mmsegs_own_datasets_name_what_their_loader_would_misread(root):
     np.testing.assert_array_equal(labels_of(masks_in(root)[0]), square(0)[::-1, ::-1])
     Image.new("L", (8, 8)).save(path)
     with pytest.raises(InputError, match=r"loads as \(80, 64\), and its mask .* \(8, 8\)"):
-        check_pictures(stock(), training=False)
+        check_pictures(stock())
 
 
 def test_linked_folders_are_followed_and_what_is_left_out_is_counted(root, mm_log):
@@ -190,8 +190,11 @@ def test_palettes_that_hide_the_labels_are_named(root, mm_log):
     with_palette(square(0), [0, 0, 0, 255, 255, 255]).save(folder / "0.png")
     assert checked_labels(masks_in(root)) == {0, 1} and said(mm_log) == ""
     with_palette(square(1), [0, 0, 0, 255, 0, 0]).save(folder / "1.png")
-    checked_labels(masks_in(root))
-    assert "one palette" in said(mm_log)
+    with pytest.raises(InputError, match="one palette"):
+        checked_labels(masks_in(root))
+    Image.fromarray(np.asarray(Image.open(folder / "1.png"))).save(folder / "1.png")
+    np.testing.assert_array_equal(labels_of(masks_in(root)[1]), square(1))
+    assert checked_labels(masks_in(root)) == {0, 1}
 
 
 def test_labels_kept_only_in_transparency_are_refused(root):
@@ -211,10 +214,10 @@ def test_dim_sixteen_bit_pictures_are_refused_and_the_advice_gives_the_eight_bit
     expected = masks_in(root)[0]["inputs"]
     deepen(root)
     with pytest.raises(InputError, match="values run from 20 to 230") as refusal:
-        check_pictures(masks_in(root), training=True)
+        check_pictures(masks_in(root))
     advice = re.search(r"pixel_range = (\(.*?\))", str(refusal.value))
     dataset = masks_in(root, pixel_range=ast.literal_eval(advice[1]))
-    check_pictures(dataset, training=True)
+    check_pictures(dataset)
     assert (dataset[0]["inputs"] - expected).abs().max() < 1 and said(mm_log) == ""
 
 
@@ -225,7 +228,7 @@ def test_a_config_with_mmcvs_own_reader_is_told_of_ours(root):
     assert torch.equal(dataset_of(config)[0]["inputs"], masks_in(root)[0]["inputs"])  # both give BGR
     deepen(root)
     with pytest.raises(InputError, match=r"imdecode_backend='lisa', pixel_range = \(0, 255\)"):
-        check_pictures(dataset_of(config), training=True)
+        check_pictures(dataset_of(config))
 
 
 def test_the_inferencers_read_as_training_did(root):

@@ -175,10 +175,13 @@ def test_what_cannot_be_built_is_named(name, options, message):
 
 
 def test_the_template_trains_a_timm_vit_and_tests_its_checkpoint(tmp_path):
-    vit = {"model_name": PLAIN, "linearize": True, **SHAPE, "depth": 10, **FEW}
+    shape = {**SHAPE, "depth": 4}
+    save_for_hf(
+        timm.create_model(PLAIN, **shape), tmp_path / "vit", model_args=shape, safe_serialization=True
+    )
     template, data = SEG_CONFIGS / "template_converted-vit.py", write_masks(tmp_path / "data")
-    mine = copy_template(template, tmp_path, data_root=data, vit=vit, width=32, patch=16)
-    config = shrunk(mine, tmp_path, {"train_cfg": {"max_iters": 1}})
+    mine = copy_template(template, tmp_path, data_root=data, converted=tmp_path / "vit")
+    config = shrunk(mine, tmp_path, {"train_cfg": {"max_iters": 1}, "model.backbone": FEW})
     score = logged(run_tool_here("mmseg", "train.py", config, cwd=tmp_path), "mIoU")
     again = run_tool_here("mmseg", "test.py", config, tmp_path / "run/iter_1.pth", cwd=tmp_path)
     assert len(score) == 1 and logged(again, "mIoU") == score
