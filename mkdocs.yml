@@ -21,6 +21,7 @@ nav:
       - Classifiers: training.md
       - Segmentation and detection: openmmlab.md
       - ImageNet: imagenet.md
+      - The paper's tables: paper-tables.md
       - Pictures: pictures.md
   - Trained models:
       - Checkpoints: checkpoints.md

@@ -1,4 +1,4 @@
-"""The ImageNet-1K figures in Tables 1 and 2 of the LiSA paper. They are the authors', not measured here."""
+"""The figures in Tables 1 to 5 of the LiSA paper. They are the authors', not measured here."""
 
 from typing import Any, NamedTuple
 
@@ -39,6 +39,32 @@ PAPER_ROWS = {
     ("lisa_biformer_small", "lisa"): PaperRow(25.6, None, 84.1),
     ("lisa_biformer_base", "softmax"): PaperRow(56.8, None, 84.3),
     ("lisa_biformer_base", "lisa"): PaperRow(56.8, None, 85.0),
+}
+
+
+# Table 5's other attentions on DeiT-S, by top-1. Hydra, efficient and enhanced attention are not built in.
+DEIT_SMALL_RIVALS = {"hydra": 75.38, "linear": 76.47, "efficient": 76.81, "angular": 79.21, "enhanced": 77.17}
+
+# Tables 2 and 3, by method, model and attention: mIoU and mAcc on ADE20K.
+SEGMENTATION = {
+    ("fpn", "lisa_pvt_tiny", "softmax"): (36.57, 46.72),
+    ("fpn", "lisa_pvt_tiny", "flatten"): (37.21, 48.95),
+    ("fpn", "lisa_pvt_tiny", "lisa"): (40.85, 51.75),
+    ("fpn", "lisa_biformer_small", "softmax"): (48.9, None),
+    ("fpn", "lisa_biformer_small", "lisa"): (49.5, 61.5),
+    ("upernet", "lisa_swin_tiny", "softmax"): (44.51, 55.61),
+    ("upernet", "lisa_swin_tiny", "flatten"): (44.82, 57.01),
+    ("upernet", "lisa_swin_tiny", "lisa"): (45.03, 56.4),
+}
+
+# Table 4, on COCO: AP, AP50 and AP75 of the boxes, and then of the masks.
+DETECTION = {
+    ("mask-rcnn", "lisa_pvt_tiny", "softmax"): (36.7, 59.2, 39.3, 35.1, 56.7, 37.3),
+    ("mask-rcnn", "lisa_pvt_tiny", "flatten"): (38.2, 61.6, 41.9, 37.0, 57.6, 39.0),
+    ("mask-rcnn", "lisa_pvt_tiny", "lisa"): (40.5, 62.9, 44.1, 37.6, 59.7, 40.2),
+    ("mask-rcnn", "lisa_swin_tiny", "softmax"): (43.7, 66.6, 47.7, 39.8, 63.3, 42.7),
+    ("mask-rcnn", "lisa_swin_tiny", "flatten"): (44.2, 67.3, 48.5, 40.2, 63.8, 43.0),
+    ("mask-rcnn", "lisa_swin_tiny", "lisa"): (44.5, 67.4, 48.7, 40.3, 63.9, 43.1),
 }
 
 

@@ -117,6 +117,10 @@ def test_validate_py_reproduces_the_score_of_train_py(checkout, tmp_path, ranks)
     for score in ("top1", "top5"):
         assert float(validated[score]) == pytest.approx(float(trained[f"eval_{score}"]), abs=1e-3)
 
+    (run,) = json.loads(python("-m", "lisa_models", "tables", "run", "--json", cwd=tmp_path))["other_runs"]
+    assert run["scores"] == {"top-1": float(trained["eval_top1"])}
+    assert run["reasons"] == ["img_size: 32, not None", "num_classes: 10, not 1000", "epochs: 1, not 300"]
+
     trained_state = timm.models.load_state_dict(str(tmp_path / "run/last.pth.tar"))
     features = timm.create_model(
         "lisa_pvt_tiny", features_only=True, checkpoint_path=tmp_path / "run/last.pth.tar"
