@@ -49,6 +49,7 @@ PRINTS = {
     "push": "hf-hub:me/pets",
     "run": '"top1"',
     "show": "Wrote photo-attention.png",
+    "tables": "not yet run",
     "train": "Top-1 on held-out images",
 }
 

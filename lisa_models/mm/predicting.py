@@ -27,6 +27,7 @@ MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
 MASK_PIXELS = 2**27  # of the objects whose masks are made together, each at the picture's size
 PROPOSALS_PER_OBJECT = 10  # as in mmdet's configs
 MIN_SCORE = 0.3
+MOST_OBJECTS = 5000  # where the run's own limit stops growing
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Predictor:
         backbone.register_forward_hook(lambda _, __, maps: tuple(level.float() for level in maps))
         if (head := getattr(self._model, "roi_head", None)) and head.with_mask:
             head.predict_mask = partial(_masks_in_turn, head.predict_mask)
+        self._own_limits = [(part, dict(part)) for part in (self._proposals, self._limits)]
+        self._chosen_limit: int | None = None
 
     @property
     def max_objects(self) -> int | None:
@@ -71,12 +74,20 @@ class Predictor:
         return self._limits.get("max_per_img")
 
     def set_max_objects(self, count: int) -> None:
+        """A fixed limit, in place of the run's own, which grows for a picture that reaches it."""
+        self._chosen_limit = count
+        self._allow(count)
+
+    def _allow(self, count: int) -> None:
         """The limits on proposals grow with it, as they would be the next to cut the list short."""
-        proposals = self._model.test_cfg.get("rpn", self._limits)
         for name in ("nms_pre", "max_per_img"):
-            if proposals.get(name, -1) > 0:  # or else there is no limit
-                proposals[name] = max(proposals[name], PROPOSALS_PER_OBJECT * count)
+            if self._proposals.get(name, -1) > 0:  # or else there is no limit
+                self._proposals[name] = max(self._proposals[name], PROPOSALS_PER_OBJECT * count)
         self._limits["max_per_img"] = count
+
+    @property
+    def _proposals(self) -> Any:
+        return self._model.test_cfg.get("rpn", self._limits)
 
     @property
     def _limits(self) -> Any:
@@ -100,7 +111,18 @@ class Predictor:
         return _best_classes(answer.seg_logits.data, picture.size[::-1], self._model.align_corners)
 
     def detect(self, path: Path, picture: AnyImage, min_score: float) -> list[Found]:
-        """The likeliest first."""
+        """The likeliest first. A `min_score` of 0 asks for a ranking, which only the limit ends."""
+        if self._chosen_limit or not min_score:
+            return self._detect_once(path, picture, min_score)
+        for part, own in self._own_limits:  # so that no picture's result depends on those before it
+            part.update(own)
+        while len(found := self._detect_once(path, picture, min_score)) == self.max_objects:
+            if not 0 < len(found) < MOST_OBJECTS:
+                break
+            self._allow(min(4 * len(found), MOST_OBJECTS))
+        return found
+
+    def _detect_once(self, path: Path, picture: AnyImage, min_score: float) -> list[Found]:
         self._limits["score_thr"] = min_score  # so that no mask is made in vain
         with self._model.backbone.register_forward_hook(lambda _, __, maps: _require_finite(maps, path)):
             objects = self._answer(self._prepare(path, picture)).pred_instances.cpu()

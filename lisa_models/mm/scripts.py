@@ -10,6 +10,7 @@ from typing import Any
 from mmengine.runner import Runner
 
 from lisa_models.errors import InputError
+from lisa_models.printing import printable_message
 
 _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 
@@ -25,7 +26,7 @@ def apply() -> None:
 
     def print_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, InputError) and _running_script():
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {printable_message(error)}", file=sys.stderr)
         else:
             print_traceback(kind, error, trace)
 

@@ -159,6 +159,13 @@ def test_a_list_that_is_cut_short_says_so_and_can_be_lengthened(detector, photo)
     assert len(json.loads(lisa(*command, 0, "--max-objects", 9).out)[0]["objects"]) == 9
 
 
+def test_the_runs_limit_on_objects_grows_for_each_picture_that_reaches_it(detector, photo, monkeypatch):
+    monkeypatch.setattr(predicting, "MOST_OBJECTS", 14)
+    (wanted,) = predicted(detector, photo, "--min-score=1e-6", "--max-objects=14")
+    (found,) = predicted(detector, photo, "--min-score=1e-6")
+    assert len(found["objects"]) == 14 and found == wanted
+
+
 def test_a_mask_is_drawn_on_its_own_pixels_even_if_it_has_none(detector):
     run, masks = load_run(detector), torch.zeros(2, 60, 90, dtype=torch.bool)
     masks[0, 40:50, 55:75] = True

@@ -61,7 +61,7 @@ def command(
     max_objects: Annotated[
         int | None,
         typer.Option(
-            min=1, help="The most objects in one picture.", show_default="the run's", rich_help_panel=DENSE
+            min=1, help="The most objects in one picture.", show_default="up to 5,000", rich_help_panel=DENSE
         ),
     ] = None,
 ) -> None:

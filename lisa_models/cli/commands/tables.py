@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from lisa_models.analysis.tables.logs import Run, read_runs
 from lisa_models.analysis.tables.rows import Row, paper_tables, place
+from lisa_models.printing import printable
 
 _REASONS_SHOWN = 3
 
@@ -66,17 +67,12 @@ def _some(reasons: list[str]) -> str:
 
 
 def _print(title: str, header: list[str], lines: list[list[str]]) -> None:
-    cells = [[_cell(text) for text in line] for line in (header, *lines)]
+    cells = [[printable(text).replace("|", r"\|") for text in line] for line in (header, *lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     widths[-1] = len(header[-1])  # one long path would widen every line
     cells.insert(1, ["-" * width for width in widths])
     rows = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
     print(f"## {title}\n", *rows, "", sep="\n")
-
-
-def _cell(text: str) -> str:
-    """A folder's name can neither end its cell nor start a line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text).replace("|", r"\|")
 
 
 def _row_record(row: Row) -> dict[str, Any]:
