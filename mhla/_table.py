@@ -179,9 +179,7 @@ def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
 
 def _gist(name: str) -> str | Decimal:
     """What is left without case and invisible marks; of a number, such as 07 or 7.0, its value."""
-    visible = "".join(
-        char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf"
-    )
+    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
     return name_key(visible) if number(visible) is None else Decimal(visible)
 
 

@@ -87,6 +87,8 @@ def to_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
 
 def range_to_suggest(low: float, high: float) -> tuple[float, float]:
     """One that holds these values: a camera's whole depth, or 0 to 1, if they fill much of it."""
+    if low == high > 0:  # one shade, which would otherwise be black
+        low = 0
     if low >= 0 and high >= 1 / 2:
         top = 1 if high <= 1 else 2 ** math.ceil(high).bit_length() - 1
         if high - low > top / 3:

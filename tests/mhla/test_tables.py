@@ -163,7 +163,9 @@ def test_an_accent_may_be_composed_or_not(mhla):
     assert json.loads(mhla(*FIT, "--column", "d\u00e9bit", "--json"))["n_samples"] == 2 and mhla.stderr == ""
 
 
-@pytest.mark.parametrize("names", [("ann", "Ann"), ("7", "07"), ("7", "7.0"), ("ann", "ann\u200b")])
+@pytest.mark.parametrize(
+    "names", [("ann", "Ann"), ("7", "07"), ("7", "7.0"), ("ann", "ann\u200b"), ("a", "a\0")]
+)
 def test_two_spellings_of_a_name_are_refused(mhla, names):
     Path("data.csv").write_text("id,a,y\n{},1,5\n{},2,5\n".format(*names), "utf-8")
     assert f"is {names[1]!r}, and on line 2 {names[0]!r}" in mhla(*FIT)

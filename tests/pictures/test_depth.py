@@ -5,14 +5,17 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from timm.data import create_transform
 
+from lisa_models.analysis.attention_maps import attention_maps
 from lisa_models.convert.choosing import Skipped
 from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.views import RandomViews
+from lisa_models.errors import InputError
 from lisa_models.pictures.framing import read_input
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.hardware import choose_hardware
@@ -82,3 +85,9 @@ def test_conversion(files, own_scale, side):
     assert_same_pattern(*next(loader.plain_batches([Picture(path) for path in files], side, 2)))
     plan, skipped = Plan("any", img_size=[side], batch_size=4), Skipped(Reporter(quiet=True))
     assert_same_pattern(*(RandomViews([Picture(path)], loader, skipped, plan)[0][0] for path in files))
+
+
+def test_a_deep_pillow_image_is_not_clipped_on_its_way_to_an_attention_map():
+    model = timm.create_model("lisa_deit_tiny", depth=1, img_size=32)
+    with pytest.raises(InputError, match="over 8 bits"):
+        attention_maps(model, Image.fromarray(PATTERN[..., 0] * np.uint16(257)))

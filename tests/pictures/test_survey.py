@@ -147,3 +147,7 @@ def test_every_stack_is_named_however_many_files_there_are(tmp_path):
 
 def test_photographs_pass_in_silence(real_data):
     assert said_of(sorted((real_data / "imagenette-160/val").rglob("*.*"))) == ""
+
+
+def test_one_shade_is_not_advised_to_be_black(tmp_path):
+    assert advice_in(refusal_of([write_png(tmp_path / "a.png", ramp(3000, 3000))])) == [0, 4095]

@@ -110,6 +110,8 @@ def test_a_huge_picture_is_framed_as_timm_frames_it(tmp_path, monkeypatch, crop_
     monkeypatch.setattr(reading, "HUGE_PIXELS", 0)
     settings = {
         "input_size": (3, *size),
+        "mean": (0.5,) * 3,
+        "std": (0.2,) * 3,
         "crop_pct": 0.9,
         "crop_mode": crop_mode,
         "interpolation": "bilinear",

@@ -9,6 +9,7 @@ from torchvision.transforms.functional import normalize
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
+from lisa_models.pictures.colour import to_rgb
 from lisa_models.pictures.picture import AnyImage, DeepImage, to_tensor
 from lisa_models.pictures.sizes import Size
 
@@ -40,8 +41,13 @@ def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor
             "Call attention_maps with a tensor."
         )
     config = preprocessing_of(model, model.pretrained_cfg)
-    mode = "RGB" if model.in_chans == 3 else "L"
-    if not isinstance(image, DeepImage) and image.mode != mode:  # or Pillow would copy it
-        image = image.convert(mode)
+    if not isinstance(image, DeepImage):
+        if image.mode.startswith(("I", "F")):
+            raise InputError(
+                "Pillow would clip pixels of over 8 bits. Give the model's input as a tensor, "
+                "such as lisa_models.pictures.framing.read_input gives."
+            )
+        if image.mode != "RGB" or image.info.get("icc_profile"):  # or Pillow would copy it for nothing
+            image = to_rgb(image)
     image = image.resize(size[::-1], str_to_pil_interp(config["interpolation"]))
     return normalize(to_tensor(image, model.in_chans), config["mean"], config["std"])
