@@ -18,7 +18,6 @@ from lisa_models.pictures.picture import AnyImage, paste
 from lisa_models.pictures.sizes import Size, area, sides
 
 MAX_MOSAIC_SIDE = 4
-SMALLEST_CROP = 0.35  # of the area of the largest one with the input's shape
 MAX_CROPS_PER_READING = 4  # at a large picture's own scale, where decoding it costs more than a crop's step
 MAX_FAILURES_IN_A_ROW = 200
 
@@ -38,6 +37,7 @@ class RandomViews(Dataset):
     ) -> None:
         self.pictures, self.loader, self.skipped, self.seeds = pictures, loader, skipped, (plan.seed, rank)
         self.sizes, self.pixels = plan.size_cycle(), (plan.batch_size or 1) * area(plan.img_size[0])
+        self.smallest_crop = plan.method.smallest_crop
 
     def batch_size(self, size: Size) -> int:
         return max(1, round(self.pixels / area(size)))
@@ -66,7 +66,7 @@ class RandomViews(Dataset):
 
     def _pictures(self, random: np.random.Generator, size: Size, failures: Failures) -> Iterator[AnyImage]:
         own_scale, in_a_row = self.loader.own_scale, 0
-        short_side = None if own_scale else math.ceil(max(sides(size)) / SMALLEST_CROP**0.5)
+        short_side = None if own_scale else math.ceil(max(sides(size)) / self.smallest_crop**0.5)
         while in_a_row < MAX_FAILURES_IN_A_ROW:
             picture = self.pictures[int(random.integers(len(self.pictures)))]
             try:
@@ -87,25 +87,26 @@ class RandomViews(Dataset):
             return _flipped(first.crop((left, top, left + width, top + height)), random)
         tiles = min(round(max(width / first.width, height / first.height)), MAX_MOSAIC_SIDE, width, height)
         if tiles < 2 or random.random() < 0.5:
-            return _crop(first, (width, height), width / height, random)
+            return self._crop(first, (width, height), width / height, random)
         mosaic: AnyImage = Image.new("RGB", (width, height))
         edges = ([side * index // tiles for index in range(tiles + 1)] for side in mosaic.size)
         for (left, right), (top, bottom) in itertools.product(*map(itertools.pairwise, edges)):
             picture = next(pictures) if left or top else first
             mosaic = paste(
-                mosaic, _crop(picture, (right - left, bottom - top), width / height, random), (left, top)
+                mosaic, self._crop(picture, (right - left, bottom - top), width / height, random), (left, top)
             )
         return mosaic
 
-
-def _crop(picture: AnyImage, shape: tuple[int, int], aspect: float, random: np.random.Generator) -> AnyImage:
-    """A part that is about `aspect` times as wide as high, resized to `shape`."""
-    tallest = min(picture.width / aspect, picture.height)
-    side, stretch = tallest * random.uniform(SMALLEST_CROP, 1) ** 0.5, random.uniform(0.87, 1.15)
-    width, height = min(side * aspect * stretch, picture.width), min(side / stretch, picture.height)
-    left, top = random.random() * (picture.width - width), random.random() * (picture.height - height)
-    crop = picture.resize(shape, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
-    return _flipped(crop, random)
+    def _crop(
+        self, picture: AnyImage, shape: tuple[int, int], aspect: float, random: np.random.Generator
+    ) -> AnyImage:
+        """A part that is about `aspect` times as wide as high, resized to `shape`."""
+        tallest = min(picture.width / aspect, picture.height)
+        side, stretch = tallest * random.uniform(self.smallest_crop, 1) ** 0.5, random.uniform(0.87, 1.15)
+        width, height = min(side * aspect * stretch, picture.width), min(side / stretch, picture.height)
+        left, top = random.random() * (picture.width - width), random.random() * (picture.height - height)
+        crop = picture.resize(shape, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
+        return _flipped(crop, random)
 
 
 def _flipped(image: AnyImage, random: np.random.Generator) -> AnyImage:
