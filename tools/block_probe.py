@@ -89,7 +89,13 @@ class Probe:
             return {"start": 0.0, "error": 0.0, "steps": 0}
         costs: Any = defaultdict(lambda: (0.0, 0.0))  # only a budget in minutes needs them
         fitter = BlockFitter(
-            teacher, student, self.plan.method, Descent(self.hardware), time.monotonic, costs, self.plan.steps
+            teacher,
+            student,
+            self.plan.method,
+            Descent(self.hardware, self.plan.method),
+            time.monotonic,
+            costs,
+            self.plan.steps,
         )
         fitter.fill_pool(iter(inputs), math.inf, 0)
         steps = len(list(fitter.fit(0, math.inf)))

@@ -15,7 +15,7 @@ from lisa_models.convert.method import Method
 from lisa_models.models.blocks import Block
 from lisa_models.pictures.sizes import Size, compact
 
-NEW_GAIN = 25
+LR, NEW_GAIN = 7e-4, 25
 POOL_BYTES = 2**31
 STEPS_PER_BATCH = 3
 MAX_PASSES = 8  # more only overfits the pool, so a fast device hands the time on to tuning
@@ -93,22 +93,20 @@ class BlockFitter:
         is_last = index + 1 == len(self.student.blocks)
         self._enter(index)
         entered = self.clock()
-        # A linear PVT has no class token, so its last block must bring the patches' mean to the teacher's.
-        learns_to_pool = (
-            is_last and self.pool[0].teacher.num_prefix_tokens > self.pool[0].student.num_prefix_tokens
-        )
-        is_whole = method.through_mlp or learns_to_pool
+        # The classifier reads the last block. In a PVT it must also learn to pool what the class token held.
+        by_features = is_last and not method.through_mlp
+        is_whole = method.through_mlp or by_features
         self._advance("teacher", original if is_whole else original.add_attention)
         # In all, the pool takes one pass through each model's block.
         seconds -= entered - start + 2 * (self.clock() - entered) / (1 if is_whole else ATTENTION_SHARE)
         if calibrate := getattr(block.attn, "calibrate", None):
             with torch.no_grad():
                 calibrate(block.norm1(self.pool[0].student.tokens.float()))
-        self.descent.begin(block, original, method.lr, NEW_GAIN, method.query_key_gain)
+        self.descent.begin([block], [original], LR, NEW_GAIN, method.query_key_gain)
 
         def error_of(streams: Streams) -> Tensor:
             got = self._run(block if is_whole else block.add_attention, streams.student)
-            if learns_to_pool:
+            if by_features:
                 wanted = self.teacher.features(_widened(streams.teacher))
                 return feature_error(self.student.features(got), wanted, len(got.tokens))
             return stream_error(got, _widened(streams.teacher))

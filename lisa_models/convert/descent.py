@@ -1,13 +1,17 @@
 """What both stages train, and how. The schedule follows the share of the budget that has been spent."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from lisa_models.convert.method import Method
 from lisa_models.convert.soap import Soap
 from lisa_models.training.hardware import Hardware, Precision
 
 WARMUP_SHARE = 0.05
 MAX_GRADIENT_NORM = 1.0
+MAX_NARROW_GAIN = 4
 
 
 class Descent:
@@ -18,8 +22,8 @@ class Descent:
 
     optimizer: Soap
 
-    def __init__(self, hardware: Hardware, rotates: bool = True) -> None:
-        self._hardware, self._rotates = hardware, rotates
+    def __init__(self, hardware: Hardware, method: Method) -> None:
+        self._hardware, self._method = hardware, method
         self.scaler = torch.amp.GradScaler(
             hardware.device.type, enabled=hardware.training_precision == Precision.fp16
         )
@@ -28,19 +32,26 @@ class Descent:
         return self._hardware.autocast(training=True)
 
     def begin(
-        self, blocks: nn.Module, teachers: nn.Module, lr: float, new_gain: float, query_key_gain: float = 1
+        self, blocks: Any, teachers: Any, lr: float, new_gain: float, query_key_gain: float = 1
     ) -> None:
         """What `teachers` lack learns `new_gain` times as fast, as each of its numbers has little effect."""
-        hardware, inherited = self._hardware, dict(teachers.named_parameters())
+        hardware, method = self._hardware, self._method
         self._parameters, groups = [], []
-        for name, parameter in blocks.named_parameters():
-            if not ("mlp." in name and parameter.ndim == 2 and name in inherited):
-                self._parameters.append(parameter.requires_grad_())
-                is_qkv = "attn.qkv." in name  # inherited too, though PVT's teacher has it in two parts
-                group = {"params": [parameter], "peak": lr if is_qkv or name in inherited else lr * new_gain}
+        for block, teacher in zip(blocks, teachers, strict=True):
+            inherited, width = dict(teacher.named_parameters()), len(block.norm1.weight)
+            own_lr = lr * min(method.usual_width / width, MAX_NARROW_GAIN) if method.usual_width else lr
+            for name, parameter in block.named_parameters():
+                if name.startswith("mlp.") and parameter.ndim == 2:
+                    continue
+                is_qkv = name.startswith(
+                    "attn.qkv."
+                )  # inherited too, though PVT's teacher has it in two parts
+                peak = own_lr if is_qkv or name in inherited else lr * new_gain
+                group = {"params": [parameter.requires_grad_()], "peak": peak, "rotates": method.rotates}
                 if is_qkv and query_key_gain != 1:
                     group["fast_rows"] = (2 * len(parameter) // 3, query_key_gain)
-                groups.append(group | {"rotates": self._rotates})
+                groups.append(group)
+                self._parameters.append(parameter)
                 # Each process has calibrated on its own pictures. All go on from the first one's result.
                 parameter.data = hardware.sum(parameter.data * hardware.is_primary)
         is_bf16 = hardware.training_precision == Precision.bf16

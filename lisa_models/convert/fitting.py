@@ -49,7 +49,7 @@ class Fitter:
     ) -> None:
         self.teacher, self.student, self.views = Chain(teacher), Chain(student), views
         self.plan, self.reporter, self._hardware = plan, reporter, hardware
-        self.descent, self.position = Descent(hardware, plan.method.rotates), Position()
+        self.descent, self.position = Descent(hardware, plan.method), Position()
         self.budget = math.inf if plan.steps else 60 * plan.minutes
         self._optimizer_state: dict[str, Any] = {}
         # Its blocks are near their teacher's already, and the first stage's high rate would only spoil them.

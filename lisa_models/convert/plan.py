@@ -10,7 +10,7 @@ from lisa_models.pictures.sizes import Size, by_area, compact, scaled, sides, si
 
 MAX_ADDED_SIZE = 2048
 DENSE_SIZES = (512, (800, 1344))  # the usual crop of a segmentor, and the usual input of a detector
-PYRAMID_CYCLE = 48
+PYRAMID_CYCLE = 96
 GENTLE_LR = 2e-5  # for a student that starts near its teacher, which the usual rate leaves worse off
 # The last two are held to their content instead.
 _MAY_CHANGE = ("minutes", "steps", "batch_size", "teacher", "images")
@@ -84,7 +84,7 @@ class Plan:
         size = self.img_size[0]
         if self.is_pyramid:  # these steps cost more than the others, so they are few
             crop, whole = dense_sizes(size)
-            return [{3: crop, 19: crop, 35: crop, 27: whole}.get(step, size) for step in range(PYRAMID_CYCLE)]
+            return [{3: crop, 19: whole, 35: crop, 67: crop}.get(step, size) for step in range(PYRAMID_CYCLE)]
         return [
             scaled(size, k) if k * max(sides(size)) <= MAX_ADDED_SIZE else size
             for k in (1, 1, 2, 1, 1, 1, 3, 1)
