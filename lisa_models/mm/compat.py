@@ -5,11 +5,10 @@ import importlib.util
 import itertools
 import math
 import pkgutil
-import sys
 from typing import Any
 
-import mmengine.analysis
 import mmengine.dist.utils
+import numpy as np
 import torch
 from mmengine.analysis import complexity_analysis
 from mmengine.analysis.jit_handles import get_shape
@@ -17,6 +16,7 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import IterBasedTrainLoop, Runner
+from mmseg.visualization import SegLocalVisualizer
 
 from lisa_models.mm import losses, scoring, tta
 from lisa_models.mm.checkpoints import checkpoint_globals, load_checkpoints_safely, save_plain_checkpoints
@@ -32,7 +32,7 @@ def apply() -> None:
     _allow_cpu_ranks()
     _resume_without_replay()
     _count_attention()
-    _mend_get_flops_script()
+    _draw_on_any_layout()
     _offer_tf32()
     scoring.repair()
     losses.repair()
@@ -112,16 +112,11 @@ def _count_attention() -> None:
     )
 
 
-def _mend_get_flops_script() -> None:
-    """mmseg's get_flops.py passes both a shape and inputs, which mmengine refuses, whatever the model."""
-    count = mmengine.analysis.get_model_complexity_info
+def _draw_on_any_layout() -> None:
+    """browse_dataset.py hands over a transposed picture, on whose copy OpenCV refuses to write labels."""
+    draw = SegLocalVisualizer._draw_sem_seg
 
-    def count_inputs(
-        model: torch.nn.Module, input_shape: Any = None, inputs: Any = None, **options: Any
-    ) -> Any:
-        return count(model, input_shape if inputs is None else None, inputs, **options)
+    def draw_contiguous(self: SegLocalVisualizer, image: np.ndarray, *arguments: Any, **options: Any) -> Any:
+        return draw(self, np.ascontiguousarray(image), *arguments, **options)
 
-    # The script has imported the function by the time that it reads the config.
-    script = vars(sys.modules["__main__"])
-    if script.get("get_model_complexity_info") is count:
-        script["get_model_complexity_info"] = count_inputs
+    SegLocalVisualizer._draw_sem_seg = draw_contiguous

@@ -34,7 +34,8 @@ class CheckedCocoDataset(CocoDataset):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        palette, classes = self._metainfo["palette"], self._metainfo["classes"]
+        classes = self._metainfo["classes"] = tuple(self._metainfo["classes"])  # confusion_matrix.py adds one
+        palette = self._metainfo["palette"]
         is_borrowed = palette == self.METAINFO["palette"] and classes != self.METAINFO["classes"]
         if is_borrowed or (isinstance(palette, list) and len(palette) < len(classes)):
             self._metainfo["palette"] = distinct_colours(len(classes))

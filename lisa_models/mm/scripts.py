@@ -1,4 +1,4 @@
-"""Short errors from upstream's own scripts, which log some 500 lines before they look for their data."""
+"""Repairs for upstream's own scripts, which hold only while one of them runs."""
 
 import functools
 import sys
@@ -7,6 +7,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import mmengine.analysis
+import numpy as np
 from mmengine.runner import Runner
 
 from lisa_models.errors import InputError
@@ -17,6 +19,45 @@ _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 
 @functools.cache
 def apply() -> None:
+    _shorten_errors()
+    script = vars(
+        sys.modules["__main__"]
+    )  # it has defined its functions by the time that it reads the config
+    if script.get("get_model_complexity_info") is mmengine.analysis.get_model_complexity_info:
+        script["get_model_complexity_info"] = _count_inputs
+    if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):
+        script["calculate_confusion_matrix"] = _confusion_matrix
+
+
+def _count_inputs(model: Any, input_shape: Any = None, inputs: Any = None, **options: Any) -> Any:
+    """mmseg's get_flops.py passes both a shape and inputs, which mmengine refuses, whatever the model."""
+    shape = input_shape if inputs is None else None
+    return mmengine.analysis.get_model_complexity_info(model, shape, inputs, **options)
+
+
+def _confusion_matrix(dataset: Any, masks: list[np.ndarray]) -> np.ndarray:
+    """mmseg's knows only built-in classes, overflows past 16 of them, and applies reduce_zero_label twice.
+
+    `masks` are those of `test.py --out`, in the order of their files' names.
+    """
+    dataset.METAINFO = dataset.metainfo  # where the script goes on to read the names
+    count = len(dataset.metainfo["classes"])
+    names = [f"{Path(dataset.get_data_info(index)['img_path']).stem}.png" for index in range(len(dataset))]
+    if len(names) != len(masks):
+        raise InputError(
+            f"there are {len(masks)} masks for {len(names)} pictures. Give test.py --out an empty folder, "
+            "and each picture a name of its own"
+        )
+    matrix = np.zeros((count, count))
+    for index, mask in zip(np.argsort(names), masks, strict=True):
+        true = dataset[int(index)]["data_samples"].gt_sem_seg.data[0].numpy()
+        kept = true != dataset.ignore_index
+        np.add.at(matrix, (true[kept], mask[kept] - int(dataset.reduce_zero_label)), 1)
+    return matrix
+
+
+def _shorten_errors() -> None:
+    """The scripts log some 500 lines before they look for their data, and then print a traceback."""
     from_config, print_traceback = Runner.from_cfg.__func__, sys.excepthook  # type: ignore[attr-defined]
 
     def find_data_first(runner: type[Runner], cfg: Any) -> Runner:

@@ -20,6 +20,7 @@ from PIL import Image, ImageCms
 
 from lisa_models.cli.commands.mm import Toolbox, tools_folder
 from lisa_models.errors import InputError
+from lisa_models.mm.scripts import _confusion_matrix
 from tests.mm import support
 from tests.mm.starting import FirstStep, dataset_of, edited, start
 from tests.mm.support import (
@@ -143,14 +144,40 @@ def test_upstreams_flags_and_tools_take_a_run(toolbox, tmp_path):
     run_tool_here(toolbox, "train.py", config, cwd=tmp_path)
     (log,) = tmp_path.glob("run/*/vis_data/scalars.json")
     assert (
-        len(logged(run_tool_here(toolbox, "test.py", config, checkpoint, "--tta", cwd=tmp_path), score)) == 1
+        len(
+            logged(
+                run_tool_here(
+                    toolbox, "test.py", config, checkpoint, "--tta", "--out", "found.pkl", cwd=tmp_path
+                ),
+                score,
+            )
+        )
+        == 1
     )
 
     plot = [*(["plot_curve"] if toolbox == "mmdet" else []), log, "--keys", "loss", "--out", "loss.png"]
     run_tool_here(toolbox, "analysis_tools/analyze_logs.py", *plot, cwd=tmp_path)
     assert Image.open(tmp_path / "loss.png").width > 100
+    browse = "--output-dir", "browsed", "--not-show"
+    run_tool_here(toolbox, "analysis_tools/browse_dataset.py", config, *browse, cwd=tmp_path)
+    assert len(list(tmp_path.glob("browsed/*"))) == 4
+    (tmp_path / "confused").mkdir()
+    run = (
+        run_tool if toolbox == "mmseg" else run_tool_here
+    )  # the repair is made when the config is first read
+    run(toolbox, "analysis_tools/confusion_matrix.py", config, "found.pkl", "confused", cwd=tmp_path)
+    assert (tmp_path / "confused/confusion_matrix.png").is_file()
     run_tool(toolbox, publisher, checkpoint, "published.pth", cwd=tmp_path)  # without our repairs
     assert any(tmp_path.glob("published*.pth"))
+
+
+def test_the_confusion_matrix_takes_many_classes_and_a_reduced_zero(tmp_path):
+    root, names = write_masks(tmp_path, 0, 20), [f"class{index}" for index in range(20)]
+    dataset = dataset_of(edited(SEG_TEMPLATE, root, classes=names, reduce_zero_label=True, size=64))
+    written = [np.full((64, 80), label, np.uint8) for label in (20, 20, 20, 3)]  # as in the masks, from 1
+    wanted = np.zeros((20, 20))
+    wanted[19, [19, 2]] = 3 * 32**2, 32**2
+    np.testing.assert_array_equal(_confusion_matrix(dataset, written), wanted)
 
 
 def test_without_its_data_a_script_says_where_it_goes_in_one_line(tmp_path):
