@@ -11,9 +11,14 @@ INTERPRETED = tests/ops/test_triton_without_gpu.py tests/ops/landmark/test_trito
 # timm's training scripts are not in its package. TIMM_CHECKOUT=... names a clone that you have.
 TIMM_CHECKOUT ?= $(VENV)/pytorch-image-models
 TIMM_VERSION = $(shell sed -n 's/^timm==//p' constraints.txt)
+# The lowest versions that setup.cfg allows. They are laid over the environment, which keeps its own torch.
+LOWEST ?= $(VENV)/lowest
+FLOORS = $(shell sed -nE '/torch|mkdocs/d; s/^    ([a-z_-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg)
+LOWEST_TESTS = tests/test_first_commands.py tests/promises/test_saved_files.py tests/training/test_baselines.py \
+    tests/sharing/test_transformers.py tests/pictures/test_reading.py tests/mhla/test_manual.py
 BROWSERS = chromium-headless-shell chromium chromium-browser google-chrome
 
-.PHONY: browser demo dist docs lint release test test-all test-gpu
+.PHONY: browser demo dist docs lint release test test-all test-gpu test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/lisa train --demo
@@ -49,6 +54,14 @@ test-gpu: $(VENV)/.test-tools
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"
 	$(PYTEST) -m gpu
 	LISA_BACKEND=triton $(BIN)/lisa bench $(BENCH)
+
+# Without the two commands that check OpenMMLab, whose packages were chosen for the environment's own NumPy.
+test-lowest: $(VENV)/.test-tools
+	rm -rf $(LOWEST)
+	$(BIN)/python -m pip install --no-compile --target $(LOWEST) $(filter-out timm==%,$(FLOORS))
+	$(BIN)/python -m pip install --no-compile --target $(LOWEST) --no-deps $(filter timm==%,$(FLOORS))
+	PYTHONPATH=$(CURDIR):$(abspath $(LOWEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
+	    $(BIN)/python -m pytest -m "not gpu and not slow" -k "not doctor and not install" $(LOWEST_TESTS)
 
 # For the tests of `lisa show --html`. Only root on Debian, as in a container, gets one installed.
 browser:
