@@ -2,6 +2,7 @@
 
 import shutil
 
+from tests.convert.teachers import save_transformers, write_pictures
 from tests.training.commands import TINY, lisa, refusal, run_lisa
 from tests.training.folders import write_classes
 
@@ -30,6 +31,13 @@ def test_results_messages_and_errors_spell_names_out(tmp_path):
     assert_is_text(run_lisa("predict", run, data).err)
     assert_is_text(refusal("train", data, *TINY, "--output", tmp_path / "other"))
     assert_is_text(refusal("info", run / "absent"))
+
+
+def test_so_do_the_commands_that_take_a_teacher(tmp_path):
+    save_transformers(teacher := tmp_path / "teacher")
+    student, pictures = tmp_path / FAKE / "student", write_pictures(tmp_path / FAKE / "pictures", 1)
+    assert_is_text(lisa("linearize", teacher, "--attention=landmark", "--minutes=0", "--output", student).out)
+    assert_is_text(lisa("compare", teacher, "landmark", pictures, "--img-size=16").out)
 
 
 def test_ordinary_names_in_any_script_are_printed_as_they_are(tmp_path):

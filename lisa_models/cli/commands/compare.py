@@ -24,6 +24,7 @@ from lisa_models.cli.teacher_options import (
     parse_blocks,
     parse_sizes,
 )
+from lisa_models.printing import print_lines, printable
 from lisa_models.training.hardware import Precision, choose_hardware
 
 
@@ -87,6 +88,7 @@ def command(
     )
     with Reporter() as reporter:
         report = compare(request, choose_hardware(device, precision, workers), reporter)
-    print(
-        json.dumps(asdict(report), indent=2) if as_json else typer.format_filename(report.text(str(images)))
-    )
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print_lines(*report.text(printable(images)).split("\n"))

@@ -24,6 +24,7 @@ from lisa_models.cli.teacher_options import (
 )
 from lisa_models.convert.plan import GENTLE_LR, Plan
 from lisa_models.layers.factory import ATTENTIONS
+from lisa_models.printing import print_lines
 from lisa_models.training.hardware import Precision
 
 
@@ -114,7 +115,7 @@ def command(
         return
     folder, found = outcome
     if found:
-        print(typer.format_filename(found.text("held-out images")))
+        print_lines(*found.text("held-out images").split("\n"))
     saved = f"The model, {REPORT_FILE} and {PICTURE_FILE} are" if found else "The model is"
-    print(typer.format_filename(f"{saved} in {folder}"))
+    print_lines(f"{saved} in {folder}")
     print("The teacher's licence goes with the model.")
