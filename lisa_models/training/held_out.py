@@ -27,7 +27,7 @@ def choose_by_content(images: ImagesByClass, ids: Ids, share: float, seed: int, 
     """
 
     def draw(content: str) -> float:
-        return int.from_bytes(hashlib.sha256(f"{seed} {content}".encode()).digest()[:6]) / 2**48
+        return int.from_bytes(hashlib.sha256(f"{content} {seed}".encode()).digest()[:6]) / 2**48
 
     chosen: set[str] = set()
     for paths in images.values():
