@@ -60,8 +60,8 @@ if crop:
 test_pipeline = [load, resize, annotate, dict(type="PackDetInputs", meta_keys=meta_keys)]
 
 dataset = dict(type="CheckedCocoDataset", data_root=data_root, metainfo=dict(classes=classes))
-# Without COCO's filter, images that show no object teach the background.
-train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, filter_cfg=None, **train))
+keep_all = dict(filter_empty_gt=False, min_size=0)  # images that show no object teach the background
+train_dataloader = dict(dataset=dict(dataset, pipeline=train_pipeline, filter_cfg=keep_all, **train))
 val_dataloader = test_dataloader = dict(dataset=dict(dataset, pipeline=test_pipeline, **val))
 val_evaluator = test_evaluator = dict(
     ann_file=f"{data_root}/{val['ann_file']}", metric=["bbox", "segm"] if masks else "bbox"

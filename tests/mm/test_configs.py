@@ -27,7 +27,7 @@ def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch
         save_model_folder(timm.create_model("lisa_vit_small", patch_size=14, mlp_ratio=0.1), "runs/converted")
     config = Config.fromfile(path)
     assert config.env_cfg.allow_tf32
-    if is_published := config.model.backbone.get("pretrained"):
+    if is_published := "dinov2" in config.model.backbone.model_name:
         config.model.backbone.pretrained = False  # no download
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = revert_sync_batchnorm(MODELS.build(config.model)).eval()
