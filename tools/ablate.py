@@ -3,7 +3,8 @@
     python tools/ablate.py DATA --output runs/ablations --img-size 64 --epochs 15
 
 DATA comes first. Options that the script does not know go to every `lisa train`. Runs of one seed see the
-same batches, and start from the same values in every tensor that they share.
+same batches, and start from the same values in every tensor that they share. A variant may have a rate of its
+own, as in flatten+lr=0.004.
 """
 
 import contextlib
@@ -45,7 +46,7 @@ def options_of(variant: str, truncation: int | None) -> list[str]:
     walks = "truncation" in option_defaults(attention_class(options.get("attention", "lisa")))
     if truncation and walks and options.get("alpha") != 1:
         options.setdefault("truncation", truncation)
-    return [f"{key}={value}" for key, value in options.items()]
+    return [f"{key}={value}" for key, value in options.items() if key != "lr"]
 
 
 def quiet(message: str) -> None:
@@ -105,10 +106,13 @@ class Ablation:
         folder = self.output / f"{quote(variant, safe='+=,')}-seed{seed}"
         words = [*self.words, *(f"--model-kwargs={o}" for o in options_of(variant, self.truncation))]
         words += [f"--seed={seed}", f"--output={folder}", "--resume"]
+        own_rate = trials.variant_options(variant).get("lr")
+        if own_rate or self.is_from_scratch:  # --init would lower the default
+            words += [f"--lr={own_rate or self.recipe.lr}"]
         with tempfile.TemporaryDirectory() as start, contextlib.redirect_stdout(sys.stderr):
             if self.is_from_scratch and not (folder / CHECKPOINT_FILE).exists():
                 save_model_folder(self.start(variant, seed), start, class_names=self.splits[0].class_names)
-                words += [f"--init={start}", f"--lr={self.recipe.lr}"]  # --init would lower the default
+                words += [f"--init={start}"]
             try:
                 with self.command.make_context("train", words) as context:
                     self.command.invoke(context)
@@ -155,7 +159,8 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument(
         "--truncation", type=int, choices=range(1, 6), help="for every walk; the paper's is 5"
     )
-    parser.add_argument("--seeds", type=count, default=3, help="how many, counted from 0")
+    parser.add_argument("--seeds", type=count, default=3, help="how many")
+    parser.add_argument("--first-seed", type=int, default=0, help="to report on seeds that chose nothing")
     parser.add_argument("--last", type=count, default=3, help="how many epochs the table averages")
     arguments, shared = parser.parse_known_args(words)
     if any(word.partition("=")[0] == "--seed" for word in shared):
@@ -175,7 +180,8 @@ def main(words: list[str] | None = None) -> None:
             ablation.check(variant)
         results.begin(ablation.settings(), has_checkpoints)
         # Seed by seed, so that a table cut short is still balanced.
-        keys = [{"variant": name, "seed": seed} for seed in range(arguments.seeds) for name in variants]
+        seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+        keys = [{"variant": name, "seed": seed} for seed in seeds for name in variants]
         results.complete(keys, ablation.train)
 
     trials.run_tool(arguments, results, work)

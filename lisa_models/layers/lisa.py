@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from timm.layers import register_notrace_module
-from torch import Tensor
+from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.focused import FocusedLayer
@@ -96,6 +96,17 @@ class LiSAAttention(FocusedLayer, HopMixer):
         )
         if self.hops == 1 and self.local_window == 0:  # nothing reads q or k, and unused parameters stop DDP
             self.scale = self.key_pos = self.key_pos_prefix = None
+        self._start_near_flatten()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._start_near_flatten()
+
+    def _start_near_flatten(self) -> None:
+        """A fresh local softmax is a box blur, and a large share for it costs accuracy."""
+        favour_one_hop(self)
+        if self.alpha_logit is not None:
+            nn.init.constant_(self.alpha_logit, -2.0)
 
     def forward(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> Tensor:
         """The tokens, mixed.
@@ -166,6 +177,8 @@ class LiSAAttention(FocusedLayer, HopMixer):
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
         favour_one_hop(self)
+        if self.alpha_logit is not None:  # a trained q and k make a local softmax that is worth half
+            nn.init.zeros_(self.alpha_logit)
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
         q, k, v = self._head_features(x, grid)

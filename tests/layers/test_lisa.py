@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 
 from lisa_models import LiSAAttention
@@ -17,7 +18,26 @@ def test_the_state_of_a_default_layer():
     own = {"scale": (12,), "key_pos": (5, 7, 12), "key_pos_prefix": (2, 12), "alpha_logit": (1,)}
     expected = {f"{name}.weight": shape for name, shape in weights.items()}
     assert shapes() == expected | {f"{name}.bias": shape[:1] for name, shape in weights.items()} | own
-    assert not any(parameter.any() for parameter in LiSAAttention(12, 3, 5, 2).parameters(recurse=False))
+    layer = LiSAAttention(12, 3, 5, 2)
+    assert not any(parameter.any() for parameter in (layer.scale, layer.key_pos, layer.key_pos_prefix))
+
+
+@pytest.mark.parametrize(
+    "host", [None, "lisa_deit_tiny", "lisa_pvt_tiny", "lisa_swin_tiny", "lisa_biformer_tiny"]
+)
+def test_a_fresh_layer_gives_most_of_its_weight_to_the_first_hop(host):
+    model = timm.create_model(host) if host else LiSAAttention(96, 3, 5)
+    layer = next(module for module in model.modules() if isinstance(module, LiSAAttention))
+    for _ in range(2):
+        walk = layer.factors(torch.randn(2, layer.num_prefix_tokens + 25, layer.dim), (5, 5)).walk
+        assert (1 - walk.alpha) * walk.hop_weights[..., 1].mean() > 0.6
+        model.init_weights() if host else layer.reset_parameters()
+
+
+def test_a_layer_that_stands_in_for_softmax_blends_evenly():
+    layer = LiSAAttention(12, 3, 5)
+    layer.start_from_softmax()
+    assert layer.factors(torch.randn(1, 25, 12), (5, 5)).walk.alpha == 0.5
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,13 @@ def run(data, output, variants, *more):
     return json.loads((output / "results.json").read_bytes())["trials"]
 
 
+def test_a_variant_takes_its_own_rate_and_fresh_seeds(colours, tmp_path):
+    done = run(colours, tmp_path, "lisa+lr=0.004", "--lr=0.001", "--seeds=1", "--first-seed=8")
+    lisa_run = tmp_path / "lisa+lr=0.004-seed8"
+    assert [(trial["seed"], trial["alpha"]) for trial in done] == [(8, [metrics(lisa_run)[0]["alpha"]])]
+    assert json.loads((lisa_run / "run.json").read_bytes())["recipe"]["lr"] == 0.004
+
+
 def test_the_table_holds_paired_differences_of_the_last_epochs(colours, tmp_path, capsys):
     run(colours, tmp_path, "flatten rala", "--epochs=3", "--last=2", "--seeds=2")
     table = capsys.readouterr().out
