@@ -14,6 +14,7 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.imported import OTHER_ROUTES, Imported, mlp_ratio, refuse_features
 from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.models.stored import trained_on
 
 
 def check_timm(name: str, model: Any) -> None:
@@ -81,6 +82,7 @@ def import_timm(name: str, model: Any) -> Imported:
         bool(settings.get("multi_label")),
         bool(settings.get("regression")),
         family=family,
+        trained_on=trained_on(model),
     )
 
 

@@ -57,6 +57,7 @@ def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> B
     torch.manual_seed(plan.seed)
     student = create_model(name, layout | {"img_size": plan.img_size[0]} | options)
     student.pretrained_cfg["license"] = teacher.licence or UNKNOWN_LICENCE + recorded_name(teacher.name)
+    student.trained_on = teacher.trained_on  # which it has learnt through the teacher's weights
     if lost := _inherit(teacher.model, student):
         say(f"Warning: {plan.attention} attention has no place for the teacher's {', '.join(lost)}.")
     if warning := _growth_warning(teacher.model, student):

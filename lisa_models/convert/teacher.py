@@ -34,6 +34,7 @@ class Teacher:
     licence: str | None
     multi_label: bool = False
     regression: bool = False
+    trained_on: frozenset[str] = frozenset()
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -62,6 +63,7 @@ def load_teacher(name: str, say: Callable[[str], None] = print) -> Teacher:
         found.licence,
         found.multi_label,
         found.regression,
+        found.trained_on,
     )
 
 

@@ -25,6 +25,7 @@ class Imported:
     multi_label: bool = False
     regression: bool = False
     family: str = "vit"  # as in our models' names
+    trained_on: frozenset[str] = frozenset()
 
 
 def mlp_ratio(width: int, hidden: int) -> float:

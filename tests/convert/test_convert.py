@@ -187,6 +187,14 @@ def test_a_multi_label_teacher_stays_one(photos, tmp_path):
     assert re.findall(r"\d+\.\d%", lisa("predict", tmp_path / "run", photos / "0.png").out) == ["99.3%"] * 3
 
 
+def test_a_student_is_not_scored_on_its_teachers_training_pictures(photos, tmp_path):
+    data, trained, student = write_splits(tmp_path / "data"), tmp_path / "teacher", tmp_path / "student"
+    lisa("train", data, *TINY, "--epochs=1", "--model-kwargs=attention=softmax", "--output", trained)
+    lisa("linearize", trained, photos, "--minutes=0.01", "--img-size=32", "--no-report", "--output", student)
+    assert "--include-trained" in refusal("eval", student, data / "train")
+    assert json.loads(lisa("eval", student, data / "val", "--json").out)["images"] == 9
+
+
 def test_a_regression_teacher_stays_one(tmp_path):
     save_transformers(tmp_path / "ages", problem_type="regression")
     lisa("linearize", tmp_path / "ages", "--attention=landmark", "--minutes=0", "--output", tmp_path / "run")
