@@ -22,16 +22,13 @@ class Likeness:
     class_token: float
     patches: float
     same_class: float | None  # the share of images to which both classifiers give the same labels
-    stages: tuple[
-        float, ...
-    ] = ()  # the patches' cosine after each of a pyramid's stages; the last is `patches`
+    stages: tuple[float, ...] | None = None  # after each of a pyramid's stages; the last is `patches`
 
 
 def cosines(wanted: Features, got: Features) -> tuple[Tensor, Tensor]:
     """For each image, the summaries' cosine and the patches' mean cosine."""
-    return F.cosine_similarity(wanted.summary, got.summary, dim=-1), _patch_cosines(
-        wanted.patches, got.patches
-    )
+    patches = _patch_cosines(wanted.patches, got.patches)
+    return F.cosine_similarity(wanted.summary, got.summary, dim=-1), patches
 
 
 def _patch_cosines(wanted: Tensor, got: Tensor) -> Tensor:
@@ -54,9 +51,8 @@ def measure(outputs: Iterable[tuple[Features, Features]]) -> tuple[Likeness, boo
     table = torch.cat(alike)
     class_token, patches, *earlier = table.mean(0).tolist()
     same_class = torch.cat(agreements).float().mean().item() if agreements else None
-    return Likeness(
-        len(table), class_token, patches, same_class, (*earlier, patches) if earlier else ()
-    ), exact
+    by_stage = (*earlier, patches) if earlier else None
+    return Likeness(len(table), class_token, patches, same_class, by_stage), exact
 
 
 def feature_error(got: Features, wanted: Features, full_batch: int) -> Tensor:

@@ -30,7 +30,7 @@ class Report:
     def text(self, images: str) -> str:
         has_classes = self.rows[0].likeness.same_class is not None
         width = max(len("pixels"), *(len(size_text(row.size, grouped=True)) for row in self.rows))
-        names = [f"stage {index + 1}" for index in range(len(self.rows[0].likeness.stages))]
+        names = [f"stage {index + 1}" for index in range(len(self.rows[0].likeness.stages or ()))]
         cosines = "   ".join(["pooled", *names] if names else ["class token", "patches"])
         lines = [
             f"{self.teacher} against its {self.attention} student, on {images}",

@@ -103,7 +103,7 @@ def test_compare_agrees_with_transformers_and_timm(converted, teacher, photos, t
         "patches": alike[:, 1:].mean(),
         "same_class": same,
     }
-    assert row["likeness"].pop("stages") == []
+    assert row["likeness"].pop("stages") is None
     assert row["likeness"] == pytest.approx({name: float(x) for name, x in wanted.items()}, abs=1e-4)
     assert "new file" in refusal("compare", teacher, folder, photos, *options)
 
