@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from functools import partial
 
@@ -20,6 +21,7 @@ from lisa_models.pictures.sizes import area, by_area, sides
 from lisa_models.training.progress import format_duration
 
 PASSES_PER_TUNING_STEP = 3  # forward, and twice as much backward
+MAX_TIMED_CALLS, ENOUGH_SECONDS = 5, 0.25
 NOTABLE_SECONDS = 60
 
 
@@ -103,5 +105,11 @@ def _mean_seconds(chain: Chain, images: Tensor, changed: list[int]) -> float:
 
 
 def _seconds(block: nn.Module, inputs: tuple) -> float:
-    """The better of two calls, as the first may compile a kernel."""
-    return min(meters.seconds(partial(block, *inputs), inputs[0].device) for _ in range(2))
+    """A mean, as the best call hides a busy machine. The first is left out: it may compile a kernel."""
+    work, device, times = partial(block, *inputs), inputs[0].device, []
+    work()
+    for _ in range(MAX_TIMED_CALLS):
+        times.append(meters.seconds(work, device))
+        if sum(times) > ENOUGH_SECONDS:
+            break
+    return statistics.fmean(times)
