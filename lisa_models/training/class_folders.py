@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from timm.data import ImageNetInfo
+
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import EXTENSIONS, Search, counted, find_images, listed
 from lisa_models.training.held_out import (
@@ -161,6 +163,9 @@ def read_evaluation_set(
                 "Give it one folder per class; they are numbered in sorted order."
             )
         class_names = list(images)
+    imagenet = ImageNetInfo()  # whose folders are named by WordNet's ids, and whose models by descriptions
+    if list(class_names) == imagenet.label_descriptions() and images.keys() <= set(imagenet.label_names()):
+        class_names = imagenet.label_names()
     class_names = [unicodedata.normalize("NFC", name) for name in class_names]  # as the folders' names are
     if shared := [name for name in images if class_names.count(name) > 1]:
         raise InputError(
