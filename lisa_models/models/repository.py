@@ -60,7 +60,7 @@ class Repository:
                 "Check the name; for a private or gated model, run `hf auth login`."
             ) from None
         except Exception as error:  # the hub passes on its HTTP library's errors
-            if isinstance(error, LocalEntryNotFoundError) and self._may_be_absent(filename):
+            if isinstance(error, LocalEntryNotFoundError) and self._may_be_absent(filename, error.__cause__):
                 return None
             raise InputError(
                 f"{self._subject()} cannot be downloaded ({filename}: {one_line(error)}). "
@@ -100,12 +100,13 @@ class Repository:
                 return read_checkpoint(others[0])
         raise InputError(f"there are no weights at {self}: it holds no {WEIGHTS_FILE}{self._if_offline()}")
 
-    def _may_be_absent(self, filename: str) -> bool:
-        """For a file that is not in the cache, while the Hub gives no answer.
+    def _may_be_absent(self, filename: str, cause: Any) -> bool:
+        """For a file that is not in the cache, and that the Hub has not served.
 
         Defaults would take the place of an image processor's settings, so an outage must not hide them.
         """
-        if not filename.endswith("processor_config.json") or constants.HF_HUB_OFFLINE:
+        is_404 = getattr(getattr(cause, "response", None), "status_code", None) == 404  # a mirror's is bare
+        if is_404 or constants.HF_HUB_OFFLINE or not filename.endswith("processor_config.json"):
             return filename != CONFIG_FILE
         name, _, revision = str(self.location).partition("@")
         return try_to_load_from_cache(name, filename, self.cache_dir, revision or None) is _CACHED_NO_EXIST

@@ -40,7 +40,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.blobs, self.unavailable = {}, {}, set()
+        self.repos, self.blobs, self.failures = {}, {}, {}
 
     def hold(self, name, folder):
         self.repos[name] = Repo({path.name: path.read_bytes() for path in folder.iterdir()})
@@ -119,8 +119,8 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": repo.commit}
         if revision not in ("main", repo.commit):
             return self.answer({}, 404, {"X-Error-Code": "RevisionNotFound"})
-        if (self.name, filename) in self.server.unavailable:
-            return self.answer({}, 503)
+        if status := self.server.failures.get((self.name, filename)):
+            return self.answer({}, status)
         if (content := repo.files.get(filename)) is None:
             return self.answer({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
         return self.answer(content, 200, headers | {"ETag": f'"{hashlib.sha256(content).hexdigest()}"'})

@@ -98,10 +98,11 @@ def test_a_teacher_and_its_student_on_the_hub(hub, client, converted, tmp_path):
 def test_an_outage_is_not_taken_for_a_teacher_without_a_processor(hub, client, converted, tmp_path):
     hub.hold("me/flaky", converted.with_name("dino"))
     hub.repos["me/flaky"].files["preprocessor_config.json"] = b'{"image_mean": [0.25, 0.25, 0.25]}'
-    hub.unavailable.add(("me/flaky", "preprocessor_config.json"))
+    hub.failures["me/flaky", "processor_config.json"] = 404  # as a mirror says that there is no such file
+    hub.failures["me/flaky", "preprocessor_config.json"] = 503
     arguments = ["linearize", "me/flaky", "--attention=landmark", "--minutes=0", "--output", tmp_path]
     assert "cannot be downloaded (preprocessor_config.json" in client(refusal, *arguments)
-    hub.unavailable.clear()
+    del hub.failures["me/flaky", "preprocessor_config.json"]
     client(lisa, *arguments)
     assert json.loads((tmp_path / "config.json").read_text())["pretrained_cfg"]["mean"] == [0.25] * 3
 
