@@ -20,7 +20,7 @@ POOL_BYTES = 2**31
 STEPS_PER_BATCH = 3
 MAX_PASSES = 8  # more only overfits the pool, so a fast device hands the time on to tuning
 MIN_BATCHES, MIN_STEPS = 3, 12
-MAX_LOADING_SHARE = 0.2
+MAX_LOADING_SHARE, MAX_CARRYING_SHARE = 0.2, 0.6
 ATTENTION_SHARE = 0.4  # of the time of a pass through a block
 
 Costs = dict[
@@ -98,7 +98,12 @@ class BlockFitter:
         is_whole = method.through_mlp or by_features
         self._advance("teacher", original if is_whole else original.add_attention)
         # In all, the pool takes one pass through each model's block.
-        seconds -= entered - start + 2 * (self.clock() - entered) / (1 if is_whole else ATTENTION_SHARE)
+        carrying = entered - start + 2 * (self.clock() - entered) / (1 if is_whole else ATTENTION_SHARE)
+        if carrying > MAX_CARRYING_SHARE * seconds:  # the machine has slowed since the pool was filled
+            share = max(MAX_CARRYING_SHARE * seconds, 0) / max(carrying, 1e-9)
+            del self.pool[max(MIN_BATCHES, int(share * len(self.pool))) :]
+            carrying *= share
+        seconds -= carrying
         if calibrate := getattr(block.attn, "calibrate", None):
             with torch.no_grad():
                 calibrate(block.norm1(self.pool[0].student.tokens.float()))

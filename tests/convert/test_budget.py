@@ -1,5 +1,6 @@
 """Time, steps and processes."""
 
+import itertools
 import re
 import subprocess
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from lisa_models.analysis.bench import meters
-from lisa_models.convert import fitting
+from lisa_models.convert import blockwise, fitting, forecast
 from lisa_models.convert.tuning import Tuner
 from lisa_models.models.blocks import Block
 from lisa_models.training.progress import Reporter
@@ -85,28 +86,39 @@ def test_a_budget_that_cannot_be_kept_is_announced_with_one_that_can(teacher, ph
     assert "cannot be kept" not in lisa(*arguments, tmp_path / "long", "--minutes=18").err
 
 
-def test_a_slow_first_call_costs_no_steps(teacher, photos, tmp_path, monkeypatch):
-    """The clock counts only the blocks' calls: 10 ms each, and 3 s for the one that compiles a kernel."""
+@pytest.fixture
+def steps_at(teacher, photos, tmp_path_factory, monkeypatch):
+    """Each block's steps, on a clock that counts only the blocks' calls, at `seconds_of(call)` each."""
 
-    def steps(first_call):
-        now, costs, forward = [0.0], iter([first_call]), Block.forward
+    def steps(seconds_of):
+        now, calls, forward = [0.0], itertools.count(), Block.forward
 
         def timed(block, *inputs):
-            now[0] += next(costs, 0.01)
+            now[0] += seconds_of(next(calls))
             return forward(block, *inputs)
 
         clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
         with monkeypatch.context() as patch:
             patch.setattr(Block, "forward", timed)
+            patch.setattr(fitting.Fitter, "_tune", lambda *_: None)
             for module in (fitting, meters):
                 patch.setattr(module, "time", clock)
-            options = [*BRIEF[1:], "--minutes=0.05", "--output", tmp_path / str(first_call)]
-            return list(
-                map(int, re.findall(r"in (\d+) steps", lisa("linearize", teacher, photos, *options).err))
-            )
+            options = [*BRIEF[1:], "--minutes=0.1", "--output", tmp_path_factory.mktemp("run")]
+            log = lisa("linearize", teacher, photos, *options).err
+        return list(map(int, re.findall(r"in (\d+) steps", log)))
 
-    quick = steps(0.01)
-    assert steps(3.0) == pytest.approx(quick, abs=4) and min(quick) > 30
+    return steps
+
+
+def test_a_slow_first_call_costs_no_steps(steps_at):
+    steady = steps_at(lambda call: 0.01)
+    assert steps_at(lambda call: 0.01 if call else 3.0) == pytest.approx(steady, abs=4) and min(steady) > 60
+
+
+def test_a_machine_that_slows_after_it_was_timed_still_fits_every_block(steps_at):
+    """The pool is then five times too large, and carrying it would leave only the least steps."""
+    timing_calls = 2 * 2 * (1 + forecast.MAX_TIMED_CALLS)
+    assert min(steps_at(lambda call: 0.002 if call < timing_calls else 0.01)) > 2 * blockwise.MIN_STEPS
 
 
 def test_no_model_runs_without_a_progress_bar(teacher, photos, tmp_path, monkeypatch):
