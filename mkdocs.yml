@@ -16,7 +16,7 @@ nav:
       - Features of large pictures: features.md
       - Your own ViT: swap.md
       - Landmark attention: landmarks.md
-      - Converting a ViT: linearize.md
+      - Converting a model: linearize.md
   - Training:
       - Classifiers: training.md
       - Segmentation and detection: openmmlab.md

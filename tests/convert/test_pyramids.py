@@ -19,7 +19,7 @@ from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.convert.outputs import compared, cosines, recorded
-from tests.convert.teachers import LABELS, edit_config, randomise
+from tests.convert.teachers import LABELS, edit_config, randomise, write_pictures
 from tests.models.small import PYRAMIDS, create, perturbed
 from tests.models.test_checkpoint import as_published_biformer, as_published_pvt, as_published_swin
 from tests.training.commands import lisa, refusal, weights
@@ -184,6 +184,18 @@ def test_python_gives_the_commands_model(photos, tmp_path):
     torch.testing.assert_close(model.state_dict(), weights(tmp_path / "command"), rtol=0, atol=0)
 
 
+def test_imagenets_folders_score_a_model_with_its_classes(tmp_path):
+    model = create("swin", attention="softmax", num_classes=1000)
+    model.head.fc.bias.data[217] = 100  # the English springer
+    torch.save(model.state_dict(), tmp_path / "swin.pth")
+    lisa(
+        "linearize", tmp_path / "swin.pth", "--attention=softmax", "--minutes=0", "--output", tmp_path / "run"
+    )
+    write_pictures(tmp_path / "val/n01440764", 1)
+    write_pictures(tmp_path / "val/n02102040", 4).joinpath("0.png").unlink()
+    assert json.loads(lisa("eval", tmp_path / "run", tmp_path / "val", "--json").out)["top1"] == 75
+
+
 def test_only_the_chosen_stages_change(photos, tmp_path):
     save_transformers(tmp_path / "pvt", "PvtForImageClassification")
     options = [*BRIEF, "--steps=1", "--model-kwargs=linear_stages=[1,2]", "--output", tmp_path / "run"]
@@ -244,3 +256,21 @@ def test_pyramids_that_cannot_carry_over_are_refused_by_name(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             load_teacher(str(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "loss"), [("pvt", 15), ("biformer", 4)])  # PVT loses its class token too
+def test_a_trained_host_keeps_most_of_its_accuracy(family, loss, tmp_path):
+    """On the demo's sample of Fashion-MNIST, since no published weights of these hosts are at hand."""
+    layout = ["attention=softmax", "depths=[1,1,2]", "embed_dims=[32,64,64]"]
+    layout += ["mlp_ratios=2"] if family == "pvt" else ["n_win=2", "mlp_ratio=2"]
+    options = [f"--model=lisa_{family}_tiny", "--img-size=32", "--epochs=3", "--device=cpu"]
+    lisa("train", "--demo", *options, *(f"--model-kwargs={x}" for x in layout), "--output", tmp_path / "host")
+    data = tmp_path / "host/fashion-mnist"
+    options = ["--steps=150", "--batch-size=16", "--img-size=32,48", "--device=cpu", "--no-report"]
+    lisa("linearize", tmp_path / "host", data / "train", *options, "--output", tmp_path / "run")
+    before, after = (
+        json.loads(lisa("eval", tmp_path / name, data, "--json").out)["top1"] for name in ("host", "run")
+    )
+    print(f"{family}: {before:.1f}% before, {after:.1f}% after")
+    assert before > 60 and after > before - loss
