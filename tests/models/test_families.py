@@ -15,6 +15,7 @@ from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_swin import WindowAttention
 from lisa_models.ops.backends import describe_backends
 from tests.models.small import FAMILIES, LAYOUTS, PYRAMIDS, create, perturbed, without_gradient
+from tests.ops.agreement import assert_agree
 
 # Softmax, FLatten as released, and LiSA.
 PARAMETERS = {
@@ -200,11 +201,11 @@ def test_mixed_precision_stays_close(family, attention):
 def test_native_equals_the_dense_reference(layout):
     model, x = perturbed(create(layout)), torch.randn(2, 3, 40, 72)
     results = []
-    for backend in ("native", "reference"):
+    for backend, dtype in (("native", torch.float32), ("reference", torch.float64)):
         with use_backend(backend):
-            y = model(x)
-        results.append([y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))])
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+            y = model.to(dtype)(x.to(dtype))
+        results.append(dict(enumerate([y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))])))
+    assert_agree(*results, 1e-3)
 
 
 @pytest.mark.parametrize("attention", ["lisa", "softmax", "lisa_agent"])
