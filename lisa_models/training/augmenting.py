@@ -28,7 +28,7 @@ class Augmentation:
         # The smallest crop of a square image of this side still fills the input.
         self.short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
         # A deep picture goes as a tensor, which has fewer filters and which timm's RandAugment refuses.
-        if settings["interpolation"] != "bilinear":
+        if settings.get("interpolation", "bilinear") != "bilinear":
             settings["interpolation"] = "bicubic"
         self._deep_crop = create_transform(**settings)[0]
         self._deep_distort = v2.Identity()

@@ -269,5 +269,7 @@ def test_unusable_files_are_named(path):
 
 
 def test_pretrained_without_weights_names_the_ways_to_get_some():
-    with pytest.raises(InputError, match=r"no pretrained weights.*local-dir:FOLDER.*pretrained_cfg_overlay"):
+    with pytest.raises(
+        InputError, match=r"no pretrained.*lisa linearize.*local-dir:.*pretrained_cfg_overlay"
+    ):
         timm.create_model("lisa_pvt_tiny", pretrained=True)
