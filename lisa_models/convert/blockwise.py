@@ -23,9 +23,8 @@ MIN_BATCHES, MIN_STEPS = 3, 12
 MAX_LOADING_SHARE, MAX_CARRYING_SHARE = 0.2, 0.6
 ATTENTION_SHARE = 0.4  # of the time of a pass through a block
 
-Costs = dict[
-    Size, tuple[float, float]
-]  # by size, a batch's mean seconds in a teacher's block and a student's
+# By size, a batch's mean seconds in a teacher's block and a student's.
+Costs = dict[Size, tuple[float, float]]
 Part = Callable[[Tensor, tuple[int, int]], Tensor]  # of a block
 
 

@@ -43,9 +43,8 @@ class Descent:
             for name, parameter in block.named_parameters():
                 if name.startswith("mlp.") and parameter.ndim == 2:
                     continue
-                is_qkv = name.startswith(
-                    "attn.qkv."
-                )  # inherited too, though PVT's teacher has it in two parts
+                # This is inherited too, though PVT's teacher has it in two parts.
+                is_qkv = name.startswith("attn.qkv.")
                 peak = own_lr if is_qkv or name in inherited else lr * new_gain
                 group = {"params": [parameter.requires_grad_()], "peak": peak, "rotates": method.rotates}
                 if is_qkv and query_key_gain != 1:

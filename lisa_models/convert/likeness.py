@@ -65,9 +65,8 @@ def feature_error(got: Features, wanted: Features, full_batch: int) -> Tensor:
 def stream_error(got: Stream, wanted: Stream) -> Tensor:
     """Each token's squared error over its target's squared length, so that no huge token dominates."""
     num_prefix_tokens = got.num_prefix_tokens
-    targets = wanted.tokens[
-        :, wanted.num_prefix_tokens - num_prefix_tokens :
-    ]  # a linear PVT has no class token
+    # A linear PVT has no class token.
+    targets = wanted.tokens[:, wanted.num_prefix_tokens - num_prefix_tokens :]
     errors = (got.tokens - targets).square().sum(-1) / targets.square().sum(-1).clamp_min(1e-12)
     if num_prefix_tokens == 0:
         return errors.mean()

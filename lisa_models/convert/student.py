@@ -26,11 +26,8 @@ NOTABLE_GROWTH = 1.25
 PYRAMID_FOCUS_POWER = 1  # which fitted a block of Swin-T more closely than 2, or the paper's 3
 HEAD_WIDTH = 32  # of a pyramid's linear stages
 _LAYOUT = ("linear_stages", "window_size", "num_heads")  # what `--model-kwargs` may change of a pyramid
-_OF_SOFTMAX = (
-    ".relative_position_bias_table",
-    ".cls_token",
-    ".pos_embed_prefix",
-)  # no linear stage has these
+# No linear stage has these.
+_OF_SOFTMAX = (".relative_position_bias_table", ".cls_token", ".pos_embed_prefix")
 
 
 def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
@@ -46,11 +43,12 @@ def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
 
 
 def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Backbone:
-    name, attention = (
-        teacher.model.pretrained_cfg["architecture"],
-        choose_attention(plan.attention, plan.model_kwargs),
-    )
-    layout = (_pyramid_layout if plan.is_pyramid else _vit_layout)(teacher.model, plan)
+    name = teacher.model.pretrained_cfg["architecture"]
+    attention = choose_attention(plan.attention, plan.model_kwargs)
+    if plan.is_pyramid:
+        layout = _pyramid_layout(teacher.model, plan, attention)
+    else:
+        layout = _vit_layout(teacher.model, plan)
     options = attention.options
     if plan.is_pyramid and "focus_power" in options and "focus_power" not in plan.model_kwargs:
         options["focus_power"] = PYRAMID_FOCUS_POWER
@@ -73,7 +71,7 @@ def _vit_layout(teacher: Backbone, plan: Plan) -> dict[str, Any]:
     return teacher.resolved_options() | {"blocks": plan.blocks}
 
 
-def _pyramid_layout(teacher: Backbone, plan: Plan) -> dict[str, Any]:
+def _pyramid_layout(teacher: Backbone, plan: Plan, attention: AttentionFactory) -> dict[str, Any]:
     """The teacher's, except that linear stages have the heads, the reach and the pool of our own models."""
     if plan.blocks is not None:
         raise InputError(
@@ -82,7 +80,7 @@ def _pyramid_layout(teacher: Backbone, plan: Plan) -> dict[str, Any]:
     options, given = teacher.resolved_options(), {k: v for k, v in plan.model_kwargs.items() if k in _LAYOUT}
     if plan.attention == "softmax":
         return options | given
-    if choose_attention(plan.attention, plan.model_kwargs).follows_softmax:
+    if attention.follows_softmax:
         raise InputError(
             f"{plan.attention} attention stands in for a ViT's softmax, and this teacher is a pyramid. "
             "Leave out --attention to get LiSA."

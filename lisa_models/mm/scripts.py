@@ -20,9 +20,8 @@ _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 @functools.cache
 def apply() -> None:
     _shorten_errors()
-    script = vars(
-        sys.modules["__main__"]
-    )  # it has defined its functions by the time that it reads the config
+    # The script has defined its functions by the time that it reads the config.
+    script = vars(sys.modules["__main__"])
     if script.get("get_model_complexity_info") is mmengine.analysis.get_model_complexity_info:
         script["get_model_complexity_info"] = _count_inputs
     if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):

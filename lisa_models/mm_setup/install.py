@@ -101,10 +101,7 @@ def _replace_packages(stack: Stack, mmcv: list[Path], pip: Pip, report: Report) 
 
     with tempfile.TemporaryDirectory() as scratch:
         pins = Path(scratch, "pins.txt")
-        kept = _pins("torch", "torchvision", "timm", "numpy")
-        if any(pin.startswith("numpy==1.") for pin in kept):
-            kept.append("opencv-python-headless<4.12")  # later ones need NumPy 2
-        pins.write_text("\n".join(kept))
+        pins.write_text("\n".join(_pins("torch", "torchvision", "timm", "numpy")))
         report("Downloading the packages")
         if wanted:
             pip("download", "--no-deps", "--only-binary=:all:", "-c", pins, "--dest", scratch, *wanted)

@@ -45,12 +45,8 @@ class Stored:
         """Raise unless the weights are exactly those of the model that the config describes."""
         try:
             fault = self.architecture and disagreement(self.architecture, self.options, self.content)
-        except (
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ):  # for whoever builds it for use; a warm start needs none
-            return
+        except (TypeError, ValueError, RuntimeError):
+            return  # left for whoever builds it for use; a warm start needs none
         if fault:
             raise InputError(
                 f"the weights in {self.label} are not those that its {CONFIG_FILE} describes: {fault}. "

@@ -125,8 +125,6 @@ def _start(recipe: Recipe, reporter: Reporter) -> tuple[Any, Preprocessing, Spli
     """The model comes before the split, which must keep what it has learnt from out of the score."""
     folders = ClassFolders.read(Path(recipe.data), reporter.say)
     model, preprocessing = build_classifier(recipe, list(folders.train), reporter.say)
-    if recipe.pixel_range:
-        preprocessing["pixel_range"] = recipe.pixel_range
     seen = seen_before_training(model, recipe.init, folders) if recipe.init else frozenset()
     return model, preprocessing, folders.split(recipe.val_share, recipe.seed, reporter.say, seen)
 

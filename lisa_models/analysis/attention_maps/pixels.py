@@ -4,13 +4,13 @@ from typing import Any
 
 from timm.data import str_to_pil_interp
 from torch import Tensor
-from torchvision.transforms.functional import normalize
 
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.pictures.colour import to_rgb
-from lisa_models.pictures.picture import AnyImage, DeepImage, to_tensor
+from lisa_models.pictures.framing import normalised
+from lisa_models.pictures.picture import AnyImage, DeepImage
 from lisa_models.pictures.sizes import Size
 
 MAX_PIXELS = 4096 * 8192
@@ -50,4 +50,4 @@ def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor
         if image.mode != "RGB" or image.info.get("icc_profile"):  # or Pillow would copy it for nothing
             image = to_rgb(image)
     image = image.resize(size[::-1], str_to_pil_interp(config["interpolation"]))
-    return normalize(to_tensor(image, model.in_chans), config["mean"], config["std"])
+    return normalised(config, image)
