@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lisa_models.training import progress
+from lisa_models.runtime import progress
 from tests.training.commands import refusal
 
 CHECKOUT = Path(__file__).parents[1]

@@ -32,9 +32,9 @@ from lisa_models.convert.student import build_student
 from lisa_models.convert.teacher import load_teacher
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
+from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.hardware import Hardware, Precision, choose_hardware
-from lisa_models.training.progress import Reporter
 from tools import trials
 from tools.trials import Results, Trial, count, rounded, select
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.models.any_model import create_model
-from lisa_models.training.hardware import Hardware, Precision, choose_hardware
+from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
 from tools import trials
 from tools.lookup_task import CARDS, LENGTHS, PATCH, SIZE, Puzzles, deal, guessing
 from tools.trials import Results, Trial, count, rounded, select

@@ -12,7 +12,7 @@ import typer
 import mhla.cli
 from lisa_models.cli.app import build_app
 from lisa_models.layers.factory import ATTENTION_OPTIONS, ATTENTIONS
-from lisa_models.ops.backends import BACKENDS
+from lisa_models.ops.dispatch import BACKENDS
 from lisa_models.shipped_configs import config_folder
 
 API_PAGE = Path(__file__).parents[1] / "docs/api.md"

@@ -97,9 +97,9 @@ def pretend_card(capability: int) -> Iterator[Driver]:
         mock.patch.object(triton.runtime.driver, "_active", driver),
         # Made-up timings must never be taken for a real card's.
         mock.patch("triton.runtime.autotuner.triton_key", lambda: driver.tuning_key),
-        mock.patch("lisa_models.ops.backends.triton.INTERPRETED", True),
-        mock.patch("lisa_models.ops.triton.plan.multiprocessors", lambda _: 132),
-        mock.patch.dict("lisa_models.ops.triton.launch._plans", clear=True),
+        mock.patch("lisa_models.ops.lisa.triton.backend.INTERPRETED", True),
+        mock.patch("lisa_models.ops.lisa.triton.plan.multiprocessors", lambda _: 132),
+        mock.patch.dict("lisa_models.ops.lisa.triton.launch._plans", clear=True),
     ):
         try:
             yield driver

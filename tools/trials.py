@@ -21,9 +21,9 @@ from torch import nn
 from lisa_models.cli.importing import import_modules
 from lisa_models.cli.options import parse_model_kwargs
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.registry import attention_names
+from lisa_models.runtime.files import atomic_write
 from lisa_models.training.loading import derive_seed
 
 Trial = dict[str, Any]

@@ -7,8 +7,8 @@ import torch
 from lisa_models.analysis.bench.meters import seconds
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.ops import proof
-from lisa_models.ops.backends import use_backend
-from lisa_models.ops.backends.triton import INTERPRETED, TRITON
+from lisa_models.ops.dispatch import use_backend
+from lisa_models.ops.lisa.triton.backend import INTERPRETED, TRITON
 
 # Whatever kernels one of these layers asks `proof.failure` about are reported, with the options beside it.
 PROVED = {"lisa": {}, "landmark": {"exact_below": 0}}

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lisa_models.models.any_model import input_size_of
 from lisa_models.models.backbone import Backbone
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 
 MACS_PER_NORMALISED_VALUE = 5  # fvcore's convention, which most of the paper's Table 1 follows
 

@@ -12,7 +12,7 @@ from PIL import Image
 from lisa_models.cli import commands
 from lisa_models.cli.importing import with_imports
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.printing import printable_message
+from lisa_models.runtime.printing import printable_message
 
 
 def build_app() -> typer.Typer:

@@ -11,7 +11,7 @@ import typer
 from lisa_models.errors import InputError
 from lisa_models.pictures.pixel_range import checked_pixel_range
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, compact
-from lisa_models.training.hardware import Precision
+from lisa_models.runtime.hardware import Precision
 
 HARDWARE = "Hardware"
 SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lisa_models.errors import InputError
-from lisa_models.printing import print_lines
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.printing import print_lines
+from lisa_models.runtime.progress import Reporter
 
 
 class Result(NamedTuple):

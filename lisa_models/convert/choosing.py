@@ -13,7 +13,7 @@ from lisa_models.pictures.finding import Say, find_images
 from lisa_models.pictures.opening import upright_size
 from lisa_models.pictures.sizes import Size, sides, size_text
 from lisa_models.pictures.survey import survey
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.progress import Reporter
 
 MIN_IMAGES = 16
 MIN_HELD_OUT, MAX_HELD_OUT = 4, 256

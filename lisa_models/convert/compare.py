@@ -18,11 +18,11 @@ from lisa_models.convert.student import choose_attention
 from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
-from lisa_models.models.repository import repository_of
 from lisa_models.pictures.sizes import Size, by_area
-from lisa_models.training.hardware import Hardware
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter
+from lisa_models.storage.repository import repository_of
 from lisa_models.training.loading import Preprocessing
-from lisa_models.training.progress import Reporter
 
 LANDMARK = "landmark"
 UNFITTED_PATCHES_PER_SIDE = (64, 100)  # a student that was never fitted is meant for large pictures

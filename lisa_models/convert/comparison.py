@@ -17,7 +17,7 @@ from lisa_models.convert.report import Report, Row
 from lisa_models.errors import InputError
 from lisa_models.pictures.opening import open_image
 from lisa_models.pictures.sizes import Size, by_area, compact, patch_count, scaled, sides, size_text
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.progress import Reporter
 
 PATCHES_PER_SIZE = 12800  # so that a report takes a minute or two on a CPU
 MIN_IMAGES_PER_SIZE = 3

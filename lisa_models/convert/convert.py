@@ -27,15 +27,15 @@ from lisa_models.convert.student import build_student, choose_attention
 from lisa_models.convert.teacher import load_teacher
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config, save_model_folder
-from lisa_models.models.origin import recorded_name
 from lisa_models.pictures.finding import FIRST_EXTENSIONS, find_images
 from lisa_models.pictures.sizes import by_area, patch_count, size_text
+from lisa_models.runtime.files import atomic_write
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter, format_duration
+from lisa_models.storage.origin import recorded_name
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
-from lisa_models.training.hardware import Hardware
-from lisa_models.training.progress import Reporter, format_duration
 
 STEP_FACTOR_ON_CUDA = 8
 

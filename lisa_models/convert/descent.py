@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lisa_models.convert.method import Method
 from lisa_models.convert.soap import Soap
-from lisa_models.training.hardware import Hardware, Precision
+from lisa_models.runtime.hardware import Hardware, Precision
 
 WARMUP_SHARE = 0.05
 MAX_GRADIENT_NORM = 1.0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lisa_models.models.backbone import Backbone, pool
 from lisa_models.models.blocks import to_tokens
-from lisa_models.training.hardware import Hardware
+from lisa_models.runtime.hardware import Hardware
 
 
 class Features(NamedTuple):

@@ -18,8 +18,8 @@ from lisa_models.convert.tuning import Tuner
 from lisa_models.convert.views import RandomViews
 from lisa_models.models.backbone import Backbone
 from lisa_models.pictures.sizes import area
-from lisa_models.training.hardware import Hardware
-from lisa_models.training.progress import Reporter, format_duration
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter, format_duration
 
 CHECKS = 4
 CHECKPOINT_SECONDS = 120

@@ -18,7 +18,7 @@ from lisa_models.convert.encoder import encoder_of
 from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
 from lisa_models.pictures.sizes import area, by_area, sides
-from lisa_models.training.progress import format_duration
+from lisa_models.runtime.progress import format_duration
 
 PASSES_PER_TUNING_STEP = 3  # forward, and twice as much backward
 MAX_TIMED_CALLS, ENOUGH_SECONDS = 5, 0.25

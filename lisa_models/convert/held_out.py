@@ -12,7 +12,7 @@ from lisa_models.convert.loader import Picture
 from lisa_models.convert.views import RandomViews
 from lisa_models.models.backbone import Backbone
 from lisa_models.pictures.sizes import Size, area, by_area, size_text
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.progress import Reporter
 
 
 @dataclass(frozen=True)

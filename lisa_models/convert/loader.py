@@ -13,7 +13,7 @@ from lisa_models.pictures.opening import open_image
 from lisa_models.pictures.picture import AnyImage, check_channels
 from lisa_models.pictures.reading import is_huge, read_picture, read_shrinking_huge
 from lisa_models.pictures.sizes import Size, sides
-from lisa_models.training.hardware import Hardware
+from lisa_models.runtime.hardware import Hardware
 from lisa_models.training.loading import Preprocessing
 
 CACHE_PIXELS = 2**28

@@ -14,8 +14,8 @@ from lisa_models.convert.report import Report
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, by_area, sides
-from lisa_models.training.hardware import Precision, join_processes
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.hardware import Precision, join_processes
+from lisa_models.runtime.progress import Reporter
 
 
 def convert_pretrained(

@@ -12,8 +12,8 @@ from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.layers.position import resize_table, resized_parameter
-from lisa_models.ops.operands import check_grid
-from lisa_models.ops.portable import as_images, as_tokens, merge_heads, split_heads
+from lisa_models.ops.lisa.operands import check_grid
+from lisa_models.ops.lisa.portable import as_images, as_tokens, merge_heads, split_heads
 
 COARSE_SIDE = 7
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
-from lisa_models.ops import half_safe
 from lisa_models.ops.capture import exported_as
-from lisa_models.ops.operands import check_grid
-from lisa_models.ops.portable import merge_heads, split_heads
+from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa.operands import check_grid
+from lisa_models.ops.lisa.portable import merge_heads, split_heads
 from lisa_models.ops.precision import widened
 
 CONV_TAPS = 9

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.focused import FocusedLayer
-from lisa_models.ops import half_safe
 from lisa_models.ops.capture import exported_as
-from lisa_models.ops.features import add_key_positions, focused_features
-from lisa_models.ops.operands import EPSILON, Grid, as_plane
-from lisa_models.ops.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
+from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa.features import add_key_positions, focused_features
+from lisa_models.ops.lisa.operands import EPSILON, Grid, as_plane
+from lisa_models.ops.lisa.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
 
 
 @register_notrace_module

@@ -10,9 +10,9 @@ from lisa_models.layers import options
 from lisa_models.layers.from_softmax import silence_convolutions
 from lisa_models.layers.plain import is_plain_convolution
 from lisa_models.layers.position import resize_table, resized_parameter, stretch_table
-from lisa_models.ops.features import add_key_positions, focused_features
-from lisa_models.ops.operands import Grid, check_grid
-from lisa_models.ops.portable import as_images, as_tokens, real_only, split_heads
+from lisa_models.ops.lisa.features import add_key_positions, focused_features
+from lisa_models.ops.lisa.operands import Grid, check_grid
+from lisa_models.ops.lisa.portable import as_images, as_tokens, real_only, split_heads
 
 MAX_FOCUS_POWER = 64
 QK_NORM_EPS = 1e-6  # as in timm's ViTs

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.plain import is_plain_gate
-from lisa_models.ops import portable
-from lisa_models.ops.operands import Grid, Settings, Weights
+from lisa_models.ops.lisa import portable
+from lisa_models.ops.lisa.operands import Grid, Settings, Weights
 from lisa_models.ops.precision import in_full_precision, weights_like, widened
 
 HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")

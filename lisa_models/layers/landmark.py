@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.factors import LandmarkFactors
-from lisa_models.ops.backends import explain_choice, settled_backend
+from lisa_models.ops.dispatch import explain_choice, settled_backend
 from lisa_models.ops.landmark import attention, clusters
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.ops.operands import check_grid
+from lisa_models.ops.lisa.operands import check_grid
 from lisa_models.ops.precision import in_full_precision, widened
 
 

@@ -10,11 +10,11 @@ from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.focused import FocusedLayer
 from lisa_models.layers.from_softmax import favour_one_hop
 from lisa_models.layers.hops import HopMixer
-from lisa_models.ops import portable
-from lisa_models.ops.attention import attend
-from lisa_models.ops.backends import explain_choice, settled_backend
-from lisa_models.ops.features import mapped_ahead
-from lisa_models.ops.operands import Grid, Settings, Weights, as_plane
+from lisa_models.ops.dispatch import explain_choice, settled_backend
+from lisa_models.ops.lisa import portable
+from lisa_models.ops.lisa.attention import attend
+from lisa_models.ops.lisa.features import mapped_ahead
+from lisa_models.ops.lisa.operands import Grid, Settings, Weights, as_plane
 from lisa_models.ops.precision import weights_like, widened
 
 

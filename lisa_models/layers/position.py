@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lisa_models.ops.capture import is_recorded, is_traced_or_exported, replaced_by
-from lisa_models.ops.operands import Grid
+from lisa_models.ops.lisa.operands import Grid
 from lisa_models.ops.precision import full_precision, widened
 from lisa_models.ops.torch_internals import is_intercepted, is_transformed
 

@@ -21,9 +21,9 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.build import require_ours
 from lisa_models.models.checkpoint import load_weights, other_options
 from lisa_models.models.folder import amended_options, read_model_config
-from lisa_models.models.folder_config import is_ours
-from lisa_models.models.repository import FOLDER_PREFIX, repository_of
 from lisa_models.models.teachers import making_weights
+from lisa_models.storage.folder_config import is_ours
+from lisa_models.storage.repository import FOLDER_PREFIX, repository_of
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
 _NAME_THE_FOLDER = "set model_name in the template, or --cfg-options model.backbone.model_name={}"

@@ -13,7 +13,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim.scheduler import OneCycleParamScheduler
 from mmengine.runner import CheckpointLoader
 
-from lisa_models.files import verify_archive
+from lisa_models.runtime.files import verify_archive
 
 # The methods that a checkpoint refers to, beside the logs and the state of the schedule.
 _SAVED_METHODS = {

@@ -21,7 +21,7 @@ from lisa_models.mm.pictures import check_pictures
 from lisa_models.mm.scoring import check_evaluator, rehearse_validation
 from lisa_models.mm.strides import check_strides, check_widths
 from lisa_models.mm.survey import warn
-from lisa_models.models.mm_runs import read_settings
+from lisa_models.storage.mm_runs import read_settings
 
 
 @HOOKS.register_module()

@@ -16,9 +16,9 @@ from mmengine.registry import MODELS, DefaultScope
 from lisa_models.errors import InputError
 from lisa_models.mm.checkpoints import checkpoint_globals
 from lisa_models.mm.colours import Colour, distinct_colours
-from lisa_models.models.mm_runs import checkpoint_of, read_settings
-from lisa_models.models.repository import FOLDER_PREFIX
-from lisa_models.models.weight_files import read_checkpoint
+from lisa_models.storage.mm_runs import checkpoint_of, read_settings
+from lisa_models.storage.repository import FOLDER_PREFIX
+from lisa_models.storage.weight_files import read_checkpoint
 
 TOOLBOXES = ("mmseg", "mmdet")
 _SETTINGS = ("default_scope", "model", "test_pipeline", "test_dataloader")

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.mm.coco_annotations import put_right
 from lisa_models.mm.survey import warn
-from lisa_models.models.repository import one_line
+from lisa_models.storage.repository import one_line
 
 _MOST_DETECTIONS = 100  # of one class in one image, in COCO's mAP
 

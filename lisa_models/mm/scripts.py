@@ -12,7 +12,7 @@ import numpy as np
 from mmengine.runner import Runner
 
 from lisa_models.errors import InputError
-from lisa_models.printing import printable_message
+from lisa_models.runtime.printing import printable_message
 
 _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 

@@ -9,7 +9,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from lisa_models.mm.backbone import LiSABackbone
-from lisa_models.models.mm_runs import last_checkpoint
+from lisa_models.storage.mm_runs import last_checkpoint
 
 
 @functools.cache

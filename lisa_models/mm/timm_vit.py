@@ -13,8 +13,8 @@ from timm.models.vision_transformer import VisionTransformer
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTION_OPTIONS, attention_class
-from lisa_models.models.state_dicts import find_state_dict
-from lisa_models.models.stored import read_stored
+from lisa_models.storage.state_dicts import find_state_dict
+from lisa_models.storage.stored import read_stored
 from lisa_models.swap.linearize import linearize
 
 _TIMM_OPTIONS = {name for kind in (VisionTransformer, Eva) for name in inspect.signature(kind).parameters}

@@ -8,8 +8,8 @@ from timm.layers import to_2tuple
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import preprocessing_of
-from lisa_models.models.folder_config import is_ours, read_model_config
-from lisa_models.models.repository import repository_of
+from lisa_models.storage.folder_config import is_ours, read_model_config
+from lisa_models.storage.repository import repository_of
 
 LOADING_OPTIONS = ("pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path")
 

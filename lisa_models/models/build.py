@@ -14,10 +14,10 @@ from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.checkpoint import load_stored, load_weights
 from lisa_models.models.features import FeatureNet
-from lisa_models.models.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
-from lisa_models.models.repository import HUB_PREFIX, Repository
-from lisa_models.models.stored import read_stored
 from lisa_models.models.teachers import making_weights
+from lisa_models.storage.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
+from lisa_models.storage.repository import HUB_PREFIX, Repository
+from lisa_models.storage.stored import read_stored
 
 _logger = logging.getLogger(__name__)
 

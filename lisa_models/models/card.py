@@ -9,13 +9,13 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from lisa_models.files import atomic_write
 from lisa_models.layers.registry import attention_class
-from lisa_models.models.folder_config import is_ours
 from lisa_models.models.install_line import FROM_A_COPY, install_line
-from lisa_models.models.origin import UNKNOWN_LICENCE
-from lisa_models.models.repository import CONFIG_FILE, FOLDER_PREFIX, HUB_PREFIX
-from lisa_models.printing import printable
+from lisa_models.runtime.files import atomic_write
+from lisa_models.runtime.printing import printable
+from lisa_models.storage.folder_config import is_ours
+from lisa_models.storage.origin import UNKNOWN_LICENCE
+from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, HUB_PREFIX
 
 CARD_FILE = "README.md"
 HERE = f"{FOLDER_PREFIX}."

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.published import translate
-from lisa_models.models.state_dicts import find_state_dict
-from lisa_models.models.stored import Stored, read_stored
+from lisa_models.storage.published import translate
+from lisa_models.storage.state_dicts import find_state_dict
+from lisa_models.storage.stored import Stored, read_stored
 
 _logger = logging.getLogger(__name__)
 

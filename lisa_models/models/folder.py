@@ -16,12 +16,12 @@ from timm.models._hub import _parse_model_cfg
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.card import write_card
 from lisa_models.models.flat_positions import resize_flat_table
-from lisa_models.models.folder_config import (
+from lisa_models.runtime.files import atomic_write
+from lisa_models.storage.folder_config import (
     FORMAT_VERSION,
     HEAD_SETTINGS,
     OWN_SETTINGS,
@@ -29,11 +29,11 @@ from lisa_models.models.folder_config import (
     is_ours,
     read_model_config,
 )
-from lisa_models.models.origin import without_local_paths
-from lisa_models.models.repository import ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
-from lisa_models.models.state_dicts import plain_state_dict
-from lisa_models.models.stored import disagreement, read_stored, trained_on
-from lisa_models.models.weight_files import sealed
+from lisa_models.storage.origin import without_local_paths
+from lisa_models.storage.repository import ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
+from lisa_models.storage.state_dicts import plain_state_dict
+from lisa_models.storage.stored import disagreement, read_stored, trained_on
+from lisa_models.storage.weight_files import sealed
 
 PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode", "pixel_range")
 # Their defaults, like those of the attention's own options, follow from the attention and from one another.

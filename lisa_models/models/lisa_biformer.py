@@ -25,7 +25,7 @@ from lisa_models.models.layout import (
     stand_in,
 )
 from lisa_models.models.windows import from_windows, to_windows
-from lisa_models.ops.portable import merge_heads, split_heads
+from lisa_models.ops.lisa.portable import merge_heads, split_heads
 
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
 

@@ -11,9 +11,9 @@ from huggingface_hub.utils import validate_repo_id
 from lisa_models.errors import InputError
 from lisa_models.models.card import CARD_FILE, HERE, card_of, is_unedited
 from lisa_models.models.folder import load_model_folder
-from lisa_models.models.folder_config import for_transformers, read_model_config
-from lisa_models.models.origin import without_local_paths
-from lisa_models.models.repository import (
+from lisa_models.storage.folder_config import for_transformers, read_model_config
+from lisa_models.storage.origin import without_local_paths
+from lisa_models.storage.repository import (
     ADAPTER_FILE,
     CONFIG_FILE,
     HUB_PREFIX,

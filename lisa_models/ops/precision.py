@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lisa_models.ops.capture import Formula, replaced_by
-from lisa_models.ops.operands import Weights
+from lisa_models.ops.lisa.operands import Weights
 
 HALVES = (torch.float16, torch.bfloat16)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lisa_models.files import atomic_write
+from lisa_models.runtime.files import atomic_write
 
 # Of the norm. Rounding accounts for a fifth of each or less, and a wrong border or stride for more than all.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}

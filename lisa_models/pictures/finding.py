@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lisa_models.errors import InputError
-from lisa_models.files import CURVES_FILE, SETTINGS_FILE
+from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE
 
 # What the first release searched for. The fingerprints in its runs cover these files only.
 FIRST_EXTENSIONS = frozenset(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lisa_models.errors import InputError
-from lisa_models.ops.backends import requested_backend
+from lisa_models.ops.dispatch import requested_backend
 from lisa_models.ops.torch_internals import backward_step, is_exported, is_transformed, never_compiled_alone
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lisa_models.ops import landmark_attention
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 from lisa_models.ops.landmark import placeholder
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.torch_internals import backward_step

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lisa_models.layers.lisa import LiSAAttention
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 
 
 @torch.no_grad()

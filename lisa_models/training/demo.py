@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
 from lisa_models.pictures.finding import find_images
 from lisa_models.pictures.reading import read_image
-from lisa_models.training.hardware import Hardware
+from lisa_models.runtime.files import atomic_write
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.plots import plot_predictions
-from lisa_models.training.progress import Reporter
 from lisa_models.training.run_folder import RunFolder
 from lisa_models.training.saved_classifier import SavedClassifier
 from lisa_models.training.train import train

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from lisa_models.errors import InputError
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import (
     ImageDataset,
     Preprocessing,
@@ -19,7 +20,6 @@ from lisa_models.training.loading import (
     load_partial_batches,
     ordered_draws,
 )
-from lisa_models.training.progress import Reporter
 
 
 @dataclass(frozen=True)

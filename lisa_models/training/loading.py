@@ -17,11 +17,11 @@ from lisa_models.errors import InputError
 from lisa_models.pictures.framing import Frame, normalised, read_for_evaluation
 from lisa_models.pictures.picture import AnyImage, check_channels, from_array
 from lisa_models.pictures.reading import read_picture
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.augmenting import Augmentation
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.hardware import Hardware
 from lisa_models.training.pixel_cache import PixelCache
-from lisa_models.training.progress import Reporter
 from lisa_models.training.recipe import Augment
 
 CACHE_BYTES = 2**30

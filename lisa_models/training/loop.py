@@ -16,12 +16,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lisa_models.errors import InputError
+from lisa_models.runtime.hardware import Hardware, Precision
+from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.training.branches import measure_local_branch
-from lisa_models.training.hardware import Hardware, Precision
 from lisa_models.training.inference import evaluate
 from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed, load_batches
 from lisa_models.training.pieces import as_part_of_batch
-from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import LABEL_SMOOTHING, MAX_GRADIENT_NORM, WARMUP_SHARE, Recipe
 
 CHECKPOINT_SECONDS = 300.0  # within a long epoch

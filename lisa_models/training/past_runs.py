@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.models.repository import CONFIG_FILE, Source, repository_of
-from lisa_models.models.stored import trained_on
 from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Say
+from lisa_models.storage.repository import CONFIG_FILE, Source, repository_of
+from lisa_models.storage.stored import trained_on
 from lisa_models.training.class_folders import TRAINING_NAMES, ClassFolders, Splits, has_validation_folder
 from lisa_models.training.run_folder import RunFolder, RunSettings
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from lisa_models.files import atomic_write
+from lisa_models.runtime.files import atomic_write
 
 BLUE, ORANGE, VERMILION = "#0072b2", "#e69f00", "#d55e00"  # distinct with any colour vision
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.files import CURVES_FILE, atomic_write
 from lisa_models.models.folder import is_as_saved, model_files, write_model_files
-from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE, Repository
-from lisa_models.models.stored import trained_on
+from lisa_models.runtime.files import CURVES_FILE, atomic_write
+from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE, Repository
+from lisa_models.storage.stored import trained_on
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves

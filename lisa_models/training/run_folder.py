@@ -14,8 +14,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from lisa_models.errors import InputError
-from lisa_models.files import CURVES_FILE, SETTINGS_FILE, atomic_write, verify_archive
-from lisa_models.models.repository import CONFIG_FILE, WEIGHTS_FILE
+from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE, atomic_write, verify_archive
+from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE
 from lisa_models.training.recipe import Recipe
 
 FORMAT_VERSION = 1

@@ -12,13 +12,13 @@ from lisa_models.models.folder import load_model_folder, preprocessing_of, proba
 from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import read_evaluation_set
 from lisa_models.training.classifier import place_on_device
-from lisa_models.training.hardware import Hardware
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset
 from lisa_models.training.past_runs import seen_before_scoring
-from lisa_models.training.progress import Reporter
 
 Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
 Item = TypeVar("Item")

@@ -11,6 +11,8 @@ from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.models.any_model import create_model
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
+from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.training.class_folders import ClassFolders, Splits
 from lisa_models.training.classifier import (
     build_classifier,
@@ -20,12 +22,10 @@ from lisa_models.training.classifier import (
     place_on_device,
     published_weights,
 )
-from lisa_models.training.hardware import Hardware
 from lisa_models.training.loading import ImageDataset, Preprocessing, evaluation_dataset, training_dataset
 from lisa_models.training.loop import Trainer
 from lisa_models.training.past_runs import seen_before_training, splits_of_run
 from lisa_models.training.pieces import piece_size_for, why_indivisible
-from lisa_models.training.progress import Reporter, format_duration
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.results import Results
 from lisa_models.training.run_folder import CHECKPOINT_FILE, RunFolder, RunSettings

@@ -18,9 +18,9 @@ from lisa_models.analysis.attention_maps.view import Request, look
 from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.folder import save_model_folder
-from lisa_models.ops import reference
-from lisa_models.ops.operands import Settings, Weights
-from lisa_models.ops.portable import split_heads
+from lisa_models.ops.lisa import reference
+from lisa_models.ops.lisa.operands import Settings, Weights
+from lisa_models.ops.lisa.portable import split_heads
 from tests.manual import run_snippets
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa, refusal

@@ -8,7 +8,7 @@ from lisa_models.analysis.attention_maps.figure import draw_figure
 from lisa_models.analysis.attention_maps.view import Request, look
 from lisa_models.errors import InputError
 from lisa_models.ops.landmark import reference
-from lisa_models.ops.portable import merge_heads, split_heads
+from lisa_models.ops.lisa.portable import merge_heads, split_heads
 from tests.analysis.test_attention_maps import all_rows, input_of, photograph, pixels
 from tests.models.small import create, perturbed
 

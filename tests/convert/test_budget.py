@@ -14,7 +14,7 @@ from lisa_models.analysis.bench import meters
 from lisa_models.convert import blockwise, fitting, forecast
 from lisa_models.convert.tuning import Tuner
 from lisa_models.models.blocks import Block
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, cosines, recorded
 from tests.convert.teachers import write_pictures
 from tests.training.commands import lisa, refusal, run_lisa, weights

@@ -10,8 +10,8 @@ from PIL import Image
 from lisa_models.convert import choosing
 from lisa_models.convert.loader import Loader
 from lisa_models.convert.tuning import Tuner
-from lisa_models.training.hardware import choose_hardware
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.hardware import choose_hardware
+from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, compared
 from tests.convert.teachers import write_pictures
 from tests.training.commands import lisa, refusal

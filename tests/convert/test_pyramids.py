@@ -217,7 +217,7 @@ def test_a_stopped_pyramid_goes_on_from_its_stage(photos, tmp_path, monkeypatch)
             raise InputError("stopped")
 
     with monkeypatch.context() as patch:
-        patch.setattr("lisa_models.training.progress.Reporter.say", stop)
+        patch.setattr("lisa_models.runtime.progress.Reporter.say", stop)
         assert "stopped" in refusal(*arguments, tmp_path / "parts")
     assert re.findall(r"Block (\d) of", lisa(*arguments, tmp_path / "parts", "--resume").err) == ["4"]
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), rtol=0, atol=0)

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 from lisa_models import use_backend
-from lisa_models.ops.backends import fused
+from lisa_models.ops.lisa import fused
 from tests.ops.agreement import CASES, assert_agree, layer_results
 
 PYRAMID = {"depths": (1, 1), "embed_dims": (32, 64)}

@@ -9,9 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops import lisa_attention
-from lisa_models.ops.backends import choose_backend, explain_choice, requested_backend
+from lisa_models.ops.dispatch import choose_backend, explain_choice, requested_backend
+from lisa_models.ops.lisa.operands import Settings, Weights
 from lisa_models.ops.native import library
-from lisa_models.ops.operands import Settings, Weights
 
 SETTINGS = Settings(2, 2, 3, 0, 3)
 QKV = torch.zeros(1, 6, 24)

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.analysis.bench.meters import kept_bytes
-from lisa_models.ops.operands import Weights
+from lisa_models.ops.lisa.operands import Weights
 from tests.ops.agreement import Case, assert_agree, layer_results, targets
 
 fused = targets("native", "triton")

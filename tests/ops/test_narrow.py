@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lisa_models import LiSAAttention, use_backend
-from lisa_models.ops.backends import plain
+from lisa_models.ops.lisa import plain
 from tests.ops.agreement import CASES, Case, check_layer, layer_results
 
 HALVES = pytest.mark.parametrize(

@@ -14,8 +14,10 @@ from lisa_models.analysis import checkup
 from lisa_models.cli.app import build_app
 from lisa_models.cli.commands import doctor
 from lisa_models.ops import proof
-from lisa_models.ops.backends import BY_NAME, fused, triton
-from lisa_models.ops.native import launch
+from lisa_models.ops.dispatch import BY_NAME
+from lisa_models.ops.lisa import fused
+from lisa_models.ops.lisa import native as launch
+from lisa_models.ops.lisa.triton import backend as triton
 from tests.ops.agreement import Case, assert_agree, layer_results
 
 CASE = Case((5, 6), prefix=1, table=(3, 4))

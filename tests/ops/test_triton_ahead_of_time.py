@@ -80,7 +80,7 @@ def binaries(driver, step):
 
 
 def test_a_layer_is_tuned_once_whatever_the_size():
-    from lisa_models.ops.triton import launch
+    from lisa_models.ops.lisa.triton import launch
 
     with pretend_card(90) as driver:
         with fixed_choices():
@@ -114,7 +114,7 @@ def test_a_layer_is_tuned_once_whatever_the_size():
 
 def test_launches_are_those_that_triton_would_make():
     """Launches skip Triton's look at their arguments, so each must suit the binary that it reuses."""
-    from lisa_models.ops.triton import plan
+    from lisa_models.ops.lisa.triton import plan
 
     checked = []
 

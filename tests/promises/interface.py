@@ -16,7 +16,7 @@ import lisa_models
 import mhla.cli
 from lisa_models.cli.app import build_app
 from lisa_models.layers.factory import ATTENTION_OPTIONS, ATTENTIONS
-from lisa_models.ops.backends import BACKENDS
+from lisa_models.ops.dispatch import BACKENDS
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 PACKAGES = [

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import gmean
 
 from lisa_models.convert.plan import Plan
-from lisa_models.training.hardware import Precision, choose_hardware
+from lisa_models.runtime.hardware import Precision, choose_hardware
 from tests.convert.teachers import save_transformers, write_pictures
 from tools import block_probe, trials
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lisa_models.training.hardware import Precision, choose_hardware
+from lisa_models.runtime.hardware import Precision, choose_hardware
 from tools import lookups, trials
 from tools.lookup_task import deal, guessing
 

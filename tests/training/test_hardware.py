@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.training.hardware import Precision, choose_hardware, join_processes
+from lisa_models.runtime.hardware import Precision, choose_hardware, join_processes
 
 
 def test_mps_is_taken_by_name_where_torch_offers_it(monkeypatch):

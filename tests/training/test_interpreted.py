@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lisa_models.ops import proof
-from lisa_models.ops.backends import fused
+from lisa_models.ops.lisa import fused
 from tests.training.commands import lisa, metrics, weights
 
 pytestmark = pytest.mark.skipif(

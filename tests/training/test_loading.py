@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
+from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import read_splits
 from lisa_models.training.loading import training_dataset
-from lisa_models.training.progress import Reporter
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])

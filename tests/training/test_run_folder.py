@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.files import atomic_write
+from lisa_models.runtime.files import atomic_write
 from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import RunFolder, RunSettings

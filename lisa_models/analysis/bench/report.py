@@ -12,7 +12,7 @@ from rich.table import Table
 
 from lisa_models.analysis.bench.runner import Result
 from lisa_models.analysis.bench.workloads import family
-from lisa_models.ops.backends import explain_choice
+from lisa_models.ops.dispatch import explain_choice
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
 OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]

@@ -14,7 +14,7 @@ from lisa_models.analysis.bench.subjects import Layer, Subject, open_subject
 from lisa_models.analysis.counts import Counts, count, count_model
 from lisa_models.errors import InputError
 from lisa_models.layers.registry import attention_class, attention_names
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 
 
 class Rival(NamedTuple):

@@ -14,7 +14,7 @@ from onnx_ir.passes import Sequential, common
 from onnxscript import opset18, optimizer
 from torch import Tensor, nn
 
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 
 OPSET = 18  # the first with an antialiased Resize
 op: Any = opset18  # its annotations refuse the plain numbers that it takes

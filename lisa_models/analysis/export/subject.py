@@ -10,7 +10,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone, pool
 from lisa_models.models.blocks import padding_to, to_tokens
 from lisa_models.models.folder import preprocessing_of
-from lisa_models.models.folder_config import PROBLEM_TYPES
+from lisa_models.storage.folder_config import PROBLEM_TYPES
 
 Size = tuple[int, int]
 

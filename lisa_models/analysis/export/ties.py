@@ -11,7 +11,7 @@ from onnx import helper
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lisa_models.ops.backends import use_backend
+from lisa_models.ops.dispatch import use_backend
 
 TIE = 1e-4  # scores this close, as a share of the largest, are equal but for rounding
 

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from lisa_models.errors import InputError
-from lisa_models.models.mm_runs import read_settings
-from lisa_models.models.repository import one_line
+from lisa_models.storage.mm_runs import read_settings
+from lisa_models.storage.repository import one_line
 
 MM_SETTINGS = (
     *("model", "train_cfg", "optim_wrapper", "param_scheduler", "train_dataloader", "val_dataloader"),

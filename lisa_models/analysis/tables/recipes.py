@@ -8,8 +8,8 @@ import timm
 import yaml
 
 from lisa_models.analysis.tables.logs import MM_SETTINGS, Run, weights_of
-from lisa_models.models.mm_runs import require_toolboxes
 from lisa_models.shipped_configs import config_folder
+from lisa_models.storage.mm_runs import require_toolboxes
 
 # timm's defaults, which no recipe repeats. Any other value makes another experiment.
 _TIMM_DEFAULTS = {

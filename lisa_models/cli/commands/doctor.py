@@ -9,7 +9,7 @@ import typer
 
 from lisa_models.analysis.checkup import check_up
 from lisa_models.mm_setup.diagnose import INSTALL, Problem, inspect_stack, installed_versions
-from lisa_models.ops.backends import describe_backends, explain_choice
+from lisa_models.ops.dispatch import describe_backends, explain_choice
 
 
 def command() -> None:

@@ -10,8 +10,8 @@ from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import gather_images
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
-from lisa_models.printing import print_lines
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.printing import print_lines
+from lisa_models.runtime.progress import Reporter
 
 if TYPE_CHECKING:
     from lisa_models.analysis.export.subject import Subject
@@ -95,7 +95,7 @@ def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject"
     from lisa_models.analysis.export.subject import Subject, subject_of
     from lisa_models.models.any_model import create_model, is_our_name
     from lisa_models.models.folder import load_model_folder
-    from lisa_models.models.mm_runs import is_run, require_toolboxes
+    from lisa_models.storage.mm_runs import is_run, require_toolboxes
 
     if is_run(model):
         if patches:

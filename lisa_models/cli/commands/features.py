@@ -14,9 +14,9 @@ from lisa_models.cli.options import (
     parse_size,
 )
 from lisa_models.errors import InputError
-from lisa_models.extraction.options import ATTENTIONS, DTYPES, MAX_PATCHES, Options
-from lisa_models.printing import print_lines
-from lisa_models.training.hardware import Precision, join_processes
+from lisa_models.features.options import ATTENTIONS, DTYPES, MAX_PATCHES, Options
+from lisa_models.runtime.hardware import Precision, join_processes
+from lisa_models.runtime.printing import print_lines
 
 MODEL, SIZE = "Model", "Size"
 
@@ -101,9 +101,9 @@ def command(
     precision: PrecisionChoice = Precision.auto,
 ) -> None:
     """Write each picture's map of patch features, and its pooled vector."""
-    from lisa_models.extraction.run import Request, extract_all
+    from lisa_models.features.run import Request, extract_all
     from lisa_models.pictures.finding import counted
-    from lisa_models.training.progress import Reporter
+    from lisa_models.runtime.progress import Reporter
 
     options = Options(
         attention=attention,

@@ -18,7 +18,7 @@ from lisa_models.models.any_model import (
     name_and_saved_options,
 )
 from lisa_models.models.folder import amended_options, options_of
-from lisa_models.printing import print_lines
+from lisa_models.runtime.printing import print_lines
 
 
 def command(

@@ -24,8 +24,8 @@ from lisa_models.cli.teacher_options import (
 )
 from lisa_models.convert.plan import GENTLE_LR, Plan
 from lisa_models.layers.factory import ATTENTIONS
-from lisa_models.printing import print_lines
-from lisa_models.training.hardware import Precision
+from lisa_models.runtime.hardware import Precision
+from lisa_models.runtime.printing import print_lines
 
 
 def command(

@@ -21,8 +21,8 @@ from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import gather_images
 from lisa_models.pictures.sizes import sides
-from lisa_models.training.hardware import Precision, choose_hardware
-from lisa_models.training.progress import Reporter
+from lisa_models.runtime.hardware import Precision, choose_hardware
+from lisa_models.runtime.progress import Reporter
 
 if TYPE_CHECKING:
     from lisa_models.training.saved_classifier import SavedClassifier
@@ -66,7 +66,7 @@ def command(
     ] = None,
 ) -> None:
     """Name each image's likeliest classes; or, with a segmentor or detector, draw its mask or boxes."""
-    from lisa_models.models.mm_runs import is_run, require_toolboxes
+    from lisa_models.storage.mm_runs import is_run, require_toolboxes
 
     hardware, reporter = choose_hardware(device, precision, workers), Reporter()
     size, value_range = parse_image_size(img_size), parse_pixel_range(pixel_range)

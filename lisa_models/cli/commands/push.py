@@ -16,7 +16,7 @@ def command(
 ) -> None:
     """Upload a saved model and its card to the Hugging Face Hub, privately unless you say --public."""
     from lisa_models.models.push import push
-    from lisa_models.training.progress import Reporter
+    from lisa_models.runtime.progress import Reporter
 
     target = push(folder, repo, public, overwrite, Reporter().say)
     print(f"Next: lisa predict {target} IMAGES")

@@ -7,7 +7,7 @@ import typer
 
 from lisa_models.cli.options import Device, PixelRange, SavedModel, parse_image_size, parse_pixel_range
 from lisa_models.errors import InputError
-from lisa_models.printing import print_lines
+from lisa_models.runtime.printing import print_lines
 
 
 def command(
@@ -60,12 +60,12 @@ def command(
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
     from lisa_models.analysis.attention_maps.sites import find_sites
     from lisa_models.analysis.attention_maps.view import Request, look, read_photo
-    from lisa_models.files import atomic_write
     from lisa_models.models.folder import load_model_folder, read_model_config
     from lisa_models.pictures.sizes import sides
     from lisa_models.pictures.survey import survey
-    from lisa_models.training.hardware import choose_hardware
-    from lisa_models.training.progress import Reporter
+    from lisa_models.runtime.files import atomic_write
+    from lisa_models.runtime.hardware import choose_hardware
+    from lisa_models.runtime.progress import Reporter
 
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")

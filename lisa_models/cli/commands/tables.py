@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from lisa_models.analysis.tables.logs import Run, read_runs
 from lisa_models.analysis.tables.rows import Row, paper_tables, place
-from lisa_models.printing import printable
+from lisa_models.runtime.printing import printable
 
 _REASONS_SHOWN = 3
 

@@ -19,9 +19,9 @@ from lisa_models.cli.options import (
     recipe_option,
 )
 from lisa_models.errors import InputError
-from lisa_models.models.repository import repository_of
-from lisa_models.printing import print_lines
-from lisa_models.training.hardware import Precision, join_processes
+from lisa_models.runtime.hardware import Precision, join_processes
+from lisa_models.runtime.printing import print_lines
+from lisa_models.storage.repository import repository_of
 from lisa_models.training.recipe import (
     CONVERTED_LR,
     DEFAULT_MODEL,
@@ -94,8 +94,8 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Train an image classifier on folders of images."""
+    from lisa_models.runtime.progress import Reporter
     from lisa_models.training import demo as demo_run
-    from lisa_models.training.progress import Reporter
     from lisa_models.training.run_folder import RunFolder
     from lisa_models.training.train import train
 

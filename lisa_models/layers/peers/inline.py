@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lisa_models.layers.peers.parts import Peer, mean_outer_product, read
 from lisa_models.ops.capture import is_traced_or_exported, replaced_by
-from lisa_models.ops.operands import check_grid
+from lisa_models.ops.lisa.operands import check_grid
 
 
 class InLineAttention(Peer):

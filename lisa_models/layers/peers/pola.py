@@ -9,9 +9,9 @@ from lisa_models.layers.from_softmax import silence_convolutions
 from lisa_models.layers.peers.parts import Peer, mean_outer_product, open_gate, read
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.capture import replaced_by
-from lisa_models.ops.features import add_key_positions
-from lisa_models.ops.operands import EPSILON, check_grid
-from lisa_models.ops.portable import as_images, as_tokens
+from lisa_models.ops.lisa.features import add_key_positions
+from lisa_models.ops.lisa.operands import EPSILON, check_grid
+from lisa_models.ops.lisa.portable import as_images, as_tokens
 from lisa_models.ops.precision import full_precision, widened
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lisa_models.layers.from_softmax import silence_convolutions
 from lisa_models.layers.peers.parts import Peer, dots, open_gate
 from lisa_models.layers.peers.rotary import axial_turns, rotary_attention
-from lisa_models.ops.operands import check_grid
+from lisa_models.ops.lisa.operands import check_grid
 from lisa_models.ops.precision import widened
 
 

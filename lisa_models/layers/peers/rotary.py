@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lisa_models.layers.peers.parts import dots, mean_outer_product, read
 from lisa_models.ops.capture import is_recorded, replaced_by
-from lisa_models.ops.operands import EPSILON
+from lisa_models.ops.lisa.operands import EPSILON
 from lisa_models.ops.precision import widened
 
 

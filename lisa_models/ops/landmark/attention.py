@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.backends import requested_backend
 from lisa_models.ops.capture import replaced_by
+from lisa_models.ops.dispatch import requested_backend
 from lisa_models.ops.landmark import backends, clusters, placeholder, reference, tiled
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.ops.operands import check_grid
+from lisa_models.ops.lisa.operands import check_grid
 from lisa_models.ops.precision import full_precision
 from lisa_models.ops.torch_internals import is_exported
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lisa_models.errors import BackendError
 from lisa_models.ops import proof
-from lisa_models.ops.backends import ORDER
-from lisa_models.ops.backends.fused import call_obstacle
+from lisa_models.ops.dispatch import ORDER
 from lisa_models.ops.landmark import fused, portable, tiled
+from lisa_models.ops.lisa.fused import call_obstacle
 
 MAX_TRITON_HEAD_WIDTH = 128  # past it, a block of keys outgrows shared memory
 _KERNELS, _SOURCES = "Landmark attention's Triton kernels", str(Path(__file__).parent)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from lisa_models.ops.landmark.options import TILE
-from lisa_models.ops.sizes import check_tensor
+from lisa_models.ops.lisa.sizes import check_tensor
 
 LAUNCHERS = {"native": "native", "triton": "triton.launch"}
 

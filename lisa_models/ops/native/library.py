@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from lisa_models.ops.operands import Weights
+from lisa_models.ops.lisa.operands import Weights
 
 # PyTorch detects the processor, and lets ATEN_CPU_CAPABILITY lower its answer.
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(

@@ -1,0 +1,1 @@
+"""LiSA: a short random walk over the tokens, blended with local attention."""

@@ -1,0 +1,1 @@
+"""What every command needs of the machine: hardware, progress, and files that survive a kill."""

@@ -1,0 +1,1 @@
+"""File formats and repositories: model folders, weight files, and what other libraries save."""
