@@ -24,14 +24,14 @@ from lisa_models.convert.blockwise import BlockFitter
 from lisa_models.convert.chain import Chain, Stream
 from lisa_models.convert.choosing import Chooser, find_pictures
 from lisa_models.convert.descent import Descent
-from lisa_models.convert.encoder import is_pyramid
 from lisa_models.convert.likeness import ROUNDING, stream_error
 from lisa_models.convert.loader import Loader
 from lisa_models.convert.plan import Plan, check_sizes
 from lisa_models.convert.student import build_student
-from lisa_models.convert.teacher import load_teacher
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
+from lisa_models.loading.encoder import is_pyramid
+from lisa_models.loading.teacher import load_teacher
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
 from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import LabelledImages

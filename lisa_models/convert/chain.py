@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lisa_models.convert.encoder import Features, is_pyramid, patches_of, summary
+from lisa_models.loading.encoder import Features, is_pyramid, patches_of, summary
 from lisa_models.models.blocks import to_map
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.convert.choosing import Chooser
-from lisa_models.convert.encoder import Encoder
 from lisa_models.convert.loader import Picture
 from lisa_models.errors import InputError
+from lisa_models.loading.encoder import Encoder
 from lisa_models.pictures.sizes import Size, patch_count, size_text
 from lisa_models.training.class_folders import LabelledImages, read_splits
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lisa_models.convert.any_teacher import open_any_teacher, with_landmarks
 from lisa_models.convert.choosing import Chooser, find_pictures
 from lisa_models.convert.class_means import ClassMeans
 from lisa_models.convert.comparison import Comparison, images_at, report_sizes
-from lisa_models.convert.encoder import Encoder, encoder_of, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.loader import Loader
 from lisa_models.convert.plan import check_sizes, own_size
 from lisa_models.convert.report import Report
 from lisa_models.convert.student import choose_attention
-from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
+from lisa_models.loading.any_teacher import open_any_teacher, with_landmarks
+from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid
+from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
 from lisa_models.pictures.sizes import Size, by_area
 from lisa_models.runtime.hardware import Hardware

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from lisa_models.convert import speed
-from lisa_models.convert.encoder import Encoder, Features, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.likeness import measure
 from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import MAX_ADDED_SIZE, dense_sizes
 from lisa_models.convert.report import Report, Row
 from lisa_models.errors import InputError
+from lisa_models.loading.encoder import Encoder, Features, is_pyramid
 from lisa_models.pictures.opening import open_image
 from lisa_models.pictures.sizes import Size, by_area, compact, patch_count, scaled, sides, size_text
 from lisa_models.runtime.progress import Reporter

@@ -15,7 +15,6 @@ from lisa_models.convert.conversion_folder import (
     ConversionFolder,
     ConversionSettings,
 )
-from lisa_models.convert.encoder import encoder_of, is_pyramid
 from lisa_models.convert.feature_picture import FeatureSheet
 from lisa_models.convert.fitting import Fitter, Position
 from lisa_models.convert.forecast import forecast, measure_costs
@@ -24,9 +23,10 @@ from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import GENTLE_LR, Plan, check_sizes, own_size
 from lisa_models.convert.report import Report, listed
 from lisa_models.convert.student import build_student, choose_attention
-from lisa_models.convert.teacher import load_teacher
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
+from lisa_models.loading.encoder import encoder_of, is_pyramid
+from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config, save_model_folder
 from lisa_models.pictures.finding import FIRST_EXTENSIONS, find_images
 from lisa_models.pictures.sizes import by_area, patch_count, size_text

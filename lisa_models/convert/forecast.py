@@ -14,9 +14,9 @@ from lisa_models.convert import blockwise
 from lisa_models.convert.blockwise import Costs
 from lisa_models.convert.chain import Chain
 from lisa_models.convert.comparison import images_at, report_sizes
-from lisa_models.convert.encoder import encoder_of
 from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
+from lisa_models.loading.encoder import encoder_of
 from lisa_models.pictures.sizes import area, by_area, sides
 from lisa_models.runtime.progress import format_duration
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import Likeness, measure
 from lisa_models.convert.loader import Picture
 from lisa_models.convert.views import RandomViews
+from lisa_models.loading.encoder import Encoder, Features
 from lisa_models.models.backbone import Backbone
 from lisa_models.pictures.sizes import Size, area, by_area, size_text
 from lisa_models.runtime.progress import Reporter

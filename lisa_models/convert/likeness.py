@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.convert.chain import Stream
-from lisa_models.convert.encoder import Features
+from lisa_models.loading.encoder import Features
 
 SUMMARY_WEIGHT, SUMMARY_WEIGHT_IN_STREAMS = 0.5, 0.2
 ROUNDING = 1e-5  # of the features' length

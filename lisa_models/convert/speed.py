@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lisa_models.analysis.bench import meters
-from lisa_models.convert.encoder import Encoder, Features
 from lisa_models.convert.likeness import is_exact
+from lisa_models.loading.encoder import Encoder, Features
 from lisa_models.runtime.progress import Reporter
 
 PATCHES_PER_SIDE = (8, 12, 16, 20, 24, 32, 48, 64, 96, 128)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lisa_models.convert.chain import Chain
 from lisa_models.convert.plan import Plan
-from lisa_models.convert.teacher import Teacher
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.position import resize_table
+from lisa_models.loading.teacher import Teacher
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_pvt import ReducedAttention

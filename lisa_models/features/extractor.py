@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.features.opening import open_model
+from lisa_models.features.network import open_model
 from lisa_models.features.options import DTYPES, Options
 from lisa_models.features.tiles import Cuts, Mosaic, cut
 from lisa_models.pictures.opening import MAX_PIXELS, open_image

@@ -1,17 +1,35 @@
 """A ViT of any library, or one of our pyramids, as a function from pixels to maps."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import timm
+import torch
 from torch import Tensor
 
-from lisa_models.convert.encoder import Encoder
 from lisa_models.errors import InputError
+from lisa_models.features.options import ATTENTIONS, Options
+from lisa_models.layers.factory import ATTENTION_OPTIONS
+from lisa_models.loading.any_teacher import open_any_teacher
+from lisa_models.loading.encoder import Encoder, encoder_of
+from lisa_models.loading.teacher import load_teacher, locate
+from lisa_models.models.any_model import is_our_name
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
+from lisa_models.models.folder import load_model_folder, options_of, preprocessing_of
+from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.storage.folder_config import is_ours, read_model_config
+from lisa_models.storage.imported import UnlikeOurViT
+from lisa_models.storage.origin import recorded_name
+from lisa_models.swap.linearize import linearize
 from lisa_models.swap.towers import as_tower
+from lisa_models.training.loading import Preprocessing
 
 
 class Network:
@@ -67,3 +85,86 @@ class Network:
         if last in layers:
             maps[last] = features.patches[0].cpu().unflatten(0, grid(last))
         return maps, features.summary[0].cpu().clone()  # a class token is a view of all the tokens
+
+
+class OpenedModel(NamedTuple):
+    network: Network
+    preprocessing: Preprocessing
+    description: dict[str, Any]  # for the files' metadata
+
+
+def open_model(name: str, options: Options, say: Callable[[str], None]) -> OpenedModel:
+    encoder, preprocessing = _load(name, options, say)
+    fingerprint = _fingerprint(encoder.model)
+    if isinstance(encoder.model, Backbone):
+        attention, settings = _set_own_attention(name, encoder.model, options)
+    else:
+        attention = options.attention or "landmark"
+        linearize(encoder.model, attention, **options.landmark_options)
+        settings = asdict(LandmarkOptions(**options.landmark_options)) if attention == "landmark" else {}
+    description: dict[str, Any] = {
+        "model": recorded_name(name),
+        "model_sha256": fingerprint,
+        "attention": attention,
+    }
+    description |= {"model_options": options.constructor_options} if options.constructor_options else {}
+    return OpenedModel(Network(encoder), preprocessing, description | {"attention_options": settings})
+
+
+def _load(name: str, options: Options, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
+    source, is_timms = locate(name, "model")
+    is_timm_name = isinstance(source, str)
+    if is_timm_name and not timm.is_model_pretrained(name.partition(".")[0]):
+        raise InputError(
+            f"{name} has no pretrained weights, so its features would be random. Name a trained "
+            "model's folder, or a model that has weights, such as lisa_vit_small_patch14_dinov2."
+        )
+    is_own = is_our_name(name) if is_timm_name else is_timms and is_ours(read_model_config(source))
+    if options.constructor_options and (is_own or not is_timms):
+        raise InputError(
+            f"{options.named('model_kwargs')} takes landmarks, window and exact_below, and other options "
+            f"only for timm's own models. Leave out {', '.join(options.constructor_options)}."
+        )
+    if not is_timms:
+        with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
+            teacher = load_teacher(name, say)
+            return encoder_of(teacher.model), teacher.preprocessing
+    elif is_own and not is_timm_name:
+        model = load_model_folder(source)
+        return encoder_of(model), preprocessing_of(model, model.pretrained_cfg)
+    return open_any_teacher(name, say, **options.constructor_options)
+
+
+def _set_own_attention(name: str, model: Any, options: Options) -> tuple[str, dict[str, Any]]:
+    """One of our models keeps what it was saved with, unless that is a ViT's softmax or the user says so."""
+    saved, settings = _attention_of(model)
+    if isinstance(model, VisionTransformer) and saved in ATTENTIONS:
+        wanted = options.attention or "landmark"
+        if wanted != saved:
+            linearize(model, wanted, **options.landmark_options)
+        elif options.landmark_options:
+            linearize(model, wanted, **settings | options.landmark_options)
+    elif options.landmark_options or options.attention not in (None, saved):
+        raise InputError(
+            f"{name} runs only with the attention that it was saved with, {saved!r}. "
+            f"Leave out {options.named('model_kwargs' if options.landmark_options else 'attention')}."
+        )
+    return _attention_of(model)
+
+
+def _attention_of(model: Backbone) -> tuple[str, dict[str, Any]]:
+    recorded = model.resolved_options()
+    names = (*ATTENTION_OPTIONS, "blocks", "linear_stages")
+    return recorded["attention"], {name: recorded[name] for name in names if recorded.get(name) is not None}
+
+
+def _fingerprint(model: Any) -> str:
+    """Of the weights and the options, so that it is the same wherever the model is kept."""
+    options = model.config.to_dict() if hasattr(model, "config") else options_of(model)
+    kept = {
+        key: value for key, value in options.items() if key not in ("_name_or_path", "transformers_version")
+    }
+    digest = hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode())
+    for _, tensor in sorted(model.state_dict().items()):
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -13,8 +13,9 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import lisa_models
-from lisa_models.convert import any_teacher, comparison
-from lisa_models.convert.encoder import Encoder
+from lisa_models.convert import comparison
+from lisa_models.loading import any_teacher
+from lisa_models.loading.encoder import Encoder
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared
 from tests.convert.teachers import SHAPE, randomise, save_timm, save_transformers, write_pictures
 from tests.training.commands import lisa, refusal

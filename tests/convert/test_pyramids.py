@@ -15,8 +15,8 @@ from timm.models._hub import save_for_hf
 from lisa_models import convert_pretrained
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.student import build_student
-from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
+from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.convert.outputs import compared, cosines, recorded
 from tests.convert.teachers import LABELS, edit_config, randomise, write_pictures

@@ -6,8 +6,8 @@ import transformers
 from PIL import Image
 from timm.data import create_transform
 
-from lisa_models.convert.teacher import load_teacher
 from lisa_models.errors import InputError
+from lisa_models.loading.teacher import load_teacher
 from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers
 
 

@@ -15,8 +15,8 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
 ) -> None:
     """Upload a saved model and its card to the Hugging Face Hub, privately unless you say --public."""
-    from lisa_models.models.push import push
     from lisa_models.runtime.progress import Reporter
+    from lisa_models.sharing.push import push
 
     target = push(folder, repo, public, overwrite, Reporter().say)
     print(f"Next: lisa predict {target} IMAGES")

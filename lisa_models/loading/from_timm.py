@@ -8,8 +8,8 @@ from timm.layers import Attention, AttentionPoolLatent, Mlp, PatchEmbed
 from timm.models import swin_transformer, vision_transformer
 from torch import Tensor, nn
 
-from lisa_models.convert.pyramid_teacher import timm_swin_options
 from lisa_models.errors import InputError
+from lisa_models.loading.pyramids import timm_swin_options
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.lisa_deit import VisionTransformer

@@ -9,16 +9,16 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from lisa_models.convert.encoder import Encoder, encoder_of
-from lisa_models.convert.teacher import load_teacher, locate
 from lisa_models.errors import InputError
+from lisa_models.loading.encoder import Encoder, encoder_of
+from lisa_models.loading.teacher import load_teacher, locate
 from lisa_models.models.folder import load_model_folder, preprocessing_of
 from lisa_models.storage.folder_config import is_ours, read_model_config
 from lisa_models.storage.repository import CONFIG_FILE, Repository, one_line
 from lisa_models.storage.transformers_format import preprocessing_from, read_processor
 from lisa_models.swap.linearize import linearize
-from lisa_models.training.loading import Preprocessing
 
+Preprocessing = dict[str, Any]
 _PLAIN_VIT = "Choose a ViT that attends over one grid of patches, such as facebook/dinov2-small."
 
 

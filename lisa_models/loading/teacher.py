@@ -11,9 +11,9 @@ import timm
 import torch
 from torch import Tensor
 
-from lisa_models.convert.from_timm import check_timm, import_timm
-from lisa_models.convert.pyramid_teacher import PYRAMID_TYPES, import_checkpoint, import_transformers_pyramid
 from lisa_models.errors import InputError
+from lisa_models.loading.from_timm import check_timm, import_timm
+from lisa_models.loading.pyramids import PYRAMID_TYPES, import_checkpoint, import_transformers_pyramid
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import load_model_folder
 from lisa_models.storage.folder_config import read_model_config

@@ -1,0 +1,1 @@
+"""From any name to a model, for every command and for `mm/`."""
