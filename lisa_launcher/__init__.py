@@ -1,43 +1,53 @@
-"""What the `lisa` and `mhla` commands do before they import anything heavy."""
+"""The start of the `lisa` and `mhla` commands, before any library loads.
+
+It lies outside both packages because importing a library must change no setting.
+"""
 
 import importlib
 import itertools
+import os
 import sys
 
-from lisa_launcher.heartbeat import start_heartbeat
-from lisa_launcher.threads import leave_room_beside_blas, shorten_spinning
-
+# By default an idle OpenMP thread spins for milliseconds, on the core that the thread it awaits may need.
+# A short spin still bridges most gaps between two operators.
+SHORT_SPIN = {
+    "GOMP_SPINCOUNT": "1000",  # GNU's, in PyTorch for Linux
+    "KMP_BLOCKTIME": "0",  # LLVM's and Intel's, in milliseconds
+}
 # A short spin slows a rival's many small operators more than our one fused kernel, which would flatter LiSA.
 TIME_RIVALS = ("bench", "doctor")
 
+_runs_lisa = False
+
 
 def lisa() -> None:
-    _run("lisa_models.cli.app")
+    global _runs_lisa
+    _runs_lisa = True
+    words = (word for before, word in itertools.pairwise(sys.argv) if before != "--import")
+    if next((word for word in words if not word.startswith("-")), None) not in TIME_RIVALS:
+        _set_unless_chosen(SHORT_SPIN, "OMP_WAIT_POLICY", "KMP_LIBRARY")
+    importlib.import_module("lisa_models.cli.app").main()
 
 
 def mhla() -> None:
-    _run("mhla.cli")
+    _set_unless_chosen(SHORT_SPIN, "OMP_WAIT_POLICY", "KMP_LIBRARY")
+    # The solvers run in OpenBLAS, which awaits its threads by spinning, so each needs a core to itself.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    blas = {
+        "OPENBLAS_NUM_THREADS": str(max(1, cores // 2)),
+        "OPENBLAS_THREAD_TIMEOUT": "16",  # an idle thread sleeps after 2^16 cycles
+    }
+    _set_unless_chosen(blas, "OMP_NUM_THREADS", "GOTO_NUM_THREADS")
+    importlib.import_module("mhla.cli").main()
 
 
-def prepare_if_main(package: str) -> None:
-    """For a package's first lines, since `python -m PACKAGE` imports the package before its `__main__`."""
-    if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in (package, f"-m{package}"):
-        _prepare(package)
+def runs_lisa() -> bool:
+    """Whether this process is the `lisa` command. `python -m lisa_models` imports the package before that."""
+    is_main = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("lisa_models", "-mlisa_models")
+    return _runs_lisa or is_main
 
 
-def _prepare(package: str) -> None:
-    words = (word for before, word in itertools.pairwise(sys.argv) if before != "--import")
-    if next((word for word in words if not word.startswith("-")), None) not in TIME_RIVALS:
-        shorten_spinning()
-    if package == "mhla":  # its solvers run in NumPy and SciPy
-        leave_room_beside_blas()
-    start_heartbeat()
-
-
-def _run(module: str) -> None:
-    _prepare(module.partition(".")[0])
-    try:
-        main = importlib.import_module(module).main
-    except KeyboardInterrupt:  # as typer answers it later on
-        sys.exit(130)
-    main()
+def _set_unless_chosen(settings: dict[str, str], *related: str) -> None:
+    """Any setting of the user's own leaves that library wholly to them."""
+    if os.environ.keys().isdisjoint([*settings, *related]):
+        os.environ.update(settings)

@@ -1,20 +1,21 @@
 """Linear Stochastic Attention for vision. Importing the package registers its timm models."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
-if sys.argv[:1] == ["-m"]:  # Python is still looking for the module to run
-    from lisa_launcher import prepare_if_main
+from lisa_launcher import runs_lisa
 
-    prepare_if_main(__name__)
+if not runs_lisa():  # the command does it once its arguments are parsed, so that help needs no torch
+    from lisa_models import models  # noqa: F401
 
-from lisa_models import models  # noqa: F401
-from lisa_models.layers.factory import register_attention
-from lisa_models.layers.lisa import LiSAAttention
-from lisa_models.ops.dispatch import use_backend
-from lisa_models.swap.linearize import linearize
-
+_MODULE_OF = {
+    "LiSAAttention": "lisa_models.layers.lisa",
+    "convert_pretrained": "lisa_models.convert.run",
+    "extract_features": "lisa_models.features.one_picture",
+    "linearize": "lisa_models.swap.linearize",
+    "register_attention": "lisa_models.layers.factory",
+    "use_backend": "lisa_models.ops.dispatch",
+}
 __all__ = [
     "LiSAAttention",
     "convert_pretrained",
@@ -27,11 +28,17 @@ __all__ = [
 if TYPE_CHECKING:
     from lisa_models.convert.run import convert_pretrained
     from lisa_models.features.one_picture import extract_features
+    from lisa_models.layers.factory import register_attention
+    from lisa_models.layers.lisa import LiSAAttention
+    from lisa_models.ops.dispatch import use_backend
+    from lisa_models.swap.linearize import linearize
 else:
 
     def __getattr__(name: str) -> object:
-        """Reading pictures and opening other libraries' models are imported only for those who ask."""
-        modules = {"convert_pretrained": "convert.run", "extract_features": "features.one_picture"}
-        if name not in modules:
+        """Each name's module is imported only for those who ask."""
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{modules[name]}"), name)
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

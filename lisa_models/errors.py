@@ -1,7 +1,5 @@
 """The errors that commands print as one message, without a traceback."""
 
-import torch
-
 
 class InputError(ValueError):
     """Something that the user supplied cannot be used. The message names the cause and the remedy."""
@@ -13,6 +11,8 @@ class BackendError(InputError, RuntimeError):
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Also where an `InputError` was made of it. Only torch's GPU allocator has a type of its own."""
+    import torch  # here, so that `lisa --help` does without it
+
     return error is not None and (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or "DefaultCPUAllocator" in str(error)

@@ -3,16 +3,25 @@
 After Yau et al., "Learning Linear Attention in Polynomial Time" (arXiv:2410.10101).
 """
 
-import sys
+import importlib
+from typing import TYPE_CHECKING
 
-if sys.argv[:1] == ["-m"]:  # Python is still looking for the module to run
-    from lisa_launcher import prepare_if_main
-
-    prepare_if_main(__name__)
-
-from .certificate import Certificate, Counterexample, certify
 from .errors import InputError
-from .model import MHLA
-from .regressor import MHLARegressor
 
 __all__ = ["MHLA", "Certificate", "Counterexample", "InputError", "MHLARegressor", "certify"]
+
+if TYPE_CHECKING:
+    from .certificate import Certificate, Counterexample, certify
+    from .model import MHLA
+    from .regressor import MHLARegressor
+else:
+
+    def __getattr__(name: str) -> object:
+        """SciPy and scikit-learn load on first use, so that `mhla --help` does without them."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = {"MHLA": "model", "MHLARegressor": "regressor"}.get(name, "certificate")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -1,3 +1,3 @@
-from .cli import main
+from lisa_launcher import mhla
 
-main()
+mhla()

@@ -1,9 +1,10 @@
-"""Commands show signs of life, and share the cores. No test here depends on the machine's speed."""
+"""Commands start at once, show progress and share the cores. No test here depends on the machine's speed."""
 
 import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -21,24 +22,11 @@ PROBE = f"""
 import os, sys
 
 def report(event, arguments):
-    if event == "subprocess.Popen":
-        print("heartbeat", flush=True)
     if event == "import" and arguments[0] in ("torch", "numpy"):
-        print(*(name for name in {SETTINGS} if name in os.environ), flush=True)
+        print("loads", *(name for name in {SETTINGS} if name in os.environ), flush=True)
         os._exit(0)
 
 sys.addaudithook(report)
-"""
-# Silent until its standard input closes, in a C call that stops every Python thread, as SciPy's do.
-SILENT_COMMAND = """
-import ctypes
-from lisa_launcher import heartbeat
-
-heartbeat.LOG_SECONDS = 0.05
-heartbeat.start_heartbeat()
-print("begun", end="", flush=True)
-ctypes.PyDLL(None).getchar()
-print("result")
 """
 
 
@@ -58,87 +46,77 @@ def at_first_import(arguments, folder, **variables):
 @pytest.mark.parametrize(
     ("arguments", "settings"),
     [
-        (console_script("lisa"), OPENMP),
-        (console_script("mhla"), OPENMP + OPENBLAS),
-        (["-m", "lisa_models"], OPENMP),
+        ([*console_script("lisa"), "list"], OPENMP),
+        ([*console_script("mhla"), "bench"], OPENMP + OPENBLAS),
         (["-u", "-mlisa_models", "train", "--demo"], OPENMP),
         (["-m", "lisa_models", "train", "bench"], OPENMP),
         (["-m", "lisa_models", "--import", "mine", "bench"], []),
         ([*console_script("lisa"), "doctor"], []),
-        (["-m", "mhla", "--help"], OPENMP + OPENBLAS),
+        (["-m", "mhla", "bench"], OPENMP + OPENBLAS),
     ],
 )
 def test_a_command_is_prepared_before_its_libraries_load(arguments, settings, tmp_path):
-    assert at_first_import(arguments, tmp_path) == ["heartbeat", *settings]
+    assert at_first_import(arguments, tmp_path) == ["loads", *settings]
 
 
 @pytest.mark.parametrize(("name", "value"), [("OMP_WAIT_POLICY", "ACTIVE"), ("GOMP_SPINCOUNT", "7")])
 def test_a_users_own_setting_wins(name, value, tmp_path):
-    assert at_first_import(["-m", "lisa_models"], tmp_path, **{name: value}) == ["heartbeat", name]
+    assert at_first_import(["-m", "lisa_models", "list"], tmp_path, **{name: value}) == ["loads", name]
 
 
 def test_a_users_number_of_threads_wins(tmp_path):
-    found = at_first_import(["-m", "mhla"], tmp_path, OMP_NUM_THREADS="2")
-    assert found == ["heartbeat", *OPENMP, "OMP_NUM_THREADS"]
+    found = at_first_import(["-m", "mhla", "bench"], tmp_path, OMP_NUM_THREADS="2")
+    assert found == ["loads", *OPENMP, "OMP_NUM_THREADS"]
 
 
 @pytest.mark.parametrize(
-    "arguments", [["-c", "import lisa_models"], ["-c", "import mhla"], ["-m", "theirs", "-m", "lisa_models"]]
+    "arguments",
+    [["-c", "import lisa_models"], ["-c", "import mhla.model"], ["-m", "theirs", "-m", "lisa_models"]],
 )
 def test_importing_the_library_sets_nothing(arguments, tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/__init__.py").write_text("import lisa_models")
-    assert at_first_import(arguments, tmp_path) == []
+    assert at_first_import(arguments, tmp_path) == ["loads"]
 
 
-def run_silently(reader, writer, stdout):
-    """What the command writes to `writer`, if it stays silent until its second sign of life."""
-    command, written = [sys.executable, "-c", SILENT_COMMAND], b""
-    streams = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": writer}
-    with subprocess.Popen(command, cwd=CHECKOUT, env=ENVIRONMENT, **streams) as process:
-        while written.partition(b"begun")[2 if stdout == writer else 0].count(b"Still working") < 2:
-            written += os.read(reader, 1000)
-        printed, _ = process.communicate()
-    os.write(writer, b"$")
-    while not written.endswith(b"$"):
-        written += os.read(reader, 1000)
-    os.close(reader)
-    os.close(writer)
-    return written.decode(), printed
+@pytest.mark.parametrize("arguments", [["lisa_models", "train", "--help"], ["mhla", "fit", "--help"]])
+def test_help_loads_neither_torch_nor_numpy(arguments, tmp_path):
+    printed = at_first_import(["-m", *arguments], tmp_path)
+    assert "Usage:" in printed and "loads" not in printed[:1]
 
 
-def test_a_log_gets_whole_lines_and_the_result_stays_apart():
-    written, printed = run_silently(*os.pipe(), subprocess.PIPE)
-    assert re.fullmatch(r"(Still working, after 0:\d\d:\d\d\n){2,}\$", written)
-    assert printed == b"begunresult\n"
+def wait_for(text, capsys):
+    written, deadline = "", time.monotonic() + 60
+    while text not in written and time.monotonic() < deadline:
+        time.sleep(0.01)
+        written += capsys.readouterr().err
+    assert text in written
+    return written
 
 
-def test_a_terminal_is_left_with_the_output_alone():
-    reader, writer = os.openpty()
-    screen = []
-    for line in run_silently(reader, writer, writer)[0].split("\n"):
-        shown = ""
-        for part in line.split("\r"):
-            shown = part + shown[len(part) :]
-        screen.append(shown.rstrip())
-    assert screen == ["begun", "result", "$"]
+def test_a_log_hears_of_silent_work(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.02)
+    with progress.Reporter(activity="Exporting") as reporter:
+        assert re.match(r"Exporting, 0:\d\d:\d\d so far\n", wait_for("so far\n", capsys))
+        with reporter.bar("Fitting", 7):
+            wait_for("Fitting: 0/7\n", capsys)
 
 
-def test_a_killed_command_takes_its_heartbeat_along():
-    streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    command = [sys.executable, "-c", SILENT_COMMAND]
-    with subprocess.Popen(command, cwd=CHECKOUT, env=ENVIRONMENT, **streams) as process:
-        assert process.stderr.readline().startswith(b"Still working")
-        process.kill()
-        assert b"result" not in process.communicate(timeout=60)[0]  # once no process holds the log open
+def test_a_terminal_sees_the_activity_or_the_bar(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with progress.Reporter(activity="[b]Exporting") as reporter:
+        wait_for("[b]Exporting, 0:", capsys)
+        with reporter.bar("Fitting", 7, done=3):
+            wait_for("3/7", capsys)
+    assert capsys.readouterr().err.endswith("\x1b[2K")  # the line is erased
 
 
 def test_a_log_hears_how_far_a_long_task_has_come(capsys, monkeypatch):
     now = 0
     monkeypatch.setattr(progress, "monotonic", lambda: now)
-    with progress.Reporter() as reporter:
-        for _ in reporter.track(range(9), "Scoring", 9):
-            now += 10
+    for _ in progress.Reporter().track(range(9), "Scoring", 9):
+        now += 10
     assert capsys.readouterr().err == "Scoring: 3/9, 0:01:00 left\nScoring: 6/9, 0:00:30 left\n"
 
 

@@ -18,12 +18,15 @@ from scipy import stats
 from timm.layers import trunc_normal_
 from torch import nn
 
-from lisa_models.cli.importing import import_modules
+from lisa_models.cli.app import import_modules
 from lisa_models.cli.options import parse_model_kwargs
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.registry import attention_names
 from lisa_models.runtime.files import atomic_write
+from lisa_models.runtime.output_folder import locked
+from lisa_models.runtime.progress import Reporter
+from lisa_models.runtime.settings import refuse_changes
 from lisa_models.training.loading import derive_seed
 
 Trial = dict[str, Any]
@@ -105,8 +108,7 @@ class Results:
     def begin(self, settings: dict[str, Any], has_checkpoints: bool = False) -> None:
         """Until there is work to keep, other settings replace the folder's."""
         self._settings = json.loads(json.dumps(settings))
-        self._locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._locks / "results"):
+        with locked(self._locks):
             if self.path.exists() and (self._read()["trials"] or has_checkpoints):
                 self.trials()
             else:
@@ -114,10 +116,8 @@ class Results:
 
     def trials(self) -> list[Trial]:
         content = self._read()
-        saved, own = content["settings"], self._settings
-        if changed := [name for name in saved | own if saved.get(name) != own.get(name)]:
-            changes = "; ".join(f"{name} {saved.get(name)}, not {own.get(name)}" for name in changed)
-            raise InputError(f"{self.folder} began with {changes}. Repeat that, or change --output.")
+        saved = content["settings"]
+        refuse_changes(self.folder, saved, dict.fromkeys(saved) | self._settings)
         return content["trials"]
 
     def complete(self, keys: Sequence[Trial], run: Callable[..., Trial], again: bool = False) -> None:
@@ -131,7 +131,7 @@ class Results:
                     continue
                 with held:
                     if again or not select(self.trials(), **key):
-                        print(", ".join(f"{name} {value}" for name, value in key.items()), file=sys.stderr)
+                        Reporter().say(", ".join(f"{name} {value}" for name, value in key.items()))
                         start = time.process_time()
                         self._record(key, run(**key) | {"cpu_seconds": round(time.process_time() - start, 1)})
 
@@ -142,7 +142,7 @@ class Results:
         return self.render(content["settings"], content["trials"])
 
     def _record(self, key: Trial, scores: Trial) -> None:
-        with FileLock(self._locks / "results"):
+        with locked(self._locks):
             self._write([*(trial for trial in self.trials() if not select([trial], **key)), key | scores])
             with atomic_write(self.folder / "table.md") as file:
                 file.write(self.table().encode())

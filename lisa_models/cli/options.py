@@ -9,9 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.pixel_range import checked_pixel_range
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE, Size, compact
-from lisa_models.runtime.hardware import Precision
+from lisa_models.runtime.settings import Precision
 
 HARDWARE = "Hardware"
 SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"
@@ -75,6 +74,8 @@ def parse_model_kwargs(pairs: list[str]) -> dict[str, Any]:
 
 def parse_pixel_range(text: str | None) -> list[float] | None:
     """A list, as JSON gives back, so that it equals that of a saved run."""
+    from lisa_models.pictures.pixel_range import checked_pixel_range
+
     if text is None:
         return None
     try:

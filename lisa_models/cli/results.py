@@ -6,11 +6,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lisa_models.errors import InputError
 from lisa_models.runtime.printing import print_lines
-from lisa_models.runtime.progress import Reporter
+
+if TYPE_CHECKING:
+    from lisa_models.runtime.progress import Reporter
 
 
 class Result(NamedTuple):
@@ -19,7 +21,7 @@ class Result(NamedTuple):
 
 
 def print_results(
-    paths: Sequence[Path], results: Iterable[Result | InputError], as_json: bool, reporter: Reporter
+    paths: Sequence[Path], results: Iterable[Result | InputError], as_json: bool, reporter: "Reporter"
 ) -> int:
     """Print a line for each path, or one JSON array. Returns the number of files that failed."""
     failures = printed = 0

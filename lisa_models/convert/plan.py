@@ -7,6 +7,7 @@ from typing import Any
 from lisa_models.convert.method import FOR_PYRAMIDS, FOR_VITS, Method
 from lisa_models.errors import InputError
 from lisa_models.pictures.sizes import Size, by_area, compact, scaled, sides, size_text
+from lisa_models.runtime.settings import refuse_changes
 
 MAX_ADDED_SIZE = 2048
 DENSE_SIZES = (512, (800, 1344))  # the usual crop of a segmentor, and the usual input of a detector
@@ -60,20 +61,10 @@ class Plan:
         used, other = ("minutes", "steps") if self.steps is None else ("steps", "minutes")
         if has_begun and other in options:
             raise InputError(f"this conversion counts {used}. Give --{used}, not --{other}.")
-        for name, value in options.items():
-            is_settled = name not in _MAY_CHANGE if has_begun else name in _OF_THE_MODEL
-            if is_settled and value != (began := getattr(self, name)):
-                flag = f"--{name.replace('_', '-')}"
-                if name == "img_size":
-                    began, value = (",".join(map(size_text, sizes)) for sizes in (began, value))
-                was = (
-                    f"without {flag}"
-                    if began is None or began is False
-                    else f"with {flag} {began}, not {value}"
-                )
-                raise InputError(
-                    f"this conversion began {was}. Leave that option out, or choose another --output."
-                )
+        settled = options.keys() - _MAY_CHANGE if has_begun else options.keys() & _OF_THE_MODEL
+        refuse_changes(
+            "this conversion", vars(self), {name: options[name] for name in sorted(settled)}, as_flags=True
+        )
         steps = None if "minutes" in options else self.steps
         return replace(replace(self, steps=steps), **options)
 

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
 from lisa_models.errors import InputError
 from lisa_models.features.extractor import FORMAT_VERSION, Record
 from lisa_models.features.feature_file import ENDING, read_record
 from lisa_models.pictures.finding import COMPONENTS_ENDING, counted
 from lisa_models.pictures.mirroring import mirrored_pictures
-from lisa_models.training.run_folder import LOCK_WAIT_SECONDS
+from lisa_models.runtime.output_folder import locked
+from lisa_models.runtime.settings import changed_settings
 
 
 class Job(NamedTuple):
@@ -54,19 +53,9 @@ class OutputFolder:
     @contextmanager
     def claimed(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Keep other commands out, and refuse to leave features of two kinds in one folder."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=LOCK_WAIT_SECONDS)
-        except Timeout:
-            raise InputError(
-                f"another process is writing to {self.path}. Stop it, or choose another --output."
-            ) from None
-        try:
+        with locked(self.path):
             self._refuse_mixing({job.target for job in jobs})
             yield
-        finally:
-            lock.release()
 
     def is_done(self, job: Job) -> bool:
         """False if the job's file may be written. Raises if something else is in its place."""
@@ -111,9 +100,5 @@ class OutputFolder:
         if then["model_sha256"] != self._settings["model_sha256"]:
             is_same_name = then["model"] == self._settings["model"]
             return f"another {'version of' if is_same_name else 'model,'} {then['model']}"
-        changes = [
-            f"{name}={then.get(name)} (now {value})"
-            for name, value in self._settings.items()
-            if name != "model" and then.get(name) != value  # a model may be moved or renamed
-        ]
-        return " and ".join(changes) or None
+        now = self._settings | {"model": then["model"]}  # a model may be moved or renamed
+        return changed_settings(then, now) or None

@@ -1,7 +1,6 @@
 """Looking at many files of a dataset before a run, on every rank and thread at once."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -11,10 +10,10 @@ from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.logging import print_log
 
 from lisa_models.errors import InputError
+from lisa_models.runtime.progress import Reporter
 
 Finding = TypeVar("Finding")
 
-_SECONDS_BETWEEN_LINES = 8
 _THREADS = 8  # each holds a whole picture
 
 
@@ -29,14 +28,11 @@ def survey(
     rank, ranks = get_dist_info()
     print_log(f"Checking {len(indices)} {what}", "current")
     records = [dataset.get_data_info(index) for index in indices[rank::ranks]]
-    findings, fault, last_line = [], None, time.monotonic()
+    findings, fault = [], None
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        for finding in pool.map(look, records):
-            findings.append(finding)
-            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                print_log(f"Checked {len(findings) / len(records):.0%} of the {what}", "current")
-                last_line = time.monotonic()
+        with Reporter(quiet=rank > 0) as reporter:
+            findings = list(reporter.track(pool.map(look, records), f"Checking the {what}", len(records)))
     except InputError as error:
         fault = str(error)
     finally:

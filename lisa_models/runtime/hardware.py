@@ -4,22 +4,15 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lisa_models.errors import InputError
+from lisa_models.runtime.settings import Precision
 
 Result = TypeVar("Result")
-
-
-class Precision(StrEnum):
-    auto = "auto"
-    fp32 = "fp32"
-    bf16 = "bf16"
-    fp16 = "fp16"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
 from lisa_models.training.plots import plot_predictions
-from lisa_models.training.run_folder import RunFolder
+from lisa_models.training.run_folder import TrainingFolder
 from lisa_models.training.saved_classifier import SavedClassifier
 from lisa_models.training.train import train
 
@@ -35,7 +35,7 @@ DEMO_OPTIONS: dict[str, Any] = {
 
 
 def train_demo(
-    options: dict[str, Any], run: RunFolder, hardware: Hardware, reporter: Reporter
+    options: dict[str, Any], run: TrainingFolder, hardware: Hardware, reporter: Reporter
 ) -> dict[str, float]:
     """`train` on the sample, then draw a sheet of predictions."""
     reporter.say(CREDIT)

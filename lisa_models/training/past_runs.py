@@ -10,7 +10,7 @@ from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Say
 from lisa_models.storage.repository import CONFIG_FILE, Source, repository_of
 from lisa_models.storage.stored import trained_on
 from lisa_models.training.class_folders import TRAINING_NAMES, ClassFolders, Splits, has_validation_folder
-from lisa_models.training.run_folder import RunFolder, RunSettings
+from lisa_models.training.run_folder import RunSettings, TrainingFolder
 
 
 def splits_of_run(settings: RunSettings, root: Path, say: Say, seen: Set[str] = frozenset()) -> Splits | None:
@@ -77,4 +77,4 @@ def _config(source: Source) -> dict[str, Any]:
 
 def _settings(source: Source) -> RunSettings | None:
     place = repository_of(source).location  # a run's settings are never on the Hub
-    return RunFolder(place).load_settings() if isinstance(place, Path) and place.is_dir() else None
+    return TrainingFolder(place).load_settings() if isinstance(place, Path) and place.is_dir() else None

@@ -6,7 +6,8 @@ from enum import StrEnum
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.sizes import Size, compact, size_text
+from lisa_models.pictures.sizes import Size, compact
+from lisa_models.runtime.settings import flag, refuse_changes
 
 DEFAULT_MODEL = "lisa_pvt_tiny"
 SCRATCH_LR = 5e-4
@@ -52,7 +53,7 @@ class Recipe:
             ("val_share", 0 < self.val_share < 1, "a number between 0 and 1"),
         ):
             if not valid:
-                raise InputError(f"{_option(name)} is {getattr(self, name)}; give {expected}.")
+                raise InputError(f"{flag(name)} is {getattr(self, name)}; give {expected}.")
 
     @classmethod
     def from_options(cls, options: dict[str, Any], init_is_converted: bool = False) -> "Recipe":
@@ -67,22 +68,6 @@ class Recipe:
         movable = {"data", "init"} if self.init else {"data"}
         if not self.pixel_range and options.get("pixel_range") == [0, 65535]:  # how 16 bits were read without
             movable.add("pixel_range")
-        changes = [
-            f"{_option(name)} was {_shown(saved[name])} and is now {_shown(value)}"
-            for name, value in options.items()
-            if name not in movable and value != saved[name]
-        ]
-        if changes:
-            raise InputError(
-                f"cannot resume with other settings: {'; '.join(changes)}. "
-                "Leave them as they were, or start a new run in another --output."
-            )
+        settled = {name: value for name, value in options.items() if name not in movable}
+        refuse_changes("this run", saved, settled, as_flags=True)
         return Recipe(**saved | options)
-
-
-def _shown(value: object) -> str:
-    return "not given" if value is None else size_text(value) if isinstance(value, tuple) else str(value)
-
-
-def _option(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -14,14 +14,14 @@ from lisa_models.storage.stored import trained_on
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.loop import Trainer
 from lisa_models.training.plots import plot_curves
-from lisa_models.training.run_folder import METRICS_FILE, RunFolder
+from lisa_models.training.run_folder import METRICS_FILE, TrainingFolder
 
 
 class Results:
     """A checkpoint holds the checksums of the results before it and after it, as a kill may mix the two."""
 
     def __init__(
-        self, run: RunFolder, trainer: Trainer, preprocessing: Preprocessing, lineage: dict[str, Any]
+        self, run: TrainingFolder, trainer: Trainer, preprocessing: Preprocessing, lineage: dict[str, Any]
     ) -> None:
         self.run, self.trainer, self.preprocessing, self.lineage = run, trainer, preprocessing, lineage
         self._written: dict[str, str] = {}

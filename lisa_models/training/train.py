@@ -12,6 +12,7 @@ from lisa_models.models.any_model import create_model
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.output_folder import CHECKPOINT_FILE
 from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.training.class_folders import ClassFolders, Splits
 from lisa_models.training.classifier import (
@@ -28,13 +29,13 @@ from lisa_models.training.past_runs import seen_before_training, splits_of_run
 from lisa_models.training.pieces import piece_size_for, why_indivisible
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.results import Results
-from lisa_models.training.run_folder import CHECKPOINT_FILE, RunFolder, RunSettings
+from lisa_models.training.run_folder import RunSettings, TrainingFolder
 
 MAX_FAILURES_LISTED = 20
 
 
 def train(
-    options: dict[str, Any], run: RunFolder, hardware: Hardware, reporter: Reporter
+    options: dict[str, Any], run: TrainingFolder, hardware: Hardware, reporter: Reporter
 ) -> dict[str, float]:
     """Train with the `Recipe` fields in `options`, or go on with the run in `run`. Returns the last metrics.
 
@@ -130,7 +131,7 @@ def _start(recipe: Recipe, reporter: Reporter) -> tuple[Any, Preprocessing, Spli
 
 
 def _same_splits(
-    saved: RunSettings, root: Path, checkpoint: dict[str, Any], run: RunFolder, reporter: Reporter
+    saved: RunSettings, root: Path, checkpoint: dict[str, Any], run: TrainingFolder, reporter: Reporter
 ) -> Splits:
     if splits := splits_of_run(saved, root, reporter.say, frozenset(checkpoint.get("trained_on", ()))):
         return splits
@@ -164,7 +165,7 @@ def _origin(init: str | None, model: str | None) -> dict[str, Any]:
     return ({"teacher": teacher} if teacher else {}) | {"license": config["pretrained_cfg"].get("license")}
 
 
-def _restore(trainer: Trainer, checkpoint: dict[str, Any], run: RunFolder) -> None:
+def _restore(trainer: Trainer, checkpoint: dict[str, Any], run: TrainingFolder) -> None:
     """The first release's checkpoints do not name their run, so another run's shows only by not fitting."""
     try:
         trainer.load_state_dict(checkpoint)

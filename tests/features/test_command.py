@@ -82,7 +82,7 @@ def test_a_rerun_does_only_what_is_missing(features, dino, photos, out, tmp_path
 @pytest.mark.parametrize(
     ("flag", "named"),
     [
-        ("--dtype=fp16", "dtype=fp32 (now fp16)"),
+        ("--dtype=fp16", "dtype fp32, not fp16"),
         ("--layers=0,-1", "layers"),
         ("--attention=softmax", "attention"),
         ("--model-kwargs=window=8", "attention_options"),
@@ -195,7 +195,7 @@ def test_refusals_before_any_work(features, dino, photos, out, monkeypatch):
     assert "--layers takes" in refusal(*features, "--layers", "last")
     assert "--tile" in refusal(*features, "--img-size", "2000") and not out.exists()
     out.mkdir()
-    monkeypatch.setattr("lisa_models.features.output_folder.LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("lisa_models.runtime.output_folder.LOCK_WAIT_SECONDS", 0)
     with FileLock(out / ".lock"):
         assert "another process" in refusal(*features)
 

@@ -267,7 +267,7 @@ def test_doctor_proves_again_and_times(card, monkeypatch):
         assert result.exit_code == 0, result.output
         return " ".join(result.output.split())
 
-    monkeypatch.setattr(doctor, "inspect_stack", lambda: SimpleNamespace(absent=True))
+    monkeypatch.setattr("lisa_models.mm_setup.diagnose.inspect_stack", lambda: SimpleNamespace(absent=True))
     monkeypatch.setattr(doctor, "_devices", lambda: {"cpu": "a processor"})
     monkeypatch.setattr(checkup, "PROVED", {"lisa": {}})
     monkeypatch.setattr(checkup, "BATCH_BY_SIDE", {"cpu": {4: 2}})

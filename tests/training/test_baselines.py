@@ -8,7 +8,7 @@ import torch
 
 from lisa_models.models.any_model import create_model
 from lisa_models.models.folder import read_model_config
-from lisa_models.training.run_folder import RunFolder
+from lisa_models.training.run_folder import TrainingFolder
 from tests.training.commands import lisa, metrics, refusal, weights
 from tests.training.folders import CLASSES, write_classes
 
@@ -30,7 +30,7 @@ def test_a_baseline_trains_scores_and_fine_tunes_at_another_size(name, photos, t
     assert timm.create_model(f"local-dir:{first}", pretrained=True).num_classes == len(CLASSES)
     assert f"{name} at 32x32" in lisa("info", first).out
 
-    resumed = create_model(**RunFolder(first).load_settings().model)
+    resumed = create_model(**TrainingFolder(first).load_settings().model)
     assert max(getattr(module, "drop_prob", 0) for module in resumed.modules()) == 0.25
 
     lisa("train", photos, "--init", first, "--img-size=48", "--lr=1e-9", *QUICK, "--output", second)

@@ -51,7 +51,7 @@ def test_folders_may_move_but_settings_and_images_may_not_change(colours, traine
     train_until_rename(monkeypatch, 8, colours, *TINY, "--output", tmp_path / "old")
     run, data = (tmp_path / "old").rename(tmp_path / "new"), shutil.copytree(colours, tmp_path / "data")
     resume = ["train", data, "--resume", "--output", run, "--device", "cpu"]
-    assert "--epochs was 4 and is now 5" in refusal(*resume, "--epochs", 5)
+    assert "--epochs 4, not 5" in refusal(*resume, "--epochs", 5)
     extra = shutil.copy(data / "train/red/0.png", data / "train/red/extra.png")
     assert "are not those that" in refusal(*resume)
     os.remove(extra)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lisa_models.errors import InputError
+from lisa_models.runtime import output_folder
 from lisa_models.runtime.files import atomic_write
-from lisa_models.training import run_folder
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.run_folder import RunFolder, RunSettings
+from lisa_models.training.run_folder import RunSettings, TrainingFolder
 from tests.training.commands import TINY, files_of, lisa, refusal, weights
 
 
@@ -23,26 +23,26 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_default_folders_are_numbered_and_the_latest_resumes(tmp_path):
     base = tmp_path / "demo"
-    assert RunFolder.numbered(tmp_path / "none-yet", resume=True).path.name == "none-yet"
+    assert TrainingFolder.numbered(tmp_path / "none-yet", resume=True).path.name == "none-yet"
     for name in ("demo", "demo-2", "demo-3"):
-        run = RunFolder.numbered(base, resume=False)
+        run = TrainingFolder.numbered(base, resume=False)
         assert run.path.name == name
         with run.claim(resume=False):
             run.save_settings(RunSettings(Recipe("data"), {}, {}, {}))
-        assert RunFolder.numbered(base, resume=True).path == run.path
+        assert TrainingFolder.numbered(base, resume=True).path == run.path
 
 
 def test_runs_that_start_together_get_a_default_folder_each(tmp_path):
-    first, second = (RunFolder.numbered(tmp_path / "demo", resume=False) for _ in range(2))
+    first, second = (TrainingFolder.numbered(tmp_path / "demo", resume=False) for _ in range(2))
     with first.claim(resume=False), second.claim(resume=False):
         second.save_settings(RunSettings(Recipe("data"), {}, {}, {}))
-        assert RunFolder.numbered(tmp_path / "demo", resume=True).path == second.path
+        assert TrainingFolder.numbered(tmp_path / "demo", resume=True).path == second.path
     assert [path.name for path in tmp_path.iterdir()] == ["demo-2"]  # the other saved nothing
 
 
 def test_a_folder_has_one_owner(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "LOCK_WAIT_SECONDS", 0)
-    first, second = RunFolder(tmp_path).claim(resume=True), RunFolder(tmp_path).claim(resume=True)
+    monkeypatch.setattr(output_folder, "LOCK_WAIT_SECONDS", 0)
+    first, second = TrainingFolder(tmp_path).claim(resume=True), TrainingFolder(tmp_path).claim(resume=True)
     with first, pytest.raises(InputError, match="another process"), second:
         pass
 
@@ -53,7 +53,10 @@ def test_a_folder_has_one_owner(tmp_path, monkeypatch):
 def test_resume_never_starts_afresh_over_a_model(tmp_path, names):
     for name in names:
         (tmp_path / name).touch()
-    with pytest.raises(InputError, match="Choose another --output"), RunFolder(tmp_path).claim(resume=True):
+    with (
+        pytest.raises(InputError, match="Choose another --output"),
+        TrainingFolder(tmp_path).claim(resume=True),
+    ):
         pass
 
 
@@ -63,7 +66,7 @@ def test_resume_never_starts_afresh_over_a_model(tmp_path, names):
         ({"format_version": 2}, "format version 2.*Upgrade"),
         ({"model": {}}, "not from lisa"),
         (
-            {"format_version": 1, "model": RunFolder("an object that only open unpickling builds")},
+            {"format_version": 1, "model": TrainingFolder("an object that only open unpickling builds")},
             "not from lisa",
         ),
     ],
@@ -71,7 +74,7 @@ def test_resume_never_starts_afresh_over_a_model(tmp_path, names):
 def test_foreign_checkpoints_are_refused(tmp_path, content, message):
     torch.save(content, tmp_path / "checkpoint.pt")
     with pytest.raises(InputError, match=message):
-        RunFolder(tmp_path).load_checkpoint()
+        TrainingFolder(tmp_path).load_checkpoint()
 
 
 @pytest.mark.parametrize("change", [{"recipe": {"data": "x", "epoch": 3}}, {"recipe": 3}, {"notes": "mine"}])

@@ -59,7 +59,7 @@ def test_a_wide_run_is_saved_resumed_and_read_by_timm(colours, tmp_path, monkeyp
     assert json.loads((run / "config.json").read_text())["pretrained_cfg"]["input_size"] == [3, 16, 24]
     stop_and_resume(monkeypatch, 4, tmp_path / "stopped", *arguments)
     assert_same_run(tmp_path / "stopped", run)
-    assert "was 16x24 and is now 24x16" in refusal("train", "--resume", "--output", run, "--img-size=24x16")
+    assert "--img-size 16x24, not 24x16" in refusal("train", "--resume", "--output", run, "--img-size=24x16")
 
     paths = sorted(colours.glob("val/*/*.png"))
     labels = torch.tensor([CLASSES.index(path.parent.name) for path in paths])

@@ -4,20 +4,15 @@ import itertools
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
-from rich.console import Console
-from rich.markup import escape
 from typer import Option
 
-from lisa_models.analysis.bench import report
-from lisa_models.analysis.bench.runner import Runner
-from lisa_models.analysis.bench.subjects import LAYERS
-from lisa_models.analysis.bench.workloads import AS_IS, DTYPES, MODES, RIVALS, Case, find_rival
 from lisa_models.cli.options import parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
-from lisa_models.layers.registry import attention_names
+
+if TYPE_CHECKING:
+    from lisa_models.analysis.bench.workloads import Case
 
 PAPER_SIZES = ["224", "384", "512", "768", "1024", "2048", "800x1344"]
 # At stride 4, these span the token counts that the paper's sizes give DeiT.
@@ -64,6 +59,15 @@ def command(
     ] = False,
 ) -> None:
     """Time LiSA and its rivals in turns. Repeat an option to give it several values."""
+    import torch
+    from rich.console import Console
+
+    from lisa_models.analysis.bench import report
+    from lisa_models.analysis.bench.runner import Runner
+    from lisa_models.analysis.bench.subjects import LAYERS
+    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case
+    from lisa_models.runtime.progress import Reporter
+
     models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
     subjects = list(dict.fromkeys(subject or [*LAYERS, *models]))
     options = parse_model_kwargs(model_kwargs or [])
@@ -92,10 +96,7 @@ def command(
     for name, each_mode, each_batch in itertools.product(subjects, modes, batches):
         run = []
         for each_size in sizes[name]:
-            with console.status(
-                f"{escape(name)}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}",
-                refresh_per_second=1,
-            ):
+            with Reporter(activity=f"{name}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}"):
                 run.append(
                     runner.measure(Case(name, each_mode, each_batch, each_size, options), rivals[name])
                 )
@@ -109,8 +110,11 @@ def command(
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
 
 
-def _rivals(case: Case, asked: list[str], full: bool) -> list[str]:
+def _rivals(case: "Case", asked: list[str], full: bool) -> list[str]:
     """Each is built once without weights, so that what cannot work is refused before anything is timed."""
+    from lisa_models.analysis.bench.workloads import AS_IS, RIVALS, find_rival
+    from lisa_models.layers.registry import attention_names
+
     usual = [name for name in RIVALS if full or not RIVALS[name].compiled]
     names = asked or (usual if case.host.has_rivals else [AS_IS])
     names = [each for name in names for each in (attention_names() if name == "all" else [name])]

@@ -24,8 +24,8 @@ from lisa_models.cli.teacher_options import (
     parse_blocks,
     parse_sizes,
 )
-from lisa_models.runtime.hardware import Precision, choose_hardware
 from lisa_models.runtime.printing import print_lines, printable
+from lisa_models.runtime.settings import Precision
 
 
 def command(
@@ -71,6 +71,7 @@ def command(
 ) -> None:
     """Measure how like its teacher a linear model is, and how much faster."""
     from lisa_models.convert.compare import Request, compare
+    from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
 
     request = Request(

@@ -4,16 +4,18 @@ import os
 import platform
 from collections.abc import Mapping
 
-import torch
 import typer
-
-from lisa_models.analysis.checkup import check_up
-from lisa_models.mm_setup.diagnose import INSTALL, Problem, inspect_stack, installed_versions
-from lisa_models.ops.dispatch import describe_backends, explain_choice
 
 
 def command() -> None:
     """Prove and time the kernels on each device, and check OpenMMLab. Exits with 1 if that is broken."""
+    import torch
+
+    from lisa_models.analysis.checkup import check_up
+    from lisa_models.mm_setup.diagnose import INSTALL, Problem, inspect_stack, installed_versions
+    from lisa_models.ops.dispatch import describe_backends, explain_choice
+    from lisa_models.runtime.progress import Reporter
+
     packages = installed_versions("lisa-models", "torch", "torchvision", "timm", "triton", "numpy")
     _section("Versions", {"python": platform.python_version(), **packages, "torch": torch.__version__})
     devices = _devices()
@@ -21,9 +23,12 @@ def command() -> None:
     _section("Backends", describe_backends())
     _section("LiSA runs on", {device: "{} ({})".format(*explain_choice(device)) for device in devices})
     for device in {kind: device for device, kind in reversed(devices.items())}.values():  # one card of a kind
-        _section(f"Tried on {device}", check_up(torch.device(device)))
+        with Reporter(activity=f"Trying {device}"):
+            tried = check_up(torch.device(device))
+        _section(f"Tried on {device}", tried)
 
-    stack = inspect_stack()
+    with Reporter(activity="Checking OpenMMLab"):
+        stack = inspect_stack()
     if stack.absent:
         _section("OpenMMLab", {"status": f"not installed. Segmentation and detection need it: {INSTALL}"})
         return
@@ -39,6 +44,8 @@ def command() -> None:
 
 
 def _devices() -> dict[str, str]:
+    import torch
+
     threads = f"torch uses {torch.get_num_threads()} of {os.cpu_count()} threads"
     devices = {"cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}; {threads}"}
     for index in range(torch.cuda.device_count()):

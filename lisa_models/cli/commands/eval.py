@@ -19,8 +19,8 @@ from lisa_models.cli.options import (
     parse_image_size,
     parse_pixel_range,
 )
-from lisa_models.runtime.hardware import Precision, choose_hardware
 from lisa_models.runtime.printing import print_lines
+from lisa_models.runtime.settings import Precision
 
 
 def command(
@@ -38,6 +38,7 @@ def command(
     ] = False,
 ) -> None:
     """Score a saved model on labelled images."""
+    from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
     from lisa_models.training.saved_classifier import SavedClassifier
 

@@ -3,15 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
 from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
-from lisa_models.pictures.finding import gather_images
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 from lisa_models.runtime.printing import print_lines
-from lisa_models.runtime.progress import Reporter
 
 if TYPE_CHECKING:
     from lisa_models.analysis.export.subject import Subject
@@ -48,6 +45,11 @@ def command(
     ] = False,
 ) -> None:
     """Write a model as an ONNX file, checked against PyTorch in onnxruntime."""
+    import torch
+
+    from lisa_models.pictures.finding import gather_images
+    from lisa_models.runtime.progress import Reporter
+
     size = None if img_size is None else parse_size(img_size)
     if size and size[0] * size[1] > MAX_IMAGE_SIDE**2:
         raise InputError(
@@ -68,9 +70,10 @@ def command(
     from lisa_models.analysis.export.check import seconds_per_call
     from lisa_models.analysis.export.write import export_onnx
 
-    subject = _open(model, size, patches)
-    say("Exporting and checking, which can take minutes.")
-    export = export_onnx(subject, request)
+    with Reporter(activity="Exporting and checking") as reporter:
+        subject = _open(model, size, patches)
+        reporter.say("Exporting and checking, which can take minutes.")
+        export = export_onnx(subject, request)
 
     print("Against PyTorch, in onnxruntime:", *export.comparisons, sep="\n  ")
     if export.likeness:

@@ -14,9 +14,8 @@ from lisa_models.cli.options import (
     parse_size,
 )
 from lisa_models.errors import InputError
-from lisa_models.features.options import ATTENTIONS, DTYPES, MAX_PATCHES, Options
-from lisa_models.runtime.hardware import Precision, join_processes
 from lisa_models.runtime.printing import print_lines
+from lisa_models.runtime.settings import Precision
 
 MODEL, SIZE = "Model", "Size"
 
@@ -42,7 +41,7 @@ def command(
             show_default="the last",
         ),
     ] = None,
-    dtype: Annotated[str, typer.Option(metavar="|".join(DTYPES), help="How features are stored.")] = "fp32",
+    dtype: Annotated[str, typer.Option(metavar="fp32|fp16|bf16", help="How features are stored.")] = "fp32",
     overwrite: Annotated[
         bool,
         typer.Option("--overwrite", help="Replace files made with other settings or from other pictures."),
@@ -51,7 +50,7 @@ def command(
     attention: Annotated[
         str | None,
         typer.Option(
-            metavar="|".join(ATTENTIONS),
+            metavar="landmark|softmax",
             help="softmax is exact, and takes quadratic time.",
             show_default="landmark in place of a ViT's softmax",
             rich_help_panel=MODEL,
@@ -95,14 +94,19 @@ def command(
         ),
     ] = None,
     max_patches: Annotated[
-        int, typer.Option(help="Refuse a picture or tile of more patches.", rich_help_panel=SIZE)
-    ] = MAX_PATCHES,
+        int | None,
+        typer.Option(
+            help="Refuse a picture or tile of more patches.", show_default="131072", rich_help_panel=SIZE
+        ),
+    ] = None,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
 ) -> None:
     """Write each picture's map of patch features, and its pooled vector."""
+    from lisa_models.features.options import MAX_PATCHES, Options
     from lisa_models.features.run import Request, extract_all
     from lisa_models.pictures.finding import counted
+    from lisa_models.runtime.hardware import join_processes
     from lisa_models.runtime.progress import Reporter
 
     options = Options(
@@ -114,7 +118,7 @@ def command(
         scale=scale,
         tile=tile,
         overlap=overlap,
-        max_patches=max_patches,
+        max_patches=MAX_PATCHES if max_patches is None else max_patches,
         pixel_range=parse_pixel_range(pixel_range),
         are_flags=True,
     )

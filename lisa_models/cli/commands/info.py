@@ -3,21 +3,10 @@
 import json
 from typing import Annotated
 
-import torch
 from typer import Argument, Option
 
-from lisa_models.analysis.counts import count_model
-from lisa_models.analysis.paper import paper_row
 from lisa_models.cli.options import AsJson, parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
-from lisa_models.models.any_model import (
-    LOADING_OPTIONS,
-    create_model,
-    input_size_of,
-    is_our_name,
-    name_and_saved_options,
-)
-from lisa_models.models.folder import amended_options, options_of
 from lisa_models.runtime.printing import print_lines
 
 
@@ -36,6 +25,19 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's options, parameters and multiply-accumulates, beside the paper's figures."""
+    import torch
+
+    from lisa_models.analysis.counts import count_model
+    from lisa_models.analysis.paper import paper_row
+    from lisa_models.models.any_model import (
+        LOADING_OPTIONS,
+        create_model,
+        input_size_of,
+        is_our_name,
+        name_and_saved_options,
+    )
+    from lisa_models.models.folder import amended_options, options_of
+
     name, saved = name_and_saved_options(model)
     options = amended_options(name, saved, parse_model_kwargs(model_kwargs or []))
     if "features_only" in options:

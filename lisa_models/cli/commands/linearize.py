@@ -23,9 +23,8 @@ from lisa_models.cli.teacher_options import (
     parse_sizes,
 )
 from lisa_models.convert.plan import GENTLE_LR, Plan
-from lisa_models.layers.factory import ATTENTIONS
-from lisa_models.runtime.hardware import Precision
 from lisa_models.runtime.printing import print_lines
+from lisa_models.runtime.settings import Precision
 
 
 def command(
@@ -59,7 +58,8 @@ def command(
         ),
     ] = None,
     attention: Annotated[
-        str | None, recipe_option(f"One of {', '.join(ATTENTIONS)}.", Plan.attention)
+        str | None,
+        recipe_option("Any attention, such as lisa, landmark, lisa_landmark or flatten.", Plan.attention),
     ] = None,
     model_kwargs: Annotated[
         list[str] | None,

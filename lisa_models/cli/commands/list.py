@@ -3,16 +3,10 @@
 import fnmatch
 from typing import Annotated, Any
 
-import timm
-from rich.console import Console
-from rich.table import Column, Table
 from typer import Argument, Option
 
-from lisa_models.analysis.counts import count_model
-from lisa_models.analysis.paper import paper_row
 from lisa_models.cli.options import parse_size
 from lisa_models.errors import InputError
-from lisa_models.models.timm_scripts import RECIPES
 
 
 def command(
@@ -23,6 +17,14 @@ def command(
     recipes: Annotated[bool, Option("--recipes", help="List the ImageNet recipes' files instead.")] = False,
 ) -> None:
     """List the models, with their sizes beside the paper's figures, and where any weights come from."""
+    import timm
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from lisa_models.analysis.counts import count_model
+    from lisa_models.analysis.paper import paper_row
+    from lisa_models.models.timm_scripts import RECIPES
+
     known = sorted(path.name for path in RECIPES.glob("*.yaml")) if recipes else timm.list_models("lisa_*")
     names = fnmatch.filter(known, f"*{pattern}*")
     if not names:

@@ -29,14 +29,11 @@ def install(
     ] = None,
 ) -> None:
     """Install mmengine, mmcv, mmsegmentation and mmdet here. mmcv is compiled once, in about 5 minutes."""
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
     from lisa_models.mm_setup.install import default_cache, install
+    from lisa_models.runtime.progress import Reporter
 
-    columns = SpinnerColumn(), TextColumn("Working"), TimeElapsedColumn()
-    with Progress(*columns, transient=True) as progress:
-        progress.add_task("")
-        install(cache_dir or default_cache(), cuda, lambda text: progress.console.out(text, highlight=False))
+    with Reporter(activity="Installing") as reporter:
+        install(cache_dir or default_cache(), cuda, reporter.say)
 
 
 @command.command()

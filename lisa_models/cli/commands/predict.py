@@ -19,10 +19,8 @@ from lisa_models.cli.options import (
 )
 from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
-from lisa_models.pictures.finding import gather_images
 from lisa_models.pictures.sizes import sides
-from lisa_models.runtime.hardware import Precision, choose_hardware
-from lisa_models.runtime.progress import Reporter
+from lisa_models.runtime.settings import Precision
 
 if TYPE_CHECKING:
     from lisa_models.training.saved_classifier import SavedClassifier
@@ -66,6 +64,9 @@ def command(
     ] = None,
 ) -> None:
     """Name each image's likeliest classes; or, with a segmentor or detector, draw its mask or boxes."""
+    from lisa_models.pictures.finding import gather_images
+    from lisa_models.runtime.hardware import choose_hardware
+    from lisa_models.runtime.progress import Reporter
     from lisa_models.storage.mm_runs import is_run, require_toolboxes
 
     hardware, reporter = choose_hardware(device, precision, workers), Reporter()

@@ -18,5 +18,6 @@ def command(
     from lisa_models.runtime.progress import Reporter
     from lisa_models.sharing.push import push
 
-    target = push(folder, repo, public, overwrite, Reporter().say)
+    with Reporter(activity="Uploading") as reporter:
+        target = push(folder, repo, public, overwrite, reporter.say)
     print(f"Next: lisa predict {target} IMAGES")

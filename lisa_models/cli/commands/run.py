@@ -5,8 +5,6 @@ from typing import Annotated
 
 from typer import Argument
 
-from lisa_models.models.timm_scripts import run_script
-
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # every option after SCRIPT is the script's
 
 
@@ -20,4 +18,6 @@ def command(
 
     On several GPUs: torchrun --nproc-per-node 8 -m lisa_models run SCRIPT ARGUMENTS
     """
+    from lisa_models.models.timm_scripts import run_script
+
     run_script(script, arguments or [])

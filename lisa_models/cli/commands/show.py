@@ -82,8 +82,9 @@ def command(
     if html:
         check_page_size(network, photo, request)
     name = typer.format_filename(image.name)  # names need not be valid Unicode
-    view = look(network, photo, name, request, keep_all=html)
-    content = build_page(view) if html else draw_png(view)
+    with Reporter(activity="Drawing"):
+        view = look(network, photo, name, request, keep_all=html)
+        content = build_page(view) if html else draw_png(view)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)

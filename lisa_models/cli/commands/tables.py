@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from lisa_models.analysis.tables.logs import Run, read_runs
-from lisa_models.analysis.tables.rows import Row, paper_tables, place
 from lisa_models.runtime.printing import printable
+
+if TYPE_CHECKING:
+    from lisa_models.analysis.tables.logs import Run
+    from lisa_models.analysis.tables.rows import Row
 
 _REASONS_SHOWN = 3
 
@@ -22,6 +24,9 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with each recipe and every reason.")] = False,
 ) -> None:
     """Print each row of the paper's tables beside your runs of its recipe, in Markdown."""
+    from lisa_models.analysis.tables.logs import read_runs
+    from lisa_models.analysis.tables.rows import paper_tables, place
+
     tables = paper_tables()
     others = place(read_runs(folders or []), tables)
     if as_json:
@@ -42,7 +47,7 @@ def command(
     print(f"{finished} of the paper's {len(every)} rows have a finished run.")
 
 
-def _lines(row: Row) -> list[list[str]]:
+def _lines(row: "Row") -> list[list[str]]:
     start = [row.method, row.model.removeprefix("lisa_"), row.attention, _figures(row.paper.values())]
     ours = [[_figures(map(run.scores.get, row.paper)), _described(run)] for run in row.runs]
     return [start + end for end in ours or [["", "not yet run"]]]
@@ -52,11 +57,11 @@ def _figures(values: Iterable[float | None]) -> str:
     return " / ".join("-" if value is None else f"{round(value, 2)}" for value in values)
 
 
-def _scores(run: Run) -> str:
+def _scores(run: "Run") -> str:
     return ", ".join(f"{name} {value:.2f}" for name, value in run.scores.items() if not name[-2:].isdigit())
 
 
-def _described(run: Run) -> str:
+def _described(run: "Run") -> str:
     state = "" if run.done >= run.total else f", unfinished at {run.unit} {run.done} of {run.total}"
     return f"{run.folder}{state}, {run.source}"
 
@@ -75,10 +80,10 @@ def _print(title: str, header: list[str], lines: list[list[str]]) -> None:
     print(f"## {title}\n", *rows, "", sep="\n")
 
 
-def _row_record(row: Row) -> dict[str, Any]:
+def _row_record(row: "Row") -> dict[str, Any]:
     return vars(row) | {"recipe": row.recipe.name, "runs": [_run_record(run) for run in row.runs]}
 
 
-def _run_record(run: Run) -> dict[str, Any]:
+def _run_record(run: "Run") -> dict[str, Any]:
     names = ("scores", "done", "total", "unit", "source")
     return {"folder": str(run.folder), **{name: getattr(run, name) for name in names}}

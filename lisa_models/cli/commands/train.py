@@ -19,9 +19,8 @@ from lisa_models.cli.options import (
     recipe_option,
 )
 from lisa_models.errors import InputError
-from lisa_models.runtime.hardware import Precision, join_processes
 from lisa_models.runtime.printing import print_lines
-from lisa_models.storage.repository import repository_of
+from lisa_models.runtime.settings import Precision
 from lisa_models.training.recipe import (
     CONVERTED_LR,
     DEFAULT_MODEL,
@@ -94,9 +93,11 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Train an image classifier on folders of images."""
+    from lisa_models.runtime.hardware import join_processes
     from lisa_models.runtime.progress import Reporter
+    from lisa_models.storage.repository import repository_of
     from lisa_models.training import demo as demo_run
-    from lisa_models.training.run_folder import RunFolder
+    from lisa_models.training.run_folder import TrainingFolder
     from lisa_models.training.train import train
 
     if demo and data:
@@ -127,8 +128,8 @@ def command(
         hardware = stack.enter_context(join_processes(device, precision, workers))
         reporter = stack.enter_context(Reporter(quiet=not hardware.is_primary))
         default_output = Path("runs", data.resolve().name if data else "demo")
-        run = RunFolder(
-            output or hardware.on_primary(lambda: RunFolder.numbered(default_output, resume).path)
+        run = TrainingFolder(
+            output or hardware.on_primary(lambda: TrainingFolder.numbered(default_output, resume).path)
         )
         hardware.on_primary(lambda: stack.enter_context(run.claim(resume)))
         last = (demo_run.train_demo if demo else train)(options, run, hardware, reporter)
