@@ -22,9 +22,8 @@ from lisa_models import use_backend
 from lisa_models.analysis.bench.meters import median_seconds
 from lisa_models.analysis.export import int8
 from lisa_models.analysis.export.check import outputs_of, runner
-from lisa_models.analysis.export.request import Request
 from lisa_models.analysis.export.subject import Subject, subject_of
-from lisa_models.analysis.export.write import export_onnx
+from lisa_models.analysis.export.write import Request, export_onnx
 from lisa_models.pictures.finding import gather_images
 
 PRETRAINED = "lisa_vit_small_patch14_dinov2"

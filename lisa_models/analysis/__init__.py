@@ -1,1 +1,1 @@
-"""Looking at models: what they cost and how fast they run."""
+"""Looking at models: their attention, cost and speed, the paper's tables, and export."""

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from lisa_models import use_backend
 from lisa_models.analysis.attention_maps import attention_maps
+from lisa_models.analysis.attention_maps.capture import Request, look
 from lisa_models.analysis.attention_maps.figure import draw_figure
-from lisa_models.analysis.attention_maps.view import Request, look
 from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.folder import save_model_folder

@@ -9,8 +9,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from lisa_models.analysis.attention_maps import attention_maps
+from lisa_models.analysis.attention_maps.capture import Request
 from lisa_models.analysis.attention_maps.page import estimated_bytes
-from lisa_models.analysis.attention_maps.view import Request
 from lisa_models.models.folder import save_model_folder
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa

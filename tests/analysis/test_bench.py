@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 from lisa_models import LiSAAttention, linearize
 from lisa_models.analysis.bench import meters, report
-from lisa_models.analysis.bench.runner import Measurement, Result, Runner
-from lisa_models.analysis.bench.workloads import RIVALS, Case, Workload
+from lisa_models.analysis.bench.workloads import Case, Measurement, Result, Runner, Workload, find_rival
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
 from lisa_models.layers.registry import attention_names
@@ -54,8 +53,8 @@ def test_a_run_writes_a_table_numbers_and_a_plot_and_is_never_overwritten(tmp_pa
 
 
 def test_a_whole_model():
-    result = Runner(["lisa", "flatten"], CPU, torch.float32, 0, 60).measure(
-        Case("lisa_pvt_tiny", "forward", 1, (32, 32))
+    result = Runner(CPU, torch.float32, 0, 60).measure(
+        Case("lisa_pvt_tiny", "forward", 1, (32, 32)), ["lisa", "flatten"]
     )
     assert all(found.peak_megabytes > 4 * 11 for found in result.rivals.values())  # 11 M weights
 
@@ -98,6 +97,14 @@ def test_a_folder_is_timed_as_it_is_or_with_another_attention(tmp_path):
     assert found["rala"]["parameters"] == parameters(
         create("deit", img_size=32, attention="rala", blocks=[0])
     )
+
+
+def test_results_name_a_folder_by_its_last_name(tmp_path):
+    save_model_folder(create("deit", depth=1), folder := tmp_path / "alice/pets")
+    printed = bench("--subject", folder, "--size=32", "--markdown", "--output", tmp_path).output
+    written = (tmp_path / "bench.json").read_text()
+    assert json.loads(written)["results"][0]["case"]["subject"] == "pets"
+    assert "alice" not in written + printed
 
 
 def test_timms_own_models_are_subjects(tmp_path):
@@ -143,31 +150,29 @@ def test_what_cannot_work_is_refused_before_anything_is_timed(arguments, message
 
 def test_it_runs_without_sysconf_as_on_windows(monkeypatch):
     monkeypatch.delattr("os.sysconf", raising=False)
-    runner = Runner(["softmax"], CPU, torch.float32, seconds=0, limit=60)
-    assert runner.measure(Case("pvt-layer", "forward", 1, (32, 32))).rivals.keys() == {"softmax"}
+    runner = Runner(CPU, torch.float32, seconds=0, limit=60)
+    assert runner.measure(Case("pvt-layer", "forward", 1, (32, 32)), ["softmax"]).rivals.keys() == {"softmax"}
 
 
 def test_a_rival_past_the_limit_is_skipped():
-    runner = Runner(["softmax"], CPU, torch.float32, seconds=0, limit=0)
-    measured = [
-        runner.measure(Case("pvt-layer", "forward", 1, (side, side))).rivals.keys() for side in (32, 64)
-    ]
-    assert measured == [{"softmax"}, set()]
+    runner = Runner(CPU, torch.float32, seconds=0, limit=0)
+    cases = [Case("pvt-layer", "forward", 1, (side, side)) for side in (32, 64)]
+    assert [runner.measure(case, ["softmax"]).rivals.keys() for case in cases] == [{"softmax"}, set()]
 
 
 def test_a_matrix_too_large_for_memory_is_never_tried():
-    runner = Runner(["softmax-matrix"], CPU, torch.float32, seconds=0, limit=60)
-    assert runner.measure(Case("pvt-layer", "forward", 1, (4096, 4096))).rivals == {}
+    runner = Runner(CPU, torch.float32, seconds=0, limit=60)
+    assert runner.measure(Case("pvt-layer", "forward", 1, (4096, 4096)), ["softmax-matrix"]).rivals == {}
 
 
 def test_autocasts_copies_of_the_weights_are_not_activations():
-    result = Runner(["softmax"], CPU, torch.bfloat16, 0, 60).measure(Case("deit-layer", "train", 1, (64, 64)))
+    result = Runner(CPU, torch.bfloat16, 0, 60).measure(Case("deit-layer", "train", 1, (64, 64)), ["softmax"])
     assert 5 <= result.rivals["softmax"].kept_ratio < 5.5  # x, qkv and the heads' output
 
 
 def test_the_floor_counts_the_products_that_pytorch_counts():
     case = Case("deit-layer", "forward", 2, (64, 96))
-    workload = Workload(case, RIVALS["lisa-portable"], CPU, torch.float32)
+    workload = Workload(case, find_rival("lisa-portable"), CPU, torch.float32)
     with FlopCounterMode(display=False) as counter:
         workload.run(workload.new_input())
     counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(op)) / 2

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from lisa_models import extract_features
 from lisa_models.analysis.export import check, write
-from lisa_models.analysis.export.request import Request
 from lisa_models.analysis.export.subject import Subject, subject_of
+from lisa_models.analysis.export.write import Request
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.models.folder import load_model_folder, save_model_folder

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from lisa_models.analysis.attention_maps import attention_maps
+from lisa_models.analysis.attention_maps.capture import Request, look
 from lisa_models.analysis.attention_maps.figure import draw_figure
-from lisa_models.analysis.attention_maps.view import Request, look
 from lisa_models.errors import InputError
 from lisa_models.ops.landmark import reference
 from lisa_models.ops.lisa.portable import merge_heads, split_heads

@@ -3,7 +3,7 @@
 import pytest
 from PIL import Image
 
-from lisa_models.analysis.attention_maps import figure, view
+from lisa_models.analysis.attention_maps import capture, figure
 from lisa_models.models.folder import save_model_folder
 from lisa_models.pictures import reading
 from tests.models.small import create
@@ -16,7 +16,7 @@ def test_a_point_is_a_pixel_of_the_file(tmp_path, monkeypatch, huge_from, size, 
     views = []
     monkeypatch.setattr(figure, "draw_png", lambda shown: views.append(shown) or b"")
     monkeypatch.setattr(reading, "HUGE_PIXELS", huge_from)
-    monkeypatch.setattr(view, "PHOTO_SIDE", 50)
+    monkeypatch.setattr(capture, "PHOTO_SIDE", 50)
     monkeypatch.chdir(tmp_path)
     save_model_folder(create("deit"), "model")
     Image.new("RGB", (800, 400), "red").save("photo.jpg")

@@ -1,26 +1,87 @@
-"""Running a model on one image, and keeping its layers' factors."""
+"""Running a model on one picture, and keeping its layers' factors for `attention_maps` and `lisa show`."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
+from timm.data import str_to_pil_interp
 from torch import Tensor, nn
 
 from lisa_models.analysis.attention_maps.clustered import Clustered
-from lisa_models.analysis.attention_maps.factors import Columns, local_share, sample_factors, take_apart
-from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps
-from lisa_models.analysis.attention_maps.pixels import input_size, to_pixels
-from lisa_models.analysis.attention_maps.sites import Site, find_sites
+from lisa_models.analysis.attention_maps.maps import (
+    Columns,
+    LandmarkMaps,
+    LayerMaps,
+    check_point,
+    local_share,
+    sample_factors,
+    take_apart,
+)
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import LandmarkFactors
+from lisa_models.layers.factory import ATTENTIONS, attention_class
+from lisa_models.models.backbone import Backbone
+from lisa_models.models.blocks import Block
+from lisa_models.models.folder import preprocessing_of, probabilities
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.models.windows import to_windows
 from lisa_models.ops.precision import full_precision, widened
-from lisa_models.pictures.picture import AnyImage
+from lisa_models.pictures.colour import to_rgb
+from lisa_models.pictures.framing import normalised
+from lisa_models.pictures.picture import AnyImage, DeepImage, for_display
+from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import Size
+
+MAX_PIXELS = 4096 * 8192
+COLOURS = "inferno"
+OPACITY = 0.75  # of a map over the photograph
+MIN_SPAN = 0.02  # of a colour scale, as a share of its top: any less would paint rounding errors
+OUTLIERS = 0.01  # the share of patches above a scale's top, so that a few cannot leave the rest black
+DEFAULT_HOPS = 8
+PHOTO_SIDE = 1024
+
+
+class Site(NamedTuple):
+    name: str
+    block: Block
+    reduction: int
+    prefix: int  # tokens ahead of the grid
+
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+        layer: Any = self.block.attn
+        return layer.factors(x, grid)
+
+
+@dataclass(frozen=True)
+class Request:
+    layers: list[int]  # empty for the default
+    point: tuple[float, float] | None  # `None` is the class token
+    head: int | None  # `None` is the mean
+    hops: int | None
+    img_size: Size | None  # one number is the short side
+    full_size: tuple[int, int] | None = None  # of a photograph that was shrunk as it was read
+
+
+@dataclass(frozen=True)
+class View:
+    title: str
+    photo: Image.Image  # shrunk for display
+    request: Request
+    layers: dict[int, LayerMaps]
+    layer: int  # the one to draw, or to open the page at
+    alphas: dict[int, float]  # of every layer, whether it was kept or not
+
+    def token(self, maps: LayerMaps) -> int:
+        return 0 if self.request.point is None else maps.token_at(*self.request.point)
+
+    def hop_count(self, maps: LayerMaps) -> int:
+        return self.request.hops or min(len(maps.hop_weights), DEFAULT_HOPS)
 
 
 def attention_maps(
@@ -38,6 +99,35 @@ def attention_maps(
         img_size: the short side to which a photograph is resized, by default the model's; or `(H, W)`.
     """
     return capture(model, image, layers, img_size)[0]
+
+
+def look(model: Any, image: AnyImage, name: str, request: Request, keep_all: bool) -> View:
+    """Check the request, then run the model. Without `keep_all`, only the layer to be drawn is kept."""
+    sites = find_sites(model, request.layers or None)
+    # Not the last: its grid is a pyramid's coarsest, and a class token's head never reads its patches.
+    layer = request.layers[0] if request.layers else list(sites)[len(sites) // 2]
+    heads = sample_factors(sites[layer].block, sites[layer].prefix).values.shape[1]
+    if request.head is not None and request.head >= heads:
+        raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {heads - 1}.")
+    if request.point is not None:
+        check_point(*request.point, request.full_size or image.size)
+    elif not (model.has_cls_token and sites[layer].prefix):
+        raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
+
+    kept = list(sites) if keep_all else [layer]
+    layers, alphas, output = capture(
+        model, image, kept, request.img_size, every_alpha=True, full_size=request.full_size
+    )
+    title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
+    if (attention_name := model.resolved_options()["attention"]) != "lisa":
+        title += f" with {attention_name} attention"
+    if output.shape == (model.num_classes,):
+        probability, index = probabilities(model, output.float()).max(0)
+        names = model.pretrained_cfg.get("label_names")
+        title += f": {names[int(index)] if names else f'class {index}'} ({probability:.0%})"
+    photo = for_display(image).copy()
+    photo.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
+    return View(title, photo, request, layers, layer, alphas)
 
 
 @torch.no_grad()
@@ -75,6 +165,92 @@ def capture(
         for index, site in sites.items():
             stack.enter_context(site.block.norm1.register_forward_hook(partial(keep, index)))
         return maps, alphas, model.eval()(pixels[None])[0].cpu()
+
+
+def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[int, Site]:
+    """The blocks whose attention has factors, or those in `layers`. All blocks are counted, from 0."""
+    if not isinstance(model, Backbone):
+        raise InputError(
+            "attention maps need a whole model from timm.create_model('lisa_...'), "
+            f"not {type(model).__name__}"
+        )
+    coarsest = model.feature_info[-1]["reduction"]  # in a pyramid, a class token joins the last stage
+    everything = [
+        Site(name, block, level["reduction"], model.num_prefix_tokens * (level["reduction"] == coarsest))
+        for level in model.feature_info
+        for name, block in model.get_submodule(level["module"]).named_modules(prefix=level["module"])
+        if isinstance(block, Block)
+    ]
+    sites = {index: site for index, site in enumerate(everything) if hasattr(site.block.attn, "factors")}
+    if not sites:
+        showable = [name for name in ATTENTIONS if hasattr(attention_class(name), "factors")]
+        if (attention := model.resolved_options()["attention"]) in showable:
+            raise InputError(
+                f"no layer of this model has {attention} attention. Build it with linear_stages."
+            )
+        raise InputError(
+            f"attention={attention!r} has no factored transition matrix to show. "
+            f"Use a model whose attention is one of {', '.join(showable)}."
+        )
+    if not isinstance(layers, Iterable | None):
+        raise InputError(f"layers must be a list, such as [{layers!r}]")
+    chosen = list(sites if layers is None else layers)
+    for index in chosen:
+        if index not in sites:
+            is_softmax = index in range(len(everything))
+            cause = f"layer {index} keeps softmax attention" if is_softmax else f"there is no layer {index!r}"
+            raise InputError(f"{cause}. Choose among layers {', '.join(map(str, sites))}.")
+    return {index: site for index, site in sites.items() if index in chosen}
+
+
+def read_photo(
+    path: Path, model: Any, img_size: Size | None, pixel_range: Sequence[float] | None
+) -> tuple[AnyImage, tuple[int, int]]:
+    """The photograph and its full size. A huge one keeps enough for display, and twice the model's input."""
+
+    def enough(full: tuple[int, int]) -> tuple[int, int]:
+        height, width = input_size(model, full, img_size)
+        zoom = max(PHOTO_SIDE / max(full), 2 * width / full[0], 2 * height / full[1])
+        return max(1, round(full[0] * zoom)), max(1, round(full[1] * zoom))
+
+    return read_shrinking_huge(path, enough, pixel_range=pixel_range)
+
+
+def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | None) -> tuple[int, int]:
+    """Height and width, rounded to whole patches of the coarsest level. One number is the short side."""
+    asked: Any = min(model.img_size) if img_size is None else img_size
+    is_pair = isinstance(asked, tuple | list)
+    if not (len(asked) == 2 and min(asked) >= 1 if is_pair else asked >= 1):
+        raise InputError(f"img_size must be at least 1, as a short side or (height, width), got {asked!r}")
+    sides = asked if is_pair else [side * (asked / min(photo_size)) for side in photo_size[::-1]]
+    step = model.reductions[-1]
+    height, width = (step * max(1, round(side / step)) for side in sides)
+    if width * height > MAX_PIXELS:
+        raise InputError(
+            f"the input would be {width}x{height}, and the limit is {MAX_PIXELS:,} pixels. "
+            "Crop the image, or give a smaller size."
+        )
+    return height, width
+
+
+def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor:
+    """`(C, H, W)`, with the model's own interpolation and statistics."""
+    if model.in_chans not in (1, 3):
+        raise InputError(
+            f"the model takes {model.in_chans} channels, which no photograph has. "
+            "Call attention_maps with a tensor."
+        )
+    config = preprocessing_of(model, model.pretrained_cfg)
+    if not isinstance(image, DeepImage):
+        if image.mode.startswith(("I", "F")):
+            raise InputError(
+                "Pillow would clip pixels of over 8 bits. Give the model's input as a tensor, "
+                "such as lisa_models.pictures.framing.read_input gives."
+            )
+        if image.mode != "RGB" or image.info.get("icc_profile"):  # or Pillow would copy it for nothing
+            image = to_rgb(image)
+    image = image.resize(size[::-1], str_to_pil_interp(config["interpolation"]))
+    return normalised(config, image)
 
 
 def _checked_pixels(

@@ -17,8 +17,8 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from lisa_models.analysis.attention_maps.capture import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, View
 from lisa_models.analysis.attention_maps.maps import LandmarkMaps
-from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, View
 
 BLUE, ORANGE, MARK = "#0072b2", "#e69f00", "#00e5ff"
 PANEL_INCHES, PLOT_INCHES = 3.0, 2.8

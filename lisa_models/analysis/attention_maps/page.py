@@ -9,12 +9,24 @@ from typing import Any
 import matplotlib
 from torch import Tensor
 
+from lisa_models.analysis.attention_maps.capture import (
+    COLOURS,
+    MIN_SPAN,
+    OPACITY,
+    OUTLIERS,
+    Request,
+    View,
+    find_sites,
+    input_size,
+)
 from lisa_models.analysis.attention_maps.clustered import Clustered
-from lisa_models.analysis.attention_maps.factors import Columns, columns_per_token, sample_factors
-from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps
-from lisa_models.analysis.attention_maps.pixels import input_size
-from lisa_models.analysis.attention_maps.sites import find_sites
-from lisa_models.analysis.attention_maps.view import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, Request, View
+from lisa_models.analysis.attention_maps.maps import (
+    Columns,
+    LandmarkMaps,
+    LayerMaps,
+    columns_per_token,
+    sample_factors,
+)
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.ops.landmark.options import DAMPING, TILE

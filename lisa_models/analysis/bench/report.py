@@ -4,15 +4,15 @@ import dataclasses
 import itertools
 import json
 import platform
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from rich.table import Table
 
-from lisa_models.analysis.bench.runner import Result
-from lisa_models.analysis.bench.workloads import family
+from lisa_models.analysis.bench.workloads import Result, family
 from lisa_models.ops.dispatch import explain_choice
+from lisa_models.runtime.files import atomic_write
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
 OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]
@@ -32,10 +32,9 @@ def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
 
 def series(results: list[Result]) -> list[tuple[str, list[Result]]]:
     """Runs of results that differ only in size, each with its title."""
-    runs = itertools.groupby(
-        results, lambda result: f"{result.case.subject}, {result.case.mode}, batch {result.case.batch}"
-    )
-    return [(title, list(run)) for title, run in runs]
+    groups = itertools.groupby(results, lambda one: (one.case.subject, one.case.mode, one.case.batch))
+    runs = [list(run) for _, run in groups]
+    return [(f"{run[0].case.label}, {run[0].case.mode}, batch {run[0].case.batch}", run) for run in runs]
 
 
 def crossover(run: list[Result]) -> str | None:
@@ -97,9 +96,19 @@ def markdown(results: list[Result], rivals: list[str]) -> str:
 
 def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
     rows = [{**dataclasses.asdict(result), "tokens": result.case.tokens} for result in results]
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(json.dumps({"machine": machine, "results": rows}, indent=1) + "\n")
-    unfinished.replace(path)
+    for row, result in zip(rows, results, strict=True):
+        row["case"] |= {"subject": result.case.label, "options": _without_paths(result.case.options)}
+    with atomic_write(path, durable=False) as file:
+        file.write(json.dumps({"machine": machine, "results": rows}, indent=1).encode() + b"\n")
+
+
+def _without_paths(option: Any) -> Any:
+    """An attention of the user's own may take a file."""
+    if isinstance(option, dict):
+        return {name: _without_paths(value) for name, value in option.items()}
+    if isinstance(option, list | tuple):
+        return list(map(_without_paths, option))
+    return PureWindowsPath(option).name if isinstance(option, str) else option  # which splits at / too
 
 
 def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
@@ -145,9 +154,8 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
         ncols=min(len(legend), 2 + 2 * columns),
         frameon=False,
     )
-    unfinished = path.with_suffix(".part")
-    figure.savefig(unfinished, format="png", dpi=100)
-    unfinished.replace(path)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=100)
 
 
 def _ratio(result: Result, rival: str) -> float:

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,6 @@ from torch import nn
 
 from lisa_models.analysis.export import graph, int8, landmarks
 from lisa_models.analysis.export.check import Comparison, Shape, compare
-from lisa_models.analysis.export.request import Request, require_free
 from lisa_models.analysis.export.subject import Size, Subject
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
@@ -26,6 +25,26 @@ DRAFTS = ".lisa-draft"  # the ending of an unfinished export's hidden folder
 FORMAT_VERSION = 1  # of the metadata
 MAX_WEIGHT_BYTES = 2_000_000_000  # protobuf's limit is 2³¹, and the graph needs room too
 MAX_ADDED_SIDE = 2048  # of a check that nobody asked for
+TOLERANCE = 1e-4
+MIN_COSINE = 0.98
+
+
+@dataclass(frozen=True)
+class Request:
+    output: Path
+    tolerance: float = TOLERANCE
+    fixed_size: bool = False
+    int8_pictures: Sequence[Path] = ()  # with none, the file stays in fp32
+    min_cosine: float = MIN_COSINE
+
+    def __post_init__(self) -> None:
+        if self.output.suffix != ".onnx":
+            raise InputError(f"--output must name a file that ends in .onnx, not {self.output}")
+        require_free(self.output)
+        if not self.tolerance >= 0:
+            raise InputError(f"--tolerance must be 0 or more, not {self.tolerance}")
+        if not 0 <= self.min_cosine <= 1:
+            raise InputError(f"--min-cosine must be from 0 to 1, not {self.min_cosine}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,11 @@ def export_onnx(subject: Subject, request: Request) -> Export:
         require_free(request.output)  # minutes may have passed
         draft.replace(request.output)
     return Export(fixed_because, comparisons, likeness)
+
+
+def require_free(output: Path) -> None:
+    if output.exists() or output.is_symlink():
+        raise InputError(f"{output} already exists. Remove it, or choose another --output")
 
 
 @contextmanager

@@ -63,9 +63,8 @@ def command(
     from rich.console import Console
 
     from lisa_models.analysis.bench import report
-    from lisa_models.analysis.bench.runner import Runner
     from lisa_models.analysis.bench.subjects import LAYERS
-    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case
+    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case, Runner
     from lisa_models.runtime.progress import Reporter
 
     models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
@@ -92,7 +91,7 @@ def command(
 
     console, machine = Console(markup=False, highlight=False), report.describe_machine(place, dtype)
     console.print(", ".join(f"{name}: {value}" for name, value in machine.items()))
-    runner = Runner([], place, DTYPES[dtype], seconds, limit)
+    runner = Runner(place, DTYPES[dtype], seconds, limit)
     for name, each_mode, each_batch in itertools.product(subjects, modes, batches):
         run = []
         for each_size in sizes[name]:
@@ -105,17 +104,17 @@ def command(
             console.print("", report.table(*report.series(run)[0], rivals[name]))
     for name, each_batch in itertools.product(subjects, batches) if markdown else ():
         run = [done for done in runner.results if (done.case.subject, done.case.batch) == (name, each_batch)]
-        print(f"\n{name}, batch {each_batch}\n\n{report.markdown(run, rivals[name])}")
+        print(f"\n{run[0].case.label}, batch {each_batch}\n\n{report.markdown(run, rivals[name])}")
     report.write_plot(output / "bench.png", machine, runner.results)
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
 
 
 def _rivals(case: "Case", asked: list[str], full: bool) -> list[str]:
     """Each is built once without weights, so that what cannot work is refused before anything is timed."""
-    from lisa_models.analysis.bench.workloads import AS_IS, RIVALS, find_rival
+    from lisa_models.analysis.bench.workloads import AS_IS, USUAL_RIVALS, find_rival
     from lisa_models.layers.registry import attention_names
 
-    usual = [name for name in RIVALS if full or not RIVALS[name].compiled]
+    usual = [*USUAL_RIVALS, *(["lisa-compiled", "flatten-compiled"] if full else [])]
     names = asked or (usual if case.host.has_rivals else [AS_IS])
     names = [each for name in names for each in (attention_names() if name == "all" else [name])]
     rivals = {name: find_rival(name) for name in names}

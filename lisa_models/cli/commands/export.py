@@ -1,5 +1,6 @@
 """`lisa export`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,18 +59,17 @@ def command(
         )
     if min_cosine is not None and not int8:
         raise InputError("--min-cosine is for --int8. Give both, or neither.")
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise InputError(f"exporting needs more packages. Run: pip install {' '.join(missing)}")
 
-    from lisa_models.analysis.export.request import MIN_COSINE, Request
+    from lisa_models.analysis.export.check import seconds_per_call
+    from lisa_models.analysis.export.write import MIN_COSINE, Request, export_onnx
 
     say = Reporter().say
     pictures = gather_images([int8], say) if int8 else []
     request = Request(
         output, tolerance, fixed_size, pictures, MIN_COSINE if min_cosine is None else min_cosine
     )
-
-    from lisa_models.analysis.export.check import seconds_per_call
-    from lisa_models.analysis.export.write import export_onnx
-
     with Reporter(activity="Exporting and checking") as reporter:
         subject = _open(model, size, patches)
         reporter.say("Exporting and checking, which can take minutes.")

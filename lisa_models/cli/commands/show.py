@@ -56,10 +56,9 @@ def command(
     device: Device = "auto",
 ) -> None:
     """Draw what one patch attends to: each hop, the local branch and their mix."""
+    from lisa_models.analysis.attention_maps.capture import Request, find_sites, look, read_photo
     from lisa_models.analysis.attention_maps.figure import draw_png
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
-    from lisa_models.analysis.attention_maps.sites import find_sites
-    from lisa_models.analysis.attention_maps.view import Request, look, read_photo
     from lisa_models.models.folder import load_model_folder, read_model_config
     from lisa_models.pictures.sizes import sides
     from lisa_models.pictures.survey import survey

@@ -10,8 +10,7 @@ from typer import Argument, Option
 from lisa_models.runtime.printing import printable
 
 if TYPE_CHECKING:
-    from lisa_models.analysis.tables.logs import Run
-    from lisa_models.analysis.tables.rows import Row
+    from lisa_models.analysis.tables import Row, Run
 
 _REASONS_SHOWN = 3
 
@@ -24,8 +23,7 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with each recipe and every reason.")] = False,
 ) -> None:
     """Print each row of the paper's tables beside your runs of its recipe, in Markdown."""
-    from lisa_models.analysis.tables.logs import read_runs
-    from lisa_models.analysis.tables.rows import paper_tables, place
+    from lisa_models.analysis.tables import paper_tables, place, read_runs
 
     tables = paper_tables()
     others = place(read_runs(folders or []), tables)
