@@ -1,6 +1,6 @@
 """LiSA for mmsegmentation and mmdetection. Name this module in a config's `custom_imports`.
 
-The import registers the backbone, datasets, picture reader and input checks, and applies `compat`'s repairs.
+The import registers the backbone, datasets, picture reader and input checks, and repairs upstream's faults.
 """
 
 try:
@@ -13,14 +13,15 @@ except (ImportError, AssertionError) as error:  # mmseg and mmdet assert on mmcv
         "`lisa mm install` sets them up, and `lisa doctor` says what is wrong"
     ) from error
 
-from lisa_models.mm import checks, compat, crops, datasets, pictures, pyramid, scripts, standalone  # noqa: F401
+from lisa_models.mm import checks, compat, pictures, pyramid, runs, scoring, scripts  # noqa: F401
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.describe import describe_backbone, describe_vit
-from lisa_models.mm.tta import augmented
+from lisa_models.mm.scripts import augmented
 
 __all__ = ["LiSABackbone", "augmented", "describe_backbone", "describe_vit"]
 
 compat.apply()
-standalone.apply()
+scoring.repair()
+runs.keep_standalone()
 scripts.apply()
 pictures.add_reader_backend()

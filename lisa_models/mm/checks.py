@@ -1,27 +1,35 @@
 """A hook that compares the data, the model and the checkpoint before the first step."""
 
+import contextlib
+import copy
+import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from mmdet.evaluation import CocoMetric
 from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
+from mmengine.logging import MMLogger, print_log
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, Runner
+from mmseg.evaluation import IoUMetric
 from mmseg.models import BaseSegmentor
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
+from torch.utils.data import DataLoader
 
-from lisa_models.errors import InputError
+from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.mm.backbone import CHECKPOINT_SETTING, LiSABackbone
 from lisa_models.mm.masks import check_training_labels, checked_labels
-from lisa_models.mm.pictures import check_pictures
-from lisa_models.mm.scoring import check_evaluator, rehearse_validation
-from lisa_models.mm.strides import check_strides, check_widths
-from lisa_models.mm.survey import warn
+from lisa_models.mm.pictures import check_pictures, warn
+from lisa_models.mm.pyramid import CELL_SIDES, SimpleFeaturePyramid
+from lisa_models.mm.scoring import check_evaluator
 from lisa_models.storage.mm_runs import read_settings
+from lisa_models.storage.repository import one_line
 
 
 @HOOKS.register_module()
@@ -39,15 +47,15 @@ class InputCheckHook(Hook):
     def before_train(self, runner: Runner) -> None:
         model, training = _bare_model(runner), runner.train_dataloader.dataset
         _check_class_count(model, training)
-        check_widths(model)
-        check_strides(model)
+        _check_widths(model)
+        _check_strides(model)
         _check_statistics(model, is_new_run=not (runner._resume or runner._load_from))
         if isinstance(model, BaseSegmentor):
             check_training_labels(training, checked_labels(training, self.allow_0_255))
         check_pictures(training)
         if runner.val_loop is not None:
             self._check_scored_data(model, runner.val_dataloader.dataset, runner.val_evaluator)
-            rehearse_validation(model, runner.val_dataloader, runner.val_evaluator)
+            _rehearse_validation(model, runner.val_dataloader, runner.val_evaluator)
 
     def before_test(self, runner: Runner) -> None:
         self._check_scored_data(_bare_model(runner), runner.test_dataloader.dataset, runner.test_evaluator)
@@ -147,3 +155,82 @@ def _check_statistics(model: Any, is_new_run: bool) -> None:
         if is_new_run and not is_chosen:
             raise InputError(message)
         warn(message)
+
+
+def _check_widths(model: Any) -> None:
+    """A config has them typed in, so they stay behind when `--cfg-options` names another backbone."""
+    backbone, name = getattr(model, "backbone", None), "neck" if hasattr(model, "neck") else "decode_head"
+    part: Any = getattr(model, name, None)
+    used = getattr(part, "in_channels", None)
+    if not (isinstance(backbone, LiSABackbone) and isinstance(used, list | tuple)):
+        return
+    given = [backbone.out_channels[index] for index in getattr(part, "in_index", ())] or backbone.out_channels
+    if list(used) != given:
+        raise InputError(
+            f"model.{name}.in_channels is {list(used)}, and the backbone's maps are {given} wide. Use a "
+            "config for this host, or name the model in the first block of template_own-*.py, which fits any"
+        )
+
+
+def _check_strides(model: Any) -> None:
+    """mmdet takes a config's strides on trust, and with wrong ones trains on features from elsewhere."""
+    backbone, neck = getattr(model, "backbone", None), getattr(model, "neck", None)
+    if not (isinstance(backbone, LiSABackbone) and isinstance(neck, SimpleFeaturePyramid)):
+        return
+    patch = backbone.model.feature_info[backbone.out_indices[-1]]["reduction"]
+    true = [patch * side for side in CELL_SIDES]
+    for name, part in model.named_modules():
+        if hasattr(part, "prior_generator"):
+            used = [stride for stride, _ in part.prior_generator.strides]
+        else:
+            used = list(getattr(part, "featmap_strides", ()))
+        if used != true[: len(used)]:
+            raise InputError(
+                f"model.{name} has the strides {used}, and a patch of {patch} gives {true[: len(used)]}. "
+                "Set those, or name the ViT in the first block of template_pretrained-vit.py, which does"
+            )
+
+
+def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None:
+    """Score the largest picture now, so that what would end the first validation ends the run at once."""
+    dataset: Any = loader.dataset
+    records = map(dataset.get_data_info, range(len(dataset)))
+    areas = [record.get("height", 0) * record.get("width", 0) for record in records]
+    by_area = sorted(range(len(areas)), key=lambda index: -areas[index])
+    # With the smallest beside it, since a batch may need pictures of one size.
+    size = getattr(loader.batch_sampler, "batch_size", 1)
+    indices = by_area[:1] + by_area[:0:-1][: size - 1]
+    print_log("Trying a validation step", "current")
+    try:
+        with _silenced(), torch.no_grad():
+            batch = loader.collate_fn([dataset[index] for index in indices])
+            outputs = [output.to_dict() for output in model.eval().val_step(batch)]
+            for metric in map(copy.copy, getattr(evaluator, "metrics", ())):
+                if isinstance(metric, CocoMetric | IoUMetric):  # others may keep state that a copy shares
+                    metric.results = []
+                    metric.process(batch, outputs)
+                    metric.compute_metrics(metric.results)
+    except InputError:
+        raise
+    except Exception as error:  # the toolboxes raise many types
+        remedy = "Correct val_dataloader, val_evaluator or model.test_cfg"
+        if is_out_of_memory(error):
+            remedy = "Test at a smaller size, or through a sliding window"
+        elif size > 1:
+            remedy += ", or set val_dataloader.batch_size=1"
+        path = dataset.get_data_info(indices[0]).get("img_path")
+        raise InputError(f"validation would fail on {path} ({one_line(error)}). {remedy}") from error
+    finally:
+        model.train()
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """An untrained model's scores would be taken for the first validation's."""
+    logger = MMLogger.get_current_instance()
+    logger.disabled = True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.disabled = False

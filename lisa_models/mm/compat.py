@@ -1,42 +1,111 @@
-"""Repairs that mmengine 0.10.7 needs on current PyTorch and Python. They last for the process."""
+"""Repairs that mmengine needs on current PyTorch and Python. They last for the process."""
 
 import functools
 import importlib.util
 import itertools
-import math
+import os
+import pickle
 import pkgutil
 from typing import Any
 
 import mmengine.dist.utils
+import mmengine.runner.checkpoint
+import mmengine.runner.runner
 import numpy as np
 import torch
-from mmengine.analysis import complexity_analysis
-from mmengine.analysis.jit_handles import get_shape
 from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
+from mmengine.logging import HistoryBuffer
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
-from mmengine.runner import IterBasedTrainLoop, Runner
-from mmseg.visualization import SegLocalVisualizer
+from mmengine.optim.scheduler import OneCycleParamScheduler
+from mmengine.runner import CheckpointLoader, IterBasedTrainLoop, Runner
 
-from lisa_models.mm import losses, scoring, tta
-from lisa_models.mm.checkpoints import checkpoint_globals, load_checkpoints_safely, save_plain_checkpoints
+from lisa_models.runtime.files import verify_archive
 
-__all__ = ["apply", "checkpoint_globals"]
+# The methods that a checkpoint refers to, beside the logs and the state of the schedule.
+_SAVED_METHODS = {
+    HistoryBuffer: ("min", "max", "mean", "current"),
+    OneCycleParamScheduler: ("_annealing_cos", "_annealing_linear"),
+}
 
 
 @functools.cache
 def apply() -> None:
     _restore_find_loader()
-    load_checkpoints_safely()
-    save_plain_checkpoints()
+    _load_checkpoints_safely()
+    _save_plain_checkpoints()
     _allow_cpu_ranks()
     _resume_without_replay()
-    _count_attention()
-    _draw_on_any_layout()
     _offer_tf32()
-    scoring.repair()
-    losses.repair()
-    tta.merge_masks_too()
+
+
+def checkpoint_globals() -> torch.serialization.safe_globals:
+    """A context in which torch's safe loader accepts what mmengine saves beside the weights."""
+
+    def saved_method(owner: Any, name: str) -> Any:
+        # The file asks for `getattr`. The real one would let it reach any code at all.
+        if not isinstance(owner, type) or name not in _SAVED_METHODS.get(owner, ()):
+            raise pickle.UnpicklingError(
+                f"the checkpoint asks for {owner!r}.{name}, which is not safe to load"
+            )
+        return getattr(owner, name)
+
+    builders: tuple[Any, Any] = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
+    return torch.serialization.safe_globals(
+        [
+            *_SAVED_METHODS,
+            *((saved_method, f"{module}.getattr") for module in ("builtins", "__builtin__")),
+            # NumPy 2 moved them, and a checkpoint names the place that it was saved with.
+            *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")),
+            np.ndarray,
+            np.dtype,
+            *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
+        ]
+    )
+
+
+def _load_checkpoints_safely() -> None:
+    """Since torch 2.6, `--resume`, test.py and the inferencers end in "Weights only load failed"."""
+
+    def load(filename: str, map_location: Any) -> Any:
+        filename = os.path.expanduser(filename)
+        verify_archive(filename)
+        with checkpoint_globals():
+            return torch.load(filename, map_location=map_location, weights_only=True)
+
+    download = mmengine.runner.checkpoint.load_url
+
+    @functools.wraps(download)
+    def load_url(url: str, **options: Any) -> Any:
+        with checkpoint_globals():
+            return download(url, **options, weights_only=True)
+
+    CheckpointLoader.register_scheme("", load, force=True)
+    mmengine.runner.checkpoint.load_url = load_url
+
+
+def _save_plain_checkpoints() -> None:
+    """Tools that read no config, such as publish_model.py, call `torch.load` without our repairs.
+
+    It refuses the history of logged values, which the logs hold too, and NumPy's numbers.
+    """
+    save = mmengine.runner.runner.save_checkpoint
+
+    @functools.wraps(save)
+    def save_plain(checkpoint: dict, *arguments: Any, **options: Any) -> None:
+        if hub := checkpoint.get("message_hub"):
+            checkpoint["message_hub"] = _plain(hub | {"log_scalars": {}})
+        save(checkpoint | {"meta": _plain(checkpoint.get("meta", {}))}, *arguments, **options)
+
+    mmengine.runner.runner.save_checkpoint = save_plain
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _restore_find_loader() -> None:
@@ -91,32 +160,3 @@ def _resume_without_replay() -> None:
         return run(self)
 
     IterBasedTrainLoop.run = skip_and_run  # type: ignore[method-assign]
-
-
-def _count_attention() -> None:
-    """The counter skips fused softmax attention, and the elementwise products of LiSA's local branch."""
-
-    def fused_attention(inputs: list[Any], outputs: list[Any]) -> int:
-        query, key, value = map(get_shape, inputs[:3])
-        return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-
-    def dot_product(inputs: list[Any], outputs: list[Any]) -> int:
-        return math.prod(get_shape(inputs[0])) if inputs[0].node().kind() == "aten::mul" else 0
-
-    complexity_analysis._DEFAULT_SUPPORTED_FLOP_OPS.update(
-        {
-            "aten::scaled_dot_product_attention": fused_attention,
-            "aten::sum": dot_product,
-            "aten::addcmul": lambda inputs, outputs: math.prod(get_shape(outputs[0])),
-        }
-    )
-
-
-def _draw_on_any_layout() -> None:
-    """browse_dataset.py hands over a transposed picture, on whose copy OpenCV refuses to write labels."""
-    draw = SegLocalVisualizer._draw_sem_seg
-
-    def draw_contiguous(self: SegLocalVisualizer, image: np.ndarray, *arguments: Any, **options: Any) -> Any:
-        return draw(self, np.ascontiguousarray(image), *arguments, **options)
-
-    SegLocalVisualizer._draw_sem_seg = draw_contiguous

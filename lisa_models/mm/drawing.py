@@ -1,18 +1,39 @@
-"""Masks and boxes over their picture. Upstream draws through matplotlib, which is slow on large ones."""
+"""Colours for classes, and masks and boxes over their picture. Upstream's drawing is slow on large ones."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools.mask import decode, toBbox
 
-from lisa_models.mm.colours import Colour
-from lisa_models.mm.predicting import Found
-from lisa_models.mm.runs import Run
+if TYPE_CHECKING:
+    from lisa_models.mm.predicting import Found
+    from lisa_models.mm.runs import Run
+import cv2
 
 OPACITY = 0.5
 LINES_PER_PICTURE = 40  # of text, down a square picture
+
+Colour = tuple[int, int, int]
+
+
+def distinct_colours(count: int) -> list[Colour]:
+    """Each is the farthest, in CIELAB, from those before it, so a longer list starts with a shorter one."""
+    levels = np.linspace(0, 255, 9).round()
+    candidates = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(-1, 3)
+    lab = cv2.cvtColor(candidates[None].astype(np.float32) / 255, cv2.COLOR_RGB2Lab)[0]
+    is_visible = (lab[:, 0] > 25) & (lab[:, 0] < 92)  # near black or white, a tint shows as none
+    candidates, lab = candidates[is_visible], lab[is_visible]
+    chosen = [int(np.abs(candidates - 128).sum(1).argmin())]  # grey, as the first is often the background
+    distances = np.full(len(lab), np.inf)
+    while len(chosen) < min(count, len(lab)):
+        distances = np.minimum(distances, np.linalg.norm(lab - lab[chosen[-1]], axis=1))
+        chosen.append(int(distances.argmax()))
+    return [
+        (red, green, blue) for red, green, blue in candidates[np.resize(chosen, count)].astype(int).tolist()
+    ]
 
 
 def mask_image(labels: np.ndarray, palette: Sequence[Colour]) -> Image.Image:
@@ -22,7 +43,7 @@ def mask_image(labels: np.ndarray, palette: Sequence[Colour]) -> Image.Image:
     return mask
 
 
-def draw_mask(picture: Image.Image, labels: np.ndarray, shown: Sequence[int], run: Run) -> Image.Image:
+def draw_mask(picture: Image.Image, labels: np.ndarray, shown: Sequence[int], run: "Run") -> Image.Image:
     """With a key to the classes `shown` beneath it."""
     font = _font(picture)
     line, places, (left, top) = round(1.5 * font.size), [], (0, picture.height)
@@ -39,7 +60,7 @@ def draw_mask(picture: Image.Image, labels: np.ndarray, shown: Sequence[int], ru
     return sheet
 
 
-def draw_objects(picture: Image.Image, objects: Sequence[Found], run: Run) -> Image.Image:
+def draw_objects(picture: Image.Image, objects: Sequence["Found"], run: "Run") -> Image.Image:
     sheet, font = picture.copy(), _font(picture)
     for found in objects:
         if found.mask is not None:

@@ -1,18 +1,126 @@
-"""Reading a mask's labels, and finding those that would be lost or would crash a run."""
+"""Folders of masks: reading their labels, and finding those that would be lost or would crash a run."""
 
 import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import mmseg.registry
 import numpy as np
+from mmcv.transforms import TestTimeAug
 from mmengine.dataset import BaseDataset
+from mmseg.datasets import BaseSegDataset
+from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 
 from lisa_models.errors import InputError
-from lisa_models.mm.survey import survey, warn
+from lisa_models.mm.drawing import distinct_colours
+from lisa_models.mm.pictures import stored_header, survey, upright_size, warn
 from lisa_models.pictures.decoding import raster_of
+from lisa_models.pictures.finding import find_images
 from lisa_models.pictures.opening import open_image, orientation, page_count, upright
 
 IGNORED = 255
+
+_MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")  # lossless, so that labels survive
+
+
+@mmseg.registry.DATASETS.register_module()
+class MaskFolderDataset(BaseSegDataset):
+    """A folder of images and a folder of masks, paired by name. Their extensions may vary."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._replace_mask_loader(self.pipeline.transforms)
+
+    def _replace_mask_loader(self, steps: list) -> None:
+        for index, step in enumerate(steps):
+            if isinstance(step, TestTimeAug):
+                for view in step.subroutines:
+                    self._replace_mask_loader(view.transforms)
+            elif type(step) is LoadMask:
+                if step.reduce_zero_label not in (None, self.reduce_zero_label):
+                    raise InputError(
+                        "LoadAnnotations has another reduce_zero_label than its dataset. Remove it there"
+                    )
+                steps[index] = _load_mask
+
+    def _update_palette(self) -> list:
+        if self._metainfo.get("palette"):
+            return super()._update_palette()
+        return [list(colour) for colour in distinct_colours(len(self._metainfo.get("classes", ())))]
+
+    def load_data_list(self) -> list[dict]:
+        if classes := self._metainfo.get("classes"):
+            check_classes(classes, self.reduce_zero_label)
+        mask_folder = Path(self.data_prefix["seg_map_path"])
+        images, masks = _by_name(Path(self.data_prefix["img_path"])), _by_name(mask_folder, _MASK_SUFFIXES)
+        if missing := [name for name in images if name not in masks]:
+            raise InputError(f"{images[missing[0]]} has no mask. Add {mask_folder / missing[0]}.png")
+        if spare := [mask for name, mask in masks.items() if name not in images]:
+            warn(f"{len(spare)} masks, such as {spare[0]}, have no image of their name and are left out")
+        sizes = _checked_sizes({image: masks[name] for name, image in images.items()})
+        return [
+            {
+                "img_path": str(image),
+                "seg_map_path": str(masks[name]),
+                "width": sizes[image][0],
+                "height": sizes[image][1],
+                "label_map": self.label_map,
+                "reduce_zero_label": self.reduce_zero_label,
+                "seg_fields": [],
+                "read_by_lisa": True,
+            }
+            for name, image in images.items()
+        ]
+
+
+def _load_mask(sample: dict) -> dict:
+    """In place of mmseg's loader, which neither turns a mask nor takes its channels as one."""
+    labels = read_mask(sample["seg_map_path"]).labels
+    renumbered = np.arange(256, dtype=np.uint8)
+    if sample["reduce_zero_label"]:
+        renumbered[:IGNORED] = [IGNORED, *range(IGNORED - 1)]
+    if label_map := sample.get("label_map"):
+        renumbered[:] = [label_map.get(label, label) for label in renumbered.tolist()]
+    sample["gt_seg_map"] = renumbered[labels]
+    sample["seg_fields"].append("gt_seg_map")
+    return sample
+
+
+def _checked_sizes(pairs: dict[Path, Path]) -> dict[Path, tuple[int, int]]:
+    """Each image's size, which must be its mask's."""
+    sizes, unproven = {}, []
+    for image, mask in pairs.items():
+        size = sizes[image] = upright_size(image)
+        if (mask_size := upright_size(mask, size)) != size and upright_size(image, mask_size) != mask_size:
+            remedy = "Resize one"
+            if mask_size == size[::-1]:
+                remedy = "Turn the mask to fit the image as a viewer shows it"
+            raise InputError(f"{image} is {size} and its mask {mask} is {mask_size}. {remedy}")
+        turn = stored_header(image)[1]
+        # Only a quarter turn of an oblong shows by its size which way up the mask was drawn.
+        if turn > 1 and (turn < 5 or size[0] == size[1]) and stored_header(mask)[1] == 1:
+            unproven.append(image)
+    if unproven:
+        warn(
+            f"{len(unproven)} images, such as {unproven[0]}, have an EXIF orientation and their masks have "
+            "none, so the masks are taken to fit the images as a viewer shows them. If they were drawn on "
+            "the stored pixels, give each mask its image's orientation"
+        )
+    return sizes
+
+
+def _by_name(folder: Path, suffixes: tuple[str, ...] | None = None) -> dict[Path, Path]:
+    """Each picture under `folder`, by its relative path without the extension."""
+    if not folder.is_dir():
+        raise InputError(f"the folder {folder} does not exist. Check data_root and data_prefix")
+    found: dict[Path, Path] = {}
+    for path in sorted(find_images(folder, warn, suffixes) if suffixes else find_images(folder, warn)):
+        name = path.relative_to(folder).with_suffix("")
+        if found.setdefault(name, path) != path:
+            raise InputError(f"{found[name]} and {path} share a name. Remove or rename one")
+    if not found:
+        raise InputError(f"{folder} holds no {', '.join(suffixes or ['image'])} file")
+    return found
 
 
 class Mask(NamedTuple):

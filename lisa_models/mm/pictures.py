@@ -1,30 +1,43 @@
-"""The project's picture reader inside mm* pipelines, and a look at what a pipeline makes of its pictures."""
+"""Pictures in a pipeline: the project's reader, steps that keep their depth and scale, and their check."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import mmcv
+import mmseg.registry
 import numpy as np
-from mmcv.transforms import LoadImageFromFile
+from mmcv.image import geometric
+from mmcv.transforms import BaseTransform, LoadImageFromFile
 from mmengine.dataset import BaseDataset
+from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.fileio import get_local_path
+from mmengine.logging import print_log
+from mmseg.datasets.transforms import PhotoMetricDistortion, RandomCrop, Resize
 
 from lisa_models.errors import InputError
-from lisa_models.mm import deep_pixels
-from lisa_models.mm.survey import survey, warn
 from lisa_models.pictures import opening
 from lisa_models.pictures import survey as brightness
-from lisa_models.pictures.picture import AnyImage, to_array
+from lisa_models.pictures.opening import open_image, orientation
+from lisa_models.pictures.picture import AnyImage, DeepImage, to_array
 from lisa_models.pictures.pixel_range import checked_pixel_range
 from lisa_models.pictures.reading import read_picture
+from lisa_models.runtime.progress import Reporter
 
 BACKEND = "lisa"
 MOST_CHECKED = 5000  # pictures of one dataset: all of COCO's or ADE20K's validation set
 
 _TEMPLATE_SETTING = "pixel_range = ({low}, {high})"
 _LOADER_SETTING = f"LoadImageFromFile the arguments imdecode_backend={BACKEND!r}, {_TEMPLATE_SETTING}"
+
+_THREADS = 8  # each holds a whole picture
+
+Finding = TypeVar("Finding")
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,112 @@ def add_reader_backend() -> None:
 
     LoadImageFromFile.__init__ = set_up_reader
     LoadImageFromFile.transform = load_with_reader
-    deep_pixels.apply()
+    _keep_depth()
+
+
+def _keep_depth() -> None:
+    mmcv.imresize = geometric.imresize = _resizing_floats(geometric.imresize)
+    for name, for_floats in {"convert": _convert, "saturation": _saturation, "hue": _hue}.items():
+        setattr(PhotoMetricDistortion, name, _by_type(getattr(PhotoMetricDistortion, name), for_floats))
+
+
+def _resizing_floats(imresize: Callable) -> Callable:
+    @functools.wraps(imresize)
+    def resize(
+        img: np.ndarray,
+        size: tuple[int, int],
+        return_scale: bool = False,
+        interpolation: str = "bilinear",
+        out: np.ndarray | None = None,
+        backend: str | None = None,
+    ) -> Any:
+        if backend != "pillow" or img.dtype != np.float32 or img.ndim != 3:
+            return imresize(img, size, return_scale, interpolation, out, backend)
+        resized = DeepImage(img).resize(size, geometric.pillow_interp_codes[interpolation]).values
+        return (resized, size[0] / img.shape[1], size[1] / img.shape[0]) if return_scale else resized
+
+    return resize
+
+
+def _by_type(for_bytes: Callable, for_floats: Any) -> Callable:
+    @functools.wraps(for_bytes)
+    def step(self: Any, img: np.ndarray, *arguments: Any, **options: Any) -> np.ndarray:
+        return (for_floats if img.dtype == np.float32 else for_bytes)(self, img, *arguments, **options)
+
+    return step
+
+
+def _convert(_: Any, img: np.ndarray, alpha: float = 1, beta: float = 0) -> np.ndarray:
+    return np.clip(img * alpha + beta, 0, 255)
+
+
+def _saturation(self: Any, img: np.ndarray) -> np.ndarray:
+    if not np.random.randint(2):
+        return img
+    hsv = mmcv.bgr2hsv(img)  # OpenCV gives floats a saturation up to 1, and a hue in whole degrees
+    hsv[..., 1] = np.minimum(hsv[..., 1] * np.random.uniform(self.saturation_lower, self.saturation_upper), 1)
+    return mmcv.hsv2bgr(hsv)
+
+
+def _hue(self: Any, img: np.ndarray) -> np.ndarray:
+    if not np.random.randint(2):
+        return img
+    hsv = mmcv.bgr2hsv(img)
+    hsv[..., 0] = (hsv[..., 0] + 2 * np.random.randint(-self.hue_delta, self.hue_delta)) % 360
+    return mmcv.hsv2bgr(hsv)
+
+
+@mmseg.registry.TRANSFORMS.register_module()
+class RandomScaledCrop(BaseTransform):
+    """A crop of at most `crop_size`, from the picture enlarged by a factor within `ratio_range`.
+
+    It crops first, so that a large picture is never resized whole.
+    """
+
+    def __init__(
+        self, crop_size: tuple[int, int], ratio_range: tuple[float, float], cat_max_ratio: float = 0.75
+    ) -> None:
+        if not 0 < ratio_range[0] <= ratio_range[1] or min(crop_size) < 1:
+            raise InputError(f"the scale and the crop must be above 0, not {ratio_range} and {crop_size}")
+        self.crop_size, self.ratio_range, self.cat_max_ratio = crop_size, ratio_range, cat_max_ratio
+
+    def transform(self, results: dict) -> dict:
+        ratio = math.exp(np.random.uniform(*np.log(self.ratio_range)))
+        source = tuple(max(1, round(side / ratio)) for side in self.crop_size)
+        results = RandomCrop(source, self.cat_max_ratio)(results)
+        height, width = (
+            max(1, round(side * found / asked))
+            for side, found, asked in zip(self.crop_size, results["img_shape"], source, strict=True)
+        )
+        # OpenCV's nearest neighbour would shift the mask by half a pixel against its picture.
+        return Resize(scale=(width, height), backend="pillow")(results)
+
+
+def warn(message: str) -> None:
+    print_log(message, "current", logging.WARNING)
+
+
+def survey(
+    dataset: BaseDataset, indices: Sequence[int], look: Callable[[dict], Finding], what: str
+) -> list[Finding]:
+    """`look` at each of these records. Each rank takes a share, and all ranks return or raise together."""
+    rank, ranks = get_dist_info()
+    print_log(f"Checking {len(indices)} {what}", "current")
+    records = [dataset.get_data_info(index) for index in indices[rank::ranks]]
+    findings, fault = [], None
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with Reporter(quiet=rank > 0) as reporter:
+            findings = list(reporter.track(pool.map(look, records), f"Checking the {what}", len(records)))
+    except InputError as error:
+        fault = str(error)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    shares = all_gather_object((findings, fault))
+    for _, fault in shares:
+        if fault:
+            raise InputError(fault)
+    return [finding for share, _ in shares for finding in share]
 
 
 def upright_size(path: str | Path, expected: tuple[int, int] | None = None) -> tuple[int, int]:
@@ -116,3 +234,9 @@ def _misfit(load: LoadImageFromFile, record: dict) -> str | None:
     size = loaded["img"].shape[1::-1]
     mask_size = upright_size(mask, size)
     return None if mask_size == size else f"{path} loads as {size}, and its mask {mask} as {mask_size}"
+
+
+def stored_header(path: str | Path) -> tuple[tuple[int, int], int]:
+    """The size as stored, and the orientation."""
+    with open_image(path) as stored:
+        return stored.size, orientation(stored, from_header=True)

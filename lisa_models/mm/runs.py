@@ -1,22 +1,24 @@
-"""Opening what mmseg or mmdet has trained. A checkpoint brings its config, which is read and never run."""
+"""A work directory: keeping it free of the place that it was trained in, and opening it again."""
 
 import copy
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings
 
-import mmdet.models  # noqa: F401
-import mmseg.models  # noqa: F401
+import mmengine.runner.runner
 from mmengine import Config
-from mmengine.model import revert_sync_batchnorm
+from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
+from mmengine.runner import Runner
 
 from lisa_models.errors import InputError
-from lisa_models.mm.checkpoints import checkpoint_globals
-from lisa_models.mm.colours import Colour, distinct_colours
-from lisa_models.storage.mm_runs import checkpoint_of, read_settings
+from lisa_models.mm.backbone import LiSABackbone
+from lisa_models.mm.compat import checkpoint_globals
+from lisa_models.mm.drawing import Colour, distinct_colours
+from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings
 from lisa_models.storage.repository import FOLDER_PREFIX
 from lisa_models.storage.weight_files import read_checkpoint
 
@@ -35,7 +37,7 @@ class Run:
 
 
 def load_run(path: str | os.PathLike) -> Run:
-    """`path` is a work directory, for its last checkpoint, or a checkpoint."""
+    """Open a checkpoint, or a work directory's last one. The config inside it is read and never run."""
     checkpoint = checkpoint_of(Path(path))
     with checkpoint_globals():
         content = read_checkpoint(checkpoint)
@@ -103,3 +105,39 @@ def _palette(dataset: dict[str, Any], classes: list[str]) -> list[Colour]:
     if not isinstance(own, list | tuple) or len(own) < len(classes):
         return distinct_colours(len(classes))
     return [(int(colour[0]), int(colour[1]), int(colour[2])) for colour in own[: len(classes)]]
+
+
+@functools.cache
+def keep_standalone() -> None:
+    dump_config, init_weights = Runner.dump_config, Runner._init_model_weights
+    find_latest = mmengine.runner.runner.find_latest_checkpoint
+
+    def dump_standalone(self: Runner) -> None:
+        """Checkpoints copy the same config."""
+        for name, backbone in _backbones(self):
+            settings: Any = self.cfg
+            for part in ("model", *name.split(".")):
+                settings = settings.get(part) if hasattr(settings, "get") else None
+            if isinstance(settings, dict) and "model_name" in settings:
+                settings.update(backbone.standalone_settings())
+        dump_config(self)
+        self.visualizer.add_config(self.cfg)  # the copy beside the logs, which was written earlier
+
+    def init_unless_resuming(self: Runner) -> None:
+        if self._resume and (self._load_from or last_checkpoint(Path(self.work_dir))):
+            for _, backbone in _backbones(self):
+                backbone._is_init = True  # the checkpoint replaces every weight
+        init_weights(self)
+
+    def find_latest_here(folder: str) -> str | None:
+        found = last_checkpoint(Path(folder))
+        return str(found) if found else find_latest(folder)
+
+    Runner.dump_config = dump_standalone  # type: ignore[method-assign]
+    Runner._init_model_weights = init_unless_resuming  # type: ignore[method-assign]
+    mmengine.runner.runner.find_latest_checkpoint = find_latest_here
+
+
+def _backbones(runner: Runner) -> list[tuple[str, LiSABackbone]]:
+    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    return [(name, part) for name, part in model.named_modules() if isinstance(part, LiSABackbone)]

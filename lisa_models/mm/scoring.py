@@ -1,26 +1,20 @@
-"""Upstream's evaluators: repairs for what they would score wrongly, and checks for what they would die on."""
+"""Repairs for upstream's evaluators and losses, which score some ordinary data wrongly or fail on it."""
 
-import contextlib
-import copy
 import functools
-import io
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import pycocotools.coco
 import torch
 from mmdet.evaluation import CocoMetric
 from mmengine.dataset import BaseDataset
-from mmengine.logging import MMLogger, print_log
 from mmseg.evaluation import IoUMetric
+from mmseg.models.losses import cross_entropy_loss, lovasz_loss
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.mm.coco_annotations import put_right
-from lisa_models.mm.survey import warn
-from lisa_models.storage.repository import one_line
+from lisa_models.errors import InputError
+from lisa_models.mm.coco import put_right
+from lisa_models.mm.pictures import warn
 
 _MOST_DETECTIONS = 100  # of one class in one image, in COCO's mAP
 
@@ -38,6 +32,7 @@ def repair() -> None:
 
     CocoMetric.__init__ = set_up_and_put_right
     IoUMetric.intersect_and_union = staticmethod(_count_pixels)
+    _repair_losses()
 
 
 def _count_pixels(
@@ -51,6 +46,28 @@ def _count_pixels(
         for labels in (true[predicted == true], predicted, true)
     )
     return both, predicted + true - both, predicted, true
+
+
+def _repair_losses() -> None:
+    lovasz, cross_entropy = lovasz_loss.lovasz_softmax_flat, cross_entropy_loss.cross_entropy
+
+    @functools.wraps(lovasz)
+    def lovasz_of_any_count(probs: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        """mmseg returns an empty tensor for no pixel, whose mean is NaN, and loses an axis for one."""
+        if not len(labels):
+            return probs.sum()  # zero, and still in the graph, as DDP needs
+        return lovasz(probs.reshape(len(labels), -1), labels, **options)
+
+    @functools.wraps(cross_entropy)
+    def weighted_cross_entropy(pred: Tensor, label: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        """For its weighted mean, mmseg looks up a class weight for the ignored pixels too, and fails."""
+        weights = options.get("class_weight")
+        if weights is not None and options.get("reduction") == "mean" and options.get("avg_factor") is None:
+            options["avg_factor"] = weights[label[label != options["ignore_index"]]].sum()
+        return cross_entropy(pred, label, *arguments, **options)
+
+    lovasz_loss.lovasz_softmax_flat = lovasz_of_any_count
+    cross_entropy_loss.cross_entropy = weighted_cross_entropy
 
 
 def check_evaluator(evaluator: Any, dataset: BaseDataset, model: Any) -> None:
@@ -94,48 +111,3 @@ def _check_ground_truth(metric: CocoMetric, dataset: BaseDataset) -> None:
             f"{len(crowded)} images hold over {_MOST_DETECTIONS} objects of one class, and COCO's mAP counts "
             f"only {_MOST_DETECTIONS} detections, so even perfect ones score below 1. Cut them into tiles"
         )
-
-
-def rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None:
-    """Score the largest picture now, so that what would end the first validation ends the run at once."""
-    dataset: Any = loader.dataset
-    records = map(dataset.get_data_info, range(len(dataset)))
-    areas = [record.get("height", 0) * record.get("width", 0) for record in records]
-    by_area = sorted(range(len(areas)), key=lambda index: -areas[index])
-    # With the smallest beside it, since a batch may need pictures of one size.
-    size = getattr(loader.batch_sampler, "batch_size", 1)
-    indices = by_area[:1] + by_area[:0:-1][: size - 1]
-    print_log("Trying a validation step", "current")
-    try:
-        with _silenced(), torch.no_grad():
-            batch = loader.collate_fn([dataset[index] for index in indices])
-            outputs = [output.to_dict() for output in model.eval().val_step(batch)]
-            for metric in map(copy.copy, getattr(evaluator, "metrics", ())):
-                if isinstance(metric, CocoMetric | IoUMetric):  # others may keep state that a copy shares
-                    metric.results = []
-                    metric.process(batch, outputs)
-                    metric.compute_metrics(metric.results)
-    except InputError:
-        raise
-    except Exception as error:  # the toolboxes raise many types
-        remedy = "Correct val_dataloader, val_evaluator or model.test_cfg"
-        if is_out_of_memory(error):
-            remedy = "Test at a smaller size, or through a sliding window"
-        elif size > 1:
-            remedy += ", or set val_dataloader.batch_size=1"
-        path = dataset.get_data_info(indices[0]).get("img_path")
-        raise InputError(f"validation would fail on {path} ({one_line(error)}). {remedy}") from error
-    finally:
-        model.train()
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """An untrained model's scores would be taken for the first validation's."""
-    logger = MMLogger.get_current_instance()
-    logger.disabled = True
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logger.disabled = False

@@ -1,24 +1,39 @@
-"""Repairs for upstream's own scripts, which hold only while one of them runs."""
+"""What upstream's flags and tools need: `--tta`, `--out`, the analysis scripts, and errors in one line."""
 
 import functools
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import mmengine.analysis
 import numpy as np
+import torch
+from mmcv.ops import batched_nms
+from mmdet.models.test_time_augs import DetTTAModel
+from mmdet.structures import DetDataSample
+from mmengine.analysis import complexity_analysis
+from mmengine.analysis.jit_handles import get_shape
 from mmengine.runner import Runner
+from mmengine.structures import InstanceData
+from mmseg.visualization import SegLocalVisualizer
 
 from lisa_models.errors import InputError
 from lisa_models.runtime.printing import printable_message
 
 _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 
+RATIOS = (0.75, 1.0, 1.25)  # within the scales that the templates train on
+_FLIPPED_AXES = {"horizontal": [-1], "vertical": [-2], "diagonal": [-2, -1]}
+
 
 @functools.cache
 def apply() -> None:
+    _merge_masks_too()
+    _count_attention()
+    _draw_on_any_layout()
     _shorten_errors()
     # The script has defined its functions by the time that it reads the config.
     script = vars(sys.modules["__main__"])
@@ -26,6 +41,76 @@ def apply() -> None:
         script["get_model_complexity_info"] = _count_inputs
     if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):
         script["calculate_confusion_matrix"] = _confusion_matrix
+
+
+def augmented(test_pipeline: Sequence[dict]) -> list[dict]:
+    """A segmentor's `tta_pipeline`: its test pipeline at three scales, each plain and mirrored."""
+    load, *steps = test_pipeline
+    choices = []
+    for step in steps:
+        if step["type"] == "LoadAnnotations":  # after the flip, so that the mask stays as it is
+            choices.append([{"type": "RandomFlip", "prob": prob} for prob in (0.0, 1.0)])
+        choices.append([_scaled(step, ratio) for ratio in RATIOS] if step["type"] == "Resize" else [step])
+    return [load, {"type": "TestTimeAug", "transforms": choices}]
+
+
+def _scaled(resize: dict, ratio: float) -> dict:
+    if "scale" in resize:
+        return {**resize, "scale": tuple(round(side * ratio) for side in resize["scale"])}
+    return {**resize, "scale_factor": resize["scale_factor"] * ratio}
+
+
+def _merge_masks_too() -> None:
+    """mmdet refuses to merge the views of a detector with masks. Each box that survives keeps its mask."""
+    merge_boxes = DetTTAModel._merge_single_sample
+
+    def merge(self: DetTTAModel, views: list[DetDataSample]) -> DetDataSample:
+        if "masks" not in views[0].pred_instances:
+            return merge_boxes(self, views)
+        found = InstanceData.cat([view.pred_instances for view in views])
+        if len(found):
+            boxes = [view.pred_instances.bboxes for view in views]
+            found.bboxes = self.merge_aug_bboxes(boxes, None, [view.metainfo for view in views])
+            found.masks = torch.cat([_unflipped_masks(view) for view in views])
+            _, kept = batched_nms(found.bboxes, found.scores, found.labels, self.tta_cfg["nms"])
+            views[0].pred_instances = found[kept[: self.tta_cfg["max_per_img"]]]
+        return views[0]
+
+    DetTTAModel._merge_single_sample = merge
+
+
+def _unflipped_masks(view: DetDataSample) -> torch.Tensor:
+    masks = view.pred_instances.masks
+    return masks.flip(_FLIPPED_AXES[view.flip_direction]) if view.flip else masks
+
+
+def _count_attention() -> None:
+    """The counter skips fused softmax attention, and the elementwise products of LiSA's local branch."""
+
+    def fused_attention(inputs: list[Any], outputs: list[Any]) -> int:
+        query, key, value = map(get_shape, inputs[:3])
+        return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+    def dot_product(inputs: list[Any], outputs: list[Any]) -> int:
+        return math.prod(get_shape(inputs[0])) if inputs[0].node().kind() == "aten::mul" else 0
+
+    complexity_analysis._DEFAULT_SUPPORTED_FLOP_OPS.update(
+        {
+            "aten::scaled_dot_product_attention": fused_attention,
+            "aten::sum": dot_product,
+            "aten::addcmul": lambda inputs, outputs: math.prod(get_shape(outputs[0])),
+        }
+    )
+
+
+def _draw_on_any_layout() -> None:
+    """browse_dataset.py hands over a transposed picture, on whose copy OpenCV refuses to write labels."""
+    draw = SegLocalVisualizer._draw_sem_seg
+
+    def draw_contiguous(self: SegLocalVisualizer, image: np.ndarray, *arguments: Any, **options: Any) -> Any:
+        return draw(self, np.ascontiguousarray(image), *arguments, **options)
+
+    SegLocalVisualizer._draw_sem_seg = draw_contiguous
 
 
 def _count_inputs(model: Any, input_shape: Any = None, inputs: Any = None, **options: Any) -> Any:

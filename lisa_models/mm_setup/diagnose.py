@@ -1,4 +1,4 @@
-"""Telling a working OpenMMLab stack from each broken one."""
+"""The OpenMMLab releases that the project is tested with, and telling a working stack from a broken one."""
 
 import importlib.metadata
 import json
@@ -10,7 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from lisa_models.mm_setup.versions import SETUPTOOLS, STACK
+STACK = {"mmengine": "0.10.7", "mmcv": "2.1.0", "mmsegmentation": "1.2.2", "mmdet": "3.3.0"}
+
+# mmcv's setup.py, and mmengine's lookup of `mmseg::` bases, import pkg_resources.
+# setuptools 82 removed it, and from 80.9 it prints a warning at each lookup.
+SETUPTOOLS = "setuptools>=77.0.3,<80.9"
 
 INSTALL = "lisa mm install"
 

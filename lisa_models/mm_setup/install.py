@@ -9,11 +9,25 @@ from pathlib import Path
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.mm_setup.build import build_wheel, wheel_folder
-from lisa_models.mm_setup.cuda import cuda_obstacle
-from lisa_models.mm_setup.diagnose import INSTALL, OPENCV, RIVALS, Stack, inspect_stack, installed_versions
-from lisa_models.mm_setup.pip import Pip
-from lisa_models.mm_setup.versions import DEPENDENCIES, STACK
+from lisa_models.mm_setup.build import Pip, build_wheel, cuda_obstacle, wheel_folder
+from lisa_models.mm_setup.diagnose import (
+    INSTALL,
+    OPENCV,
+    RIVALS,
+    SETUPTOOLS,
+    STACK,
+    Stack,
+    inspect_stack,
+    installed_versions,
+)
+
+# What the four need besides OpenCV. mmsegmentation imports ftfy and regex without declaring them,
+# as both toolboxes' analyze_logs.py does seaborn.
+DEPENDENCIES = (
+    *("addict", "ftfy", "matplotlib", "numpy", "packaging", "pillow", "prettytable", "pycocotools", "pyyaml"),
+    *("regex", "rich", "scipy", "shapely", "six", "termcolor", "terminaltables", "tqdm", "yapf", SETUPTOOLS),
+    "seaborn",
+)
 
 Report = Callable[[str], None]
 

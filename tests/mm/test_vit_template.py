@@ -14,7 +14,7 @@ from torch import nn
 
 from lisa_models.errors import InputError
 from lisa_models.mm import LiSABackbone, describe_vit
-from lisa_models.mm.crops import RandomScaledCrop
+from lisa_models.mm.pictures import RandomScaledCrop
 from lisa_models.models.folder import save_model_folder
 from tests.mm.support import SEG_CONFIGS, VIT_TEMPLATE, copy_template, logged, run_tool, save_vit
 

@@ -10,8 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lisa_models.cli.app import build_app
-from lisa_models.mm_setup.diagnose import Stack, inspect_stack
-from lisa_models.mm_setup.versions import STACK
+from lisa_models.mm_setup.diagnose import STACK, Stack, inspect_stack
 
 
 @pytest.fixture

@@ -12,11 +12,18 @@ from typer.testing import CliRunner
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
 from lisa_models.mm_setup import install as installer
-from lisa_models.mm_setup.build import build_wheel, fetch_source, prepare_source, wheel_folder
-from lisa_models.mm_setup.cuda import build_variables, cuda_architectures, cuda_obstacle
+from lisa_models.mm_setup.build import (
+    Pip,
+    build_variables,
+    build_wheel,
+    cuda_architectures,
+    cuda_obstacle,
+    fetch_source,
+    prepare_source,
+    wheel_folder,
+)
+from lisa_models.mm_setup.diagnose import STACK
 from lisa_models.mm_setup.install import install
-from lisa_models.mm_setup.pip import Pip
-from lisa_models.mm_setup.versions import STACK
 
 
 def lisa(*arguments):

@@ -1,19 +1,129 @@
-"""What mmdet and pycocotools would drop, misread or fail on in a file of COCO's format."""
+"""Annotations in COCO's format, checked for what mmdet and pycocotools would drop, misread or fail on."""
 
+import difflib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from typing import Any
 
-from pycocotools.coco import COCO
+import mmdet.registry
+from mmdet.datasets import CocoDataset
+from mmdet.datasets.api_wrappers import COCO
+from mmdet.datasets.transforms import LoadAnnotations as LoadInstances
+from mmengine.fileio import exists, get_local_path
 
 from lisa_models.errors import InputError
-from lisa_models.mm.survey import warn
+from lisa_models.mm.drawing import distinct_colours
+from lisa_models.mm.pictures import MOST_CHECKED, stored_header, upright_size, warn
 from lisa_models.pictures.finding import listed
 
 _BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
 _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
 _PAST_THE_EDGE = f"reach far past the image's edge. {_BOX_FORMAT}"
 _OFF_THE_POLYGON = f"have a box that does not fit their polygon. {_BOX_FORMAT}"
+
+
+@mmdet.registry.DATASETS.register_module()
+class CheckedCocoDataset(CocoDataset):
+    """`CocoDataset`, with its class names, images and masks checked against the annotation file."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        classes = self._metainfo["classes"] = tuple(self._metainfo["classes"])  # confusion_matrix.py adds one
+        palette = self._metainfo["palette"]
+        is_borrowed = palette == self.METAINFO["palette"] and classes != self.METAINFO["classes"]
+        if is_borrowed or (isinstance(palette, list) and len(palette) < len(classes)):
+            self._metainfo["palette"] = distinct_colours(len(classes))
+
+    def load_data_list(self) -> list[dict]:
+        if not exists(self.ann_file, backend_args=self.backend_args):
+            raise InputError(
+                f"the annotation file {self.ann_file} does not exist. Check data_root and ann_file"
+            )
+        records = super().load_data_list()
+        self._check_files(records)
+        return records
+
+    def COCOAPI(self, path: str) -> COCO:
+        """mmdet opens the annotation file through this name, and keeps it only while parsing."""
+        try:
+            coco = COCO(path)
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
+            raise InputError(
+                f"{self.ann_file} is not JSON in COCO's format ({type(error).__name__}: {error})"
+            ) from None
+        check_entries(coco.dataset, self.ann_file, scored=self.test_mode)
+        self._check_classes([category["name"] for category in coco.dataset["categories"]])
+        steps = self.pipeline.transforms
+        with_masks = any(isinstance(step, LoadInstances) and step.with_mask for step in steps)
+        check_objects(coco.dataset, self.ann_file, self.metainfo["classes"], with_masks)
+        put_right(coco)
+        return coco
+
+    def filter_data(self) -> list[dict]:
+        kept = super().filter_data()
+        if left_out := len(self.data_list) - len(kept):
+            message = (
+                f"filter_cfg={dict(self.filter_cfg)} leaves out {left_out} of the {len(self.data_list)} "
+                f"images in {self.ann_file}, for having no objects or a short side. "
+                "Set it to None to keep them"
+            )
+            if not kept:
+                raise InputError(message)
+            warn(message)
+        return kept
+
+    def _check_classes(self, categories: list[str]) -> None:
+        classes = self.metainfo["classes"]
+        if isinstance(classes, str):
+            raise InputError(f"classes must be a list of names, such as [{classes!r}]")
+        if unknown := [name for name in classes if name not in categories]:
+            close = difflib.get_close_matches(
+                unknown[0], [name for name in categories if name not in classes], 1
+            )
+            others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+            remedy = f"Did you mean {close[0]!r}?" if close else f"Choose the classes from {categories}"
+            raise InputError(
+                f"the class {unknown[0]!r} is not a category in {self.ann_file}{others}. {remedy}"
+            )
+        in_file_order = [name for name in categories if name in classes]
+        if list(classes) != in_file_order:
+            if twice := [name for name, count in Counter(in_file_order).items() if count > 1]:
+                raise InputError(
+                    f"{self.ann_file} has several categories named {twice[0]!r}, and mmdet would count each "
+                    "as a class. Merge them, or rename the one that is not a class"
+                )
+            raise InputError(
+                f"mmdet numbers classes in the order of {self.ann_file}, so predictions would get the wrong "
+                f"names. List the classes as {in_file_order}"
+            )
+
+    def _check_files(self, records: list[dict]) -> None:
+        step = (len(records) - 1) // MOST_CHECKED + 1  # a sample: each look may be a network call
+        for record in records[::step]:
+            if not exists(record["img_path"], backend_args=self.backend_args):
+                raise InputError(
+                    f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
+                )
+            self._check_size(record)
+        usable = (not instance["ignore_flag"] for record in records for instance in record["instances"])
+        if not self.test_mode and not any(usable):
+            raise InputError(
+                f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']} that is no "
+                "crowd and has a bbox of [x, y, width, height], in pixels"
+            )
+
+    def _check_size(self, record: dict) -> None:
+        path, listed = record["img_path"], (record["width"], record["height"])
+        modes = {getattr(step, "color_type", None) for step in self.pipeline.transforms}
+        as_stored = modes & {"unchanged", "color_ignore_orientation", "grayscale_ignore_orientation"}
+        with get_local_path(path, self.backend_args) as local:
+            size = stored_header(local)[0] if as_stored else upright_size(local, listed)
+        if size != listed:
+            raise InputError(
+                f"{path} loads as {size}, and {self.ann_file} gives its size as {listed}, so its objects "
+                "would be misplaced. Correct the annotations, or the image's size or EXIF rotation"
+            )
 
 
 def put_right(coco: COCO) -> None:
