@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
-from lisa_models.models.any_model import create_model
+from lisa_models.loading.opening import create_model
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
 from tools import trials
 from tools.lookup_task import CARDS, LENGTHS, PATCH, SIZE, Puzzles, deal, guessing

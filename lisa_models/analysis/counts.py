@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lisa_models.models.any_model import input_size_of
+from lisa_models.loading.opening import input_size_of
 from lisa_models.models.backbone import Backbone
 from lisa_models.ops.dispatch import use_backend
 

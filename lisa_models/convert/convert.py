@@ -33,7 +33,7 @@ from lisa_models.pictures.sizes import by_area, patch_count, size_text
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter, format_duration
-from lisa_models.storage.origin import recorded_name
+from lisa_models.storage.folder_config import recorded_name
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import describe_classifier
 

@@ -19,7 +19,7 @@ from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_pvt import ReducedAttention
 from lisa_models.models.lisa_swin import PUBLISHED_WINDOW
 from lisa_models.pictures.sizes import size_text
-from lisa_models.storage.origin import UNKNOWN_LICENCE, recorded_name
+from lisa_models.storage.folder_config import UNKNOWN_LICENCE, recorded_name
 from lisa_models.training.classifier import create_model
 
 NOTABLE_GROWTH = 1.25

@@ -17,16 +17,15 @@ from lisa_models.features.options import ATTENTIONS, Options
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.loading.any_teacher import open_any_teacher
 from lisa_models.loading.encoder import Encoder, encoder_of
+from lisa_models.loading.opening import is_our_name
 from lisa_models.loading.teacher import load_teacher, locate
-from lisa_models.models.any_model import is_our_name
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
 from lisa_models.models.folder import load_model_folder, options_of, preprocessing_of
 from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.storage.folder_config import is_ours, read_model_config
-from lisa_models.storage.imported import UnlikeOurViT
-from lisa_models.storage.origin import recorded_name
+from lisa_models.storage.folder_config import is_ours, read_model_config, recorded_name
+from lisa_models.storage.transformers_format import UnlikeOurViT
 from lisa_models.swap.linearize import linearize
 from lisa_models.swap.towers import as_tower
 from lisa_models.training.loading import Preprocessing

@@ -13,8 +13,8 @@ from lisa_models.loading.pyramids import timm_swin_options
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.lisa_deit import VisionTransformer
-from lisa_models.storage.imported import OTHER_ROUTES, Imported, mlp_ratio, refuse_features
 from lisa_models.storage.stored import trained_on
+from lisa_models.storage.transformers_format import OTHER_ROUTES, Imported, mlp_ratio, refuse_features
 
 
 def check_timm(name: str, model: Any) -> None:

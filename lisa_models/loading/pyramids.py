@@ -14,11 +14,17 @@ from torch import Tensor, nn
 from lisa_models.errors import InputError
 from lisa_models.models.build import pretrained_cfg
 from lisa_models.models.lisa_swin import NORM_EPS
-from lisa_models.storage.imported import Imported, mlp_ratio, refuse_features
 from lisa_models.storage.published import translate
+from lisa_models.storage.repository import read_checkpoint
 from lisa_models.storage.state_dicts import find_state_dict
-from lisa_models.storage.transformers_format import head_of, preprocessing_from, with_our_names
-from lisa_models.storage.weight_files import read_checkpoint
+from lisa_models.storage.transformers_format import (
+    Imported,
+    head_of,
+    mlp_ratio,
+    preprocessing_from,
+    refuse_features,
+    with_our_names,
+)
 
 PYRAMID_TYPES = ("swin", "pvt")  # in transformers
 # From transformers' names to the authors', which `translate` knows. What ViTs share is renamed before these.

@@ -17,9 +17,13 @@ from lisa_models.loading.pyramids import PYRAMID_TYPES, import_checkpoint, impor
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.folder import load_model_folder
 from lisa_models.storage.folder_config import read_model_config
-from lisa_models.storage.imported import Imported, refuse_features
 from lisa_models.storage.repository import CONFIG_FILE, Repository, one_line, repository_of
-from lisa_models.storage.transformers_format import import_transformers, read_processor
+from lisa_models.storage.transformers_format import (
+    Imported,
+    import_transformers,
+    read_processor,
+    refuse_features,
+)
 
 _WIDTHS = {"lisa_vit_tiny": 192, "lisa_vit_small": 384, "lisa_vit_base": 768, "lisa_vit_large": 1024}
 _KINDS = "Give a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder."

@@ -1,6 +1,10 @@
 """The one adapter from our models, and from timm's ViTs, to mmseg and mmdet."""
 
-from collections.abc import Sequence
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -11,22 +15,28 @@ from mmengine.logging import MMLogger
 from mmengine.model import BaseModule, initialize
 from mmengine.runner import CheckpointLoader
 from timm.layers import LayerNorm2d
+from timm.models.eva import Eva
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lisa_models.errors import InputError
+from lisa_models.layers.factory import ATTENTION_OPTIONS, attention_class
 from lisa_models.mm.compat import checkpoint_globals
-from lisa_models.mm.timm_vit import create_linearized, load_timm_weights
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.build import require_ours
+from lisa_models.models.build import making_weights, require_ours
 from lisa_models.models.checkpoint import load_weights, other_options
 from lisa_models.models.folder import amended_options, read_model_config
-from lisa_models.models.teachers import making_weights
 from lisa_models.storage.folder_config import is_ours
 from lisa_models.storage.repository import FOLDER_PREFIX, repository_of
+from lisa_models.storage.state_dicts import find_state_dict
+from lisa_models.storage.stored import read_stored
+from lisa_models.swap.linearize import linearize
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
 _NAME_THE_FOLDER = "set model_name in the template, or --cfg-options model.backbone.model_name={}"
+_TIMM_OPTIONS = {name for kind in (VisionTransformer, Eva) for name in inspect.signature(kind).parameters}
+_AFTER_THE_BLOCKS = ("norm.", "fc_norm.", "attn_pool.", "head.", "head_dist.")
 
 
 @mmseg.registry.MODELS.register_module()
@@ -284,3 +294,72 @@ def _require_published(name: str, pretrained: bool, options: dict[str, Any]) -> 
     has_source = ":" in name or not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
     if pretrained and not (has_source or timm.is_model_pretrained(name)):
         raise InputError(f"{name} has no published weights, so leave out pretrained. {_making_weights(name)}")
+
+
+def create_linearized(name: str, pretrained: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
+    """The model, and the names of the tensors that its new attention has added."""
+    options = {"dynamic_img_size": True, "dynamic_img_pad": True, **options}  # a pipeline gives any size
+    attention = options.pop("attention", None) or "landmark"
+    attention_class(attention)  # an entry point's options are known only once it is loaded
+    swap = {key: options.pop(key) for key in ({"blocks", *ATTENTION_OPTIONS} - _TIMM_OPTIONS) & set(options)}
+    not_a_vit = InputError(f"{name} is not one of timm's plain ViTs, which are VisionTransformer and Eva")
+    try:
+        model = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    except TypeError as error:
+        if "dynamic_img_" not in str(error):
+            raise
+        raise not_a_vit from None
+    if not isinstance(model, VisionTransformer | Eva):
+        raise not_a_vit
+    own = set(model.state_dict())
+    return linearize(model, attention, **swap), model.state_dict().keys() - own
+
+
+def load_timm_weights(
+    model: Any,
+    source: str | Mapping[str, Any],
+    added: Collection[str],
+    *,
+    use_ema: bool,
+    prefix: str,
+    logger: logging.Logger,
+) -> None:
+    """Load all of the ViT or nothing. The `added` tensors stay fresh if the checkpoint has none of them."""
+    label = source if isinstance(source, str) else "the given weights"
+    content = read_stored(source).content if isinstance(source, str) else source
+    state, _ = find_state_dict(content, use_ema, prefix, label)
+    target = model.state_dict()
+    if any(name not in state or state[name].shape != target[name].shape for name in target):
+        # timm's filter knows the publishers' key names, and resizes the position table.
+        family = Eva if isinstance(model, Eva) else VisionTransformer
+        try:
+            state = sys.modules[family.__module__].checkpoint_filter_fn(state, model)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise InputError(f"cannot load {label} into this {family.__name__}: {error}") from None
+    state = {name: tensor for name, tensor in state.items() if not _was_pruned(name, model)}
+    fresh = target.keys() & added if state.keys().isdisjoint(added) else set()
+    faults = {
+        "it lacks": target.keys() - state - fresh,
+        "it has another shape for": {n for n in target.keys() & state if state[n].shape != target[n].shape},
+        "the model has no place for": state.keys() - target,
+    }
+    for fault, names in faults.items():
+        if names:
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise InputError(
+                f"cannot load {label} into this {type(model).__name__}: {fault} {min(names)}{others}. "
+                "Use a checkpoint of the same timm model and attention"
+            )
+    model.load_state_dict(target | state)
+    report = f"Loaded {len(state)} of {len(target)} tensors from {label}"
+    if fresh:
+        logger.warning(f"{report}; the attention's own {len(fresh)} are fresh")
+    else:
+        logger.info(report)
+
+
+def _was_pruned(name: str, model: Any) -> bool:
+    block = re.match(r"blocks\.(\d+)\.", name)
+    if block is None:
+        return name.startswith(_AFTER_THE_BLOCKS)
+    return len(model.blocks) <= int(block[1]) < len(model.feature_info)  # which keeps every block's entry

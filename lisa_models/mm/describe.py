@@ -12,8 +12,8 @@ from torch import nn
 
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
+from lisa_models.models.build import making_weights
 from lisa_models.models.lisa_pvt import PyramidVisionTransformer
-from lisa_models.models.teachers import making_weights
 from lisa_models.storage.folder_config import is_ours, read_model_config
 from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, repository_of
 from lisa_models.storage.transformers_format import import_transformers, read_processor

@@ -19,8 +19,7 @@ from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.mm.drawing import Colour, distinct_colours
 from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings
-from lisa_models.storage.repository import FOLDER_PREFIX
-from lisa_models.storage.weight_files import read_checkpoint
+from lisa_models.storage.repository import FOLDER_PREFIX, read_checkpoint
 
 TOOLBOXES = ("mmseg", "mmdet")
 _SETTINGS = ("default_scope", "model", "test_pipeline", "test_dataloader")

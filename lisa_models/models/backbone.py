@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import timm.models
 import torch
 from timm.layers import trunc_normal_
 from timm.models._features import feature_take_indices
+from timm.models._input import update_model_input_size
 from timm.models._manipulate import MATCH_PREV_GROUP
 from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
@@ -165,8 +165,7 @@ class Backbone(nn.Module):
         self.img_size = self._checked_size(img_size)
         for level, grid in zip(self.levels(), self.grids(), strict=True):
             level.set_grid_size(grid)
-        if record := getattr(getattr(timm.models, "_input", None), "update_model_input_size", None):
-            record(self, self.img_size)  # older releases of timm keep no such record
+        update_model_input_size(self, self.img_size)
 
     def no_weight_decay(self) -> set[str]:
         """Position tables, tokens, `scale` and `alpha_logit`: all that is no layer's weight or bias."""

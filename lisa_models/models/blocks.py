@@ -1,4 +1,4 @@
-"""The transformer block and the pyramid stage that every family is made of.
+"""The transformer block and the pyramid stage that every family is made of, and their reshapings.
 
 Blocks work on tokens `(batch, n, C)` and their grid; stages take and return maps `(batch, C, H, W)`.
 """
@@ -13,6 +13,8 @@ from timm.models import checkpoint
 from torch import Tensor, nn
 
 from lisa_models.layers.options import number
+from lisa_models.layers.position import remembered, resampled
+from lisa_models.ops.capture import is_traced_or_exported, replaced_by
 
 
 @register_notrace_function
@@ -36,6 +38,38 @@ def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
 
 def padding_to(side: int, multiple: int) -> int:
     return (side + multiple - 1) // multiple * multiple - side
+
+
+def to_windows(x: Tensor, window: tuple[int, int]) -> Tensor:
+    """`(batch, H, W, C)` to `(batch, windows, tokens, C)`. The window must divide the image."""
+    batch, height, width, channels = x.shape
+    x = x.reshape(batch, height // window[0], window[0], width // window[1], window[1], channels)
+    return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def from_windows(x: Tensor, window: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """The inverse of `to_windows`, for an image of `size`."""
+    x = x.reshape(-1, size[0] // window[0], size[1] // window[1], window[0], window[1], x.shape[-1])
+    return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def _recall(table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str) -> Tensor:
+    if tuple(old) == tuple(new):
+        return table
+    return remembered(table, (old, new, prefix, mode), lambda table: _resize(table, old, new, prefix, mode))
+
+
+@replaced_by(_recall, when=lambda *_: not is_traced_or_exported())  # which would bake in the shortcut
+def resize_flat_table(
+    table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str
+) -> Tensor:
+    """A `(1, prefix + H·W, C)` table at another grid."""
+    return _resize(table, old, new, prefix, mode)
+
+
+def _resize(table: Tensor, old: tuple[int, int], new: tuple[int, int], prefix: int, mode: str) -> Tensor:
+    cells = resampled(table[0, prefix:].unflatten(0, old), new, mode)
+    return torch.cat([table[:, :prefix], cells.flatten(0, 1).unsqueeze(0).to(table.dtype)], dim=1)
 
 
 class PatchEmbed(nn.Module):

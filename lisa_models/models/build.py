@@ -2,24 +2,53 @@
 
 import difflib
 import logging
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import timm
 import torch
-from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
+from timm.models._features import FeatureGetterNet
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.checkpoint import load_stored, load_weights
-from lisa_models.models.features import FeatureNet
-from lisa_models.models.teachers import making_weights
 from lisa_models.storage.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
 from lisa_models.storage.repository import HUB_PREFIX, Repository
 from lisa_models.storage.stored import read_stored
 
 _logger = logging.getLogger(__name__)
+
+
+# The published softmax models from which `lisa linearize` makes weights for the hosts that have none.
+TEACHERS = {
+    "lisa_deit_tiny": "deit_tiny_patch16_224.fb_in1k",
+    "lisa_deit_tiny_384": "deit_tiny_patch16_224.fb_in1k",
+    "lisa_deit_small": "deit_small_patch16_224.fb_in1k",
+    "lisa_deit_base": "deit_base_patch16_224.fb_in1k",
+    "lisa_vit_tiny": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "lisa_vit_small": "vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "lisa_vit_base": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+    "lisa_vit_large": "vit_large_patch16_224.augreg_in21k_ft_in1k",
+    "lisa_swin_tiny": "swin_tiny_patch4_window7_224.ms_in1k",
+    "lisa_swin_small": "swin_small_patch4_window7_224.ms_in1k",
+    "lisa_swin_base": "swin_base_patch4_window7_224.ms_in1k",
+}
+
+
+def making_weights(name: str, use: str) -> str:
+    """A sentence with the command that makes weights for `name`. `use` is filled in with their folder."""
+    name = name.partition(".")[0]
+    folder, size = f"runs/{name}", " --img-size 384" if name.endswith("_384") else ""
+    command = f"lisa linearize {TEACHERS.get(name, 'CHECKPOINT')} PICTURES --output {folder}{size}"
+    teacher = "" if name in TEACHERS else "CHECKPOINT is the softmax host's published checkpoint and "
+    return (
+        f"Make them with `{command}`, where {teacher}PICTURES is a folder of any pictures, "
+        f"and then {use.format(folder)}"
+    )
 
 
 def require_ours(name: str) -> None:
@@ -49,8 +78,23 @@ def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str,
     }
 
 
-def build(
-    family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], **variant: Any
+def register_variant(
+    module_name: str, family: type[Backbone], name: str, settings: dict[str, Any], **layout: Any
+) -> None:
+    """Register `family(**layout)` with timm, which wants a function and `default_cfgs` in its module."""
+
+    def create(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+        return _build(family, name, pretrained, kwargs, layout)
+
+    create.__name__ = create.__qualname__ = name
+    create.__module__ = module_name
+    module = vars(sys.modules[module_name])
+    module.setdefault("default_cfgs", {}).update(generate_default_cfgs({name: settings}))
+    module[name] = register_model(create)
+
+
+def _build(
+    family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], variant: dict[str, Any]
 ) -> nn.Module:
     """`kwargs` come from `timm.create_model`, and override the `variant`'s own layout."""
     given, own = _given(kwargs)
@@ -152,3 +196,42 @@ def _load_in_full(state: dict[str, Tensor], model: Backbone) -> dict[str, Tensor
     """timm's checkpoint filter. The checks happen here, because timm's own load is often not strict."""
     load_weights(model, state)
     return model.state_dict()
+
+
+class FeatureNet(FeatureGetterNet):
+    """What `features_only=True` returns: timm's getter, with the methods that training needs."""
+
+    if TYPE_CHECKING:  # TorchScript cannot read these
+        model: Backbone
+        out_indices: tuple[int, ...]
+
+    def __init__(self, model: Backbone, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.layout = self.output_fmt.value
+        self.return_layers = {
+            name: str(i) for name, i in zip(self.feature_info.module_name(), self.out_indices, strict=True)
+        }
+        self.level_names = [str(level["module"]) for level in model.feature_info]
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        # transformers asks for other levels by overwriting `return_layers`.
+        take = [self.level_names.index(name) for name in self.return_layers]
+        return self.model.feature_maps(x, take, self.norm, self.layout)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Also takes a classifier's weights, which is what `checkpoint_path=` brings here."""
+        if state_dict and not any(key.startswith("model.") for key in state_dict):
+            load_weights(self.model, state_dict)
+            state_dict = self.state_dict()
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.model.set_grad_checkpointing(enable)
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"model.{name}" for name in self.model.no_weight_decay()}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        return self.model.group_matcher(coarse, prefix=r"model\.")

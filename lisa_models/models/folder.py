@@ -13,14 +13,15 @@ import timm
 from timm.data import resolve_data_config
 from timm.models import filter_pretrained_cfg
 from timm.models._hub import _parse_model_cfg
+from timm.models._input import get_model_args
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.card import write_card
-from lisa_models.models.flat_positions import resize_flat_table
+from lisa_models.models.blocks import resize_flat_table
 from lisa_models.runtime.files import atomic_write
+from lisa_models.sharing.card import write_card
 from lisa_models.storage.folder_config import (
     FORMAT_VERSION,
     HEAD_SETTINGS,
@@ -28,12 +29,18 @@ from lisa_models.storage.folder_config import (
     for_transformers,
     is_ours,
     read_model_config,
+    without_local_paths,
 )
-from lisa_models.storage.origin import without_local_paths
-from lisa_models.storage.repository import ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE, Source, repository_of
+from lisa_models.storage.repository import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    Source,
+    repository_of,
+    sealed,
+)
 from lisa_models.storage.state_dicts import plain_state_dict
 from lisa_models.storage.stored import disagreement, read_stored, trained_on
-from lisa_models.storage.weight_files import sealed
 
 PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode", "pixel_range")
 # Their defaults, like those of the attention's own options, follow from the attention and from one another.
@@ -158,8 +165,7 @@ def options_of(model: Any) -> dict[str, Any]:
     """The keywords with which `timm.create_model` rebuilds `model`."""
     if isinstance(model, Backbone):
         return model.resolved_options()
-    recorded = getattr(getattr(timm.models, "_input", None), "get_model_args", None)  # from timm 1.0.32
-    return (recorded(model) if recorded else {}) | {"num_classes": model.num_classes}
+    return get_model_args(model) | {"num_classes": model.num_classes}
 
 
 def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:

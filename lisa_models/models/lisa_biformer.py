@@ -6,15 +6,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module
-from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import refuse_given, whole_number
 from lisa_models.models.backbone import Backbone, ImageSize
-from lisa_models.models.blocks import Block, Stage, Stages, padding_to, to_map, to_tokens
-from lisa_models.models.build import build, pretrained_cfg
+from lisa_models.models.blocks import (
+    Block,
+    Stage,
+    Stages,
+    from_windows,
+    padding_to,
+    to_map,
+    to_tokens,
+    to_windows,
+)
+from lisa_models.models.build import pretrained_cfg, register_variant
 from lisa_models.models.layout import (
     drop_path_rates,
     is_stand_in,
@@ -24,7 +32,6 @@ from lisa_models.models.layout import (
     stage_heads,
     stand_in,
 )
-from lisa_models.models.windows import from_windows, to_windows
 from lisa_models.ops.lisa.portable import merge_heads, split_heads
 
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
@@ -175,31 +182,11 @@ class BiFormer(Backbone):
         return self.stages.run(images, take, count)
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        f"lisa_biformer_{size}": pretrained_cfg("stages.0.downsample.0", pool_size=(7, 7))
-        for size in ("tiny", "small", "base")
-    }
-)
-
-
-@register_model
-def lisa_biformer_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(BiFormer, "lisa_biformer_tiny", pretrained, kwargs, depths=(2, 2, 8, 2))
-
-
-@register_model
-def lisa_biformer_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(BiFormer, "lisa_biformer_small", pretrained, kwargs, depths=(4, 4, 18, 4))
-
-
-@register_model
-def lisa_biformer_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(
-        BiFormer,
-        "lisa_biformer_base",
-        pretrained,
-        kwargs,
-        depths=(4, 4, 18, 4),
-        embed_dims=(96, 192, 384, 768),
-    )
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"depths": (2, 2, 8, 2)},
+    "small": {"depths": (4, 4, 18, 4)},
+    "base": {"depths": (4, 4, 18, 4), "embed_dims": (96, 192, 384, 768)},
+}
+for size, layout in SIZES.items():
+    settings = pretrained_cfg("stages.0.downsample.0", pool_size=(7, 7))
+    register_variant(__name__, BiFormer, f"lisa_biformer_{size}", settings, **layout)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from timm.layers import AttentionPoolLatent, get_act_layer, to_2tuple, trunc_normal_
-from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
@@ -15,9 +14,8 @@ from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import choice, flag, number, whole_number
 from lisa_models.layers.softmax import SoftmaxAttention
 from lisa_models.models.backbone import Backbone, ImageSize, pool
-from lisa_models.models.blocks import Block, PatchEmbed, to_tokens
-from lisa_models.models.build import build, pretrained_cfg
-from lisa_models.models.flat_positions import resize_flat_table
+from lisa_models.models.blocks import Block, PatchEmbed, resize_flat_table, to_tokens
+from lisa_models.models.build import pretrained_cfg, register_variant
 from lisa_models.models.layout import chosen_blocks, drop_path_rates
 
 torch.fx.wrap("resize_flat_table")  # each is traced as one call, so that an FX graph takes any size
@@ -307,50 +305,9 @@ SIZES = {
     "large": {"embed_dim": 1024, "depth": 24, "num_heads": 16},
 }
 
-default_cfgs = generate_default_cfgs(
-    {
-        **{f"lisa_deit_{size}": pretrained_cfg("patch_embed.proj") for size in ("tiny", "small", "base")},
-        "lisa_deit_tiny_384": pretrained_cfg("patch_embed.proj", side=384),
-        **{f"lisa_vit_{size}": pretrained_cfg("patch_embed.proj") for size in SIZES},
-    }
-)
-
-
-@register_model
-def lisa_deit_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_tiny", pretrained, kwargs, **SIZES["tiny"])
-
-
-@register_model
-def lisa_deit_tiny_384(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_tiny_384", pretrained, kwargs, img_size=384, **SIZES["tiny"])
-
-
-@register_model
-def lisa_deit_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_small", pretrained, kwargs, **SIZES["small"])
-
-
-@register_model
-def lisa_deit_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_deit_base", pretrained, kwargs, **SIZES["base"])
-
-
-@register_model
-def lisa_vit_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_tiny", pretrained, kwargs, **SIZES["tiny"])
-
-
-@register_model
-def lisa_vit_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_small", pretrained, kwargs, **SIZES["small"])
-
-
-@register_model
-def lisa_vit_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_base", pretrained, kwargs, **SIZES["base"])
-
-
-@register_model
-def lisa_vit_large(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(VisionTransformer, "lisa_vit_large", pretrained, kwargs, **SIZES["large"])
+_register = partial(register_variant, __name__, VisionTransformer)
+_register("lisa_deit_tiny_384", pretrained_cfg("patch_embed.proj", side=384), img_size=384, **SIZES["tiny"])
+for size in ("tiny", "small", "base"):
+    _register(f"lisa_deit_{size}", pretrained_cfg("patch_embed.proj"), **SIZES[size])
+for size in SIZES:
+    _register(f"lisa_vit_{size}", pretrained_cfg("patch_embed.proj"), **SIZES[size])

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import LayerNorm2d, trunc_normal_
-from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors
@@ -15,7 +14,7 @@ from lisa_models.layers.options import flag, whole_number
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.models.backbone import Backbone, ImageSize
 from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, to_tokens
-from lisa_models.models.build import build, pretrained_cfg
+from lisa_models.models.build import pretrained_cfg, register_variant
 from lisa_models.models.layout import (
     drop_path_rates,
     is_stand_in,
@@ -190,29 +189,12 @@ class PyramidVisionTransformer(Backbone):
         return self.stages.run(images, take, count)
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        f"lisa_pvt_{size}": pretrained_cfg("stages.0.downsample.proj", pool_size=(7, 7))
-        for size in ("tiny", "small", "medium", "large")
-    }
-)
-
-
-@register_model
-def lisa_pvt_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(PyramidVisionTransformer, "lisa_pvt_tiny", pretrained, kwargs, depths=(2, 2, 2, 2))
-
-
-@register_model
-def lisa_pvt_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(PyramidVisionTransformer, "lisa_pvt_small", pretrained, kwargs, depths=(3, 4, 6, 3))
-
-
-@register_model
-def lisa_pvt_medium(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(PyramidVisionTransformer, "lisa_pvt_medium", pretrained, kwargs, depths=(3, 4, 18, 3))
-
-
-@register_model
-def lisa_pvt_large(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(PyramidVisionTransformer, "lisa_pvt_large", pretrained, kwargs, depths=(3, 8, 27, 3))
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"depths": (2, 2, 2, 2)},
+    "small": {"depths": (3, 4, 6, 3)},
+    "medium": {"depths": (3, 4, 18, 3)},
+    "large": {"depths": (3, 8, 27, 3)},
+}
+for size, layout in SIZES.items():
+    settings = pretrained_cfg("stages.0.downsample.proj", pool_size=(7, 7))
+    register_variant(__name__, PyramidVisionTransformer, f"lisa_pvt_{size}", settings, **layout)

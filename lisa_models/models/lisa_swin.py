@@ -7,16 +7,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import LayerNorm2d, register_notrace_module, trunc_normal_
-from timm.models import generate_default_cfgs, register_model
 from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
 from lisa_models.models.backbone import Backbone, ImageSize
-from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, pad_to_multiple, padding_to
-from lisa_models.models.build import build, is_outline, pretrained_cfg
+from lisa_models.models.blocks import (
+    Block,
+    PatchEmbed,
+    Stage,
+    Stages,
+    from_windows,
+    pad_to_multiple,
+    padding_to,
+    to_windows,
+)
+from lisa_models.models.build import is_outline, pretrained_cfg, register_variant
 from lisa_models.models.layout import drop_path_rates, is_stand_in, linear_layout, stage_depths, stage_heads
-from lisa_models.models.windows import from_windows, to_windows
 from lisa_models.ops.capture import exported_as
 
 PUBLISHED_WINDOW = 7
@@ -241,24 +248,11 @@ class SwinTransformer(Backbone):
         return self.layers.run(self.patch_embed(images), take, count)
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        f"lisa_swin_{size}": pretrained_cfg("patch_embed.proj", classifier="head.fc", pool_size=(7, 7))
-        for size in ("tiny", "small", "base")
-    }
-)
-
-
-@register_model
-def lisa_swin_tiny(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(SwinTransformer, "lisa_swin_tiny", pretrained, kwargs, depths=(2, 2, 6, 2))
-
-
-@register_model
-def lisa_swin_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(SwinTransformer, "lisa_swin_small", pretrained, kwargs, depths=(2, 2, 18, 2))
-
-
-@register_model
-def lisa_swin_base(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(SwinTransformer, "lisa_swin_base", pretrained, kwargs, depths=(2, 2, 18, 2), embed_dim=128)
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"depths": (2, 2, 6, 2)},
+    "small": {"depths": (2, 2, 18, 2)},
+    "base": {"depths": (2, 2, 18, 2), "embed_dim": 128},
+}
+for size, layout in SIZES.items():
+    settings = pretrained_cfg("patch_embed.proj", classifier="head.fc", pool_size=(7, 7))
+    register_variant(__name__, SwinTransformer, f"lisa_swin_{size}", settings, **layout)

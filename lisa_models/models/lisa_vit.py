@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from timm.models import generate_default_cfgs, register_model
-from torch import nn
-
-from lisa_models.models.build import build, pretrained_cfg
+from lisa_models.models.build import pretrained_cfg, register_variant
 from lisa_models.models.lisa_deit import SIZES, VisionTransformer
 
 # The position table keeps its published grid, and a final norm stays ahead of any other pooling.
@@ -27,8 +24,10 @@ _SQUASHED: dict[str, Any] = {
 }
 
 
-def _published(repository: str, num_classes: int = 0, **preprocessing: Any) -> dict[str, Any]:
-    return pretrained_cfg(
+def _register(
+    name: str, repository: str, variant: dict[str, Any], num_classes: int = 0, **preprocessing: Any
+) -> None:
+    settings = pretrained_cfg(
         "patch_embed.proj",
         hf_hub_id=repository,
         origin_url=f"https://huggingface.co/{repository}",
@@ -36,62 +35,18 @@ def _published(repository: str, num_classes: int = 0, **preprocessing: Any) -> d
         num_classes=num_classes,
         **preprocessing,
     )
+    register_variant(__name__, VisionTransformer, name, settings, **SIZES[name.split("_")[2]], **variant)
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        **{
-            f"lisa_vit_{size}_patch14_{ours}dinov2": _published(f"facebook/dinov2-{theirs}{size}")
-            for size in ("small", "base", "large")
-            for ours, theirs in (("", ""), ("reg4_", "with-registers-"))
-        },
-        "lisa_vit_base_patch16_224": _published(
-            "google/vit-base-patch16-224", 1000, interpolation="bilinear", **_SQUASHED
-        ),
-        "lisa_vit_base_patch16_siglip": _published("google/siglip-base-patch16-224", **_SQUASHED),
-    }
+for size in ("small", "base", "large"):
+    _register(f"lisa_vit_{size}_patch14_dinov2", f"facebook/dinov2-{size}", _DINOV2)
+    _register(f"lisa_vit_{size}_patch14_reg4_dinov2", f"facebook/dinov2-with-registers-{size}", _REGISTERS)
+_register(
+    "lisa_vit_base_patch16_224",
+    "google/vit-base-patch16-224",
+    _VIT,
+    1000,
+    interpolation="bilinear",
+    **_SQUASHED,
 )
-
-
-def _build(name: str, pretrained: bool, kwargs: dict[str, Any], variant: dict[str, Any]) -> nn.Module:
-    return build(VisionTransformer, name, pretrained, kwargs, **SIZES[name.split("_")[2]], **variant)
-
-
-@register_model
-def lisa_vit_small_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_small_patch14_dinov2", pretrained, kwargs, _DINOV2)
-
-
-@register_model
-def lisa_vit_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_base_patch14_dinov2", pretrained, kwargs, _DINOV2)
-
-
-@register_model
-def lisa_vit_large_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_large_patch14_dinov2", pretrained, kwargs, _DINOV2)
-
-
-@register_model
-def lisa_vit_small_patch14_reg4_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_small_patch14_reg4_dinov2", pretrained, kwargs, _REGISTERS)
-
-
-@register_model
-def lisa_vit_base_patch14_reg4_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_base_patch14_reg4_dinov2", pretrained, kwargs, _REGISTERS)
-
-
-@register_model
-def lisa_vit_large_patch14_reg4_dinov2(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_large_patch14_reg4_dinov2", pretrained, kwargs, _REGISTERS)
-
-
-@register_model
-def lisa_vit_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_base_patch16_224", pretrained, kwargs, _VIT)
-
-
-@register_model
-def lisa_vit_base_patch16_siglip(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return _build("lisa_vit_base_patch16_siglip", pretrained, kwargs, _SIGLIP)
+_register("lisa_vit_base_patch16_siglip", "google/siglip-base-patch16-224", _SIGLIP, **_SQUASHED)

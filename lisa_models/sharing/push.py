@@ -9,10 +9,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from lisa_models.errors import InputError
-from lisa_models.models.card import CARD_FILE, HERE, card_of, is_unedited
-from lisa_models.models.folder import load_model_folder
-from lisa_models.storage.folder_config import for_transformers, read_model_config
-from lisa_models.storage.origin import without_local_paths
+from lisa_models.sharing.card import CARD_FILE, HERE, card_of, is_unedited
+from lisa_models.storage.folder_config import for_transformers, read_model_config, without_local_paths
 from lisa_models.storage.repository import (
     ADAPTER_FILE,
     CONFIG_FILE,
@@ -20,19 +18,18 @@ from lisa_models.storage.repository import (
     PICKLED_FILE,
     WEIGHTS_FILE,
     Repository,
-    Source,
     one_line,
-    repository_of,
 )
 
 # Left beside our files, each of these would be read with them, or in their place.
 _ANOTHER_MODELS_FILES = {ADAPTER_FILE, PICKLED_FILE, "preprocessor_config.json", "processor_config.json"}
 
 
-def push(source: Source, name: str, public: bool, overwrite: bool, say: Callable[[str], None]) -> Repository:
+def push(
+    folder: Repository, name: str, public: bool, overwrite: bool, say: Callable[[str], None]
+) -> Repository:
     """Upload the config, the weights and the card in one commit, to `name`, which is `OWNER/NAME`."""
     target = _target(name)
-    folder = repository_of(source)
     files, card = _model_files(folder), _card(folder, target)
     if not get_token():
         raise InputError("you are not logged in to Hugging Face. Run `hf auth login`, or set HF_TOKEN.")
@@ -63,7 +60,6 @@ def _target(name: str) -> Repository:
 
 
 def _model_files(folder: Repository) -> dict[str, Path | bytes]:
-    load_model_folder(folder)  # with every check, so that what goes up will open
     if not (weights := folder.find(WEIGHTS_FILE)):
         raise InputError(f"{folder} holds no {WEIGHTS_FILE}. Load the model, and use save_model_folder.")
     config = for_transformers(without_local_paths(folder.read_json(CONFIG_FILE)))

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Mapping
+from pathlib import PureWindowsPath
 from typing import Any
 
 import timm
 
 from lisa_models.errors import InputError
-from lisa_models.storage.origin import without_local_paths
-from lisa_models.storage.repository import CONFIG_FILE, Source, repository_of
+from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, Source, repository_of
 
 FORMAT_VERSION = 1
 # timm refuses a `pretrained_cfg` with keys that it does not know, so on disk these stand beside it.
@@ -16,6 +16,7 @@ OWN_SETTINGS = ("pixel_range", "multi_label", "regression")
 HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label", "regression")
 # The heads that are no plain classifiers, by our name and by transformers' `problem_type`.
 PROBLEM_TYPES = {"multi_label": "multi_label_classification", "regression": "regression"}
+UNKNOWN_LICENCE = "that of "  # followed by the teacher's name
 _NOT_OPTIONS = (*inspect.signature(timm.create_model).parameters, "features_only", "device", "dtype")
 
 
@@ -113,3 +114,28 @@ def _from_flat(config: dict[str, Any]) -> dict[str, Any]:
     """timm's first format, which older models on the Hub still have."""
     top = {key: config.pop(key, None) for key in ("architecture", "num_features")}
     return top | {"label_names": config.pop("labels", None), "pretrained_cfg": config}
+
+
+def recorded_name(name: str) -> str:
+    """A model as the user named it, for a file that may be shared. A path keeps only its last name."""
+    return public_name(repository_of(name, bare_names=True).absolute())
+
+
+def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A folder's config, in which a teacher that was a folder keeps only its last name."""
+    public = {key: value for key, value in config.items() if key != "_name_or_path"}  # transformers' own
+    settings = config.get("pretrained_cfg") or {}
+    if (licence := str(settings.get("license"))).startswith(UNKNOWN_LICENCE):
+        name = public_name(licence.removeprefix(UNKNOWN_LICENCE))
+        public["pretrained_cfg"] = settings | {"license": UNKNOWN_LICENCE + name}
+    match config.get("extra"):
+        case {"teacher": {"name": str(name)} as teacher}:
+            public["extra"] = {**config["extra"], "teacher": {**teacher, "name": public_name(name)}}
+    return public
+
+
+def public_name(name: str) -> str:
+    """A model's name, or a path's last part. Without its prefix, a name on the Hub is taken for a path."""
+    if not repository_of(name).is_folder:
+        return name
+    return PureWindowsPath(name.removeprefix(FOLDER_PREFIX)).name or "."  # which splits at / too

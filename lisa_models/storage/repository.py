@@ -1,11 +1,18 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""A model's files, in a folder or on the Hugging Face Hub. Tensors are read safely, and checked."""
 
+import argparse
 import json
 import os
+import pickle
+import zlib
+from collections import OrderedDict
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     HFValidationError,
@@ -13,9 +20,10 @@ from huggingface_hub.errors import (
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
+from torch import Tensor
 
 from lisa_models.errors import InputError
-from lisa_models.storage.weight_files import read_checkpoint
+from lisa_models.runtime.files import verify_archive
 
 HUB_PREFIX, FOLDER_PREFIX = "hf-hub:", "local-dir:"
 CONFIG_FILE = "config.json"
@@ -23,6 +31,10 @@ WEIGHTS_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
 ADAPTER_FILE = "adapter_config.json"
 _SHARDS = ".index.json"
+# Training scripts store their settings beside the weights. Swin's and FLatten's are read as plain mappings.
+_HARMLESS_GLOBALS: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.CfgNode")]
+# One key holds it all, because safetensors writes several in a random order.
+_SEAL = "lisa_models"
 
 
 @dataclass(frozen=True)
@@ -137,7 +149,7 @@ def repository_of(
     if isinstance(source, Repository):
         return source
     text = source if isinstance(source, str) else Path(source).as_posix()  # the commands parse it as a path
-    if text.startswith((HUB_PREFIX, "hf_hub:")):  # the second is timm's older spelling
+    if text.startswith(HUB_PREFIX):
         return Repository(text.partition(":")[2], cache_dir)
     path = Path(os.path.expanduser(text.removeprefix(FOLDER_PREFIX)))
     is_name = bare_names and "/" in text and not text.startswith(FOLDER_PREFIX) and not path.exists()
@@ -146,3 +158,52 @@ def repository_of(
 
 def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def sealed(state: Mapping[str, Tensor], weights_id: str, trained_on: Set[str] = frozenset()) -> bytes:
+    """A safetensors file with a checksum, which that format lacks, and the name of its config.
+
+    `trained_on` names the training pictures by their content. Here, it goes wherever the weights go.
+    """
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    seal = {"crc32": _checksum(tensors), "weights_id": weights_id}
+    seal |= {"trained_on": sorted(trained_on)} if trained_on else {}
+    return safetensors.torch.save(tensors, {_SEAL: json.dumps(seal)})
+
+
+def read_seal(path: Path) -> dict[str, Any]:
+    """Empty for a file that we did not write."""
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(_SEAL, "{}"))
+
+
+def read_checkpoint(path: Path) -> Any:
+    """A file's content. Nothing in it can run."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            tensors, seal = safetensors.torch.load_file(path), read_seal(path)
+            if seal and seal["crc32"] != _checksum(tensors):
+                raise ValueError("its checksum fails. If you edited it, save it without its metadata")
+            return tensors
+        verify_archive(path)
+        with torch.serialization.safe_globals(_HARMLESS_GLOBALS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} cannot be loaded safely: it is no checkpoint, or it holds more than tensors. "
+            "If you trust it, save its state dict alone and load that"
+        ) from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in either parser
+        raise InputError(
+            f"{path} is damaged or is not a checkpoint ({type(error).__name__}: {error})"
+        ) from None
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -18,11 +18,12 @@ from lisa_models.storage.repository import (
     WEIGHTS_FILE,
     Repository,
     Source,
+    read_checkpoint,
+    read_seal,
     repository_of,
 )
 from lisa_models.storage.state_dicts import plain_state_dict
 from lisa_models.storage.transformers_format import import_transformers
-from lisa_models.storage.weight_files import read_checkpoint, read_seal
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.storage.folder_config import PROBLEM_TYPES, names_by_index
-from lisa_models.storage.imported import OTHER_ROUTES, Imported, UnlikeOurViT, mlp_ratio, refuse_features
 from lisa_models.storage.repository import Repository
 
 MODEL_TYPES = ("vit", "vit_mae", "deit", "dinov2", "dinov2_with_registers", "siglip", "siglip_vision_model")
@@ -48,6 +48,42 @@ _RENAMES = [
     (r"^classifier\.", "head."),
 ]
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in Pillow's numbering
+
+
+OTHER_ROUTES = "`lisa compare NAME landmark IMAGES` and lisa_models.linearize(model) take more kinds of ViT."
+
+
+class UnlikeOurViT(InputError):
+    """The model may be sound, but only its own library can run it."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    options: dict[str, Any]  # for the family's class
+    weights: dict[str, Tensor]
+    preprocessing: dict[str, Any]
+    class_names: list[str] | None
+    licence: str | None = None
+    multi_label: bool = False
+    regression: bool = False
+    family: str = "vit"  # as in our models' names
+    trained_on: frozenset[str] = frozenset()
+
+
+def mlp_ratio(width: int, hidden: int) -> float:
+    """The ratio that gives `hidden`, although a block rounds its product down."""
+    ratio = hidden / width
+    return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
+
+
+def refuse_features(name: str, features: dict[str, object]) -> None:
+    """Raise if the teacher has any of these features, each given under its name."""
+    if found := [feature for feature, is_present in features.items() if is_present]:
+        raise UnlikeOurViT(
+            f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
+            "Choose a plain ViT or Swin, such as facebook/dinov2-small or swin_tiny_patch4_window7_224. "
+            + OTHER_ROUTES
+        )
 
 
 def import_transformers(

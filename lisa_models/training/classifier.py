@@ -11,15 +11,15 @@ import torch
 from timm.layers import to_2tuple
 
 from lisa_models.errors import InputError
-from lisa_models.models.any_model import (
+from lisa_models.loading.opening import (
     LOADING_OPTIONS,
     create_model,
     input_size_of,
     is_our_name,
     name_and_saved_options,
 )
+from lisa_models.models.blocks import resize_flat_table
 from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.flat_positions import resize_flat_table
 from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.repository import HUB_PREFIX, repository_of

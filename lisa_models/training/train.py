@@ -8,7 +8,7 @@ from typing import Any
 import timm
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.models.any_model import create_model
+from lisa_models.loading.opening import create_model
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Hardware

@@ -9,7 +9,7 @@ from mmengine import Config
 from timm.utils import update_summary
 
 from lisa_models.analysis.tables import paper_tables
-from lisa_models.models.timm_scripts import RECIPES
+from lisa_models.training.timm_scripts import RECIPES
 from tests.mm import support
 from tests.mm.support import DET_CONFIGS, SEG_CONFIGS, SLIM, logged, run_tool_here
 from tests.training.commands import lisa, refusal

@@ -9,7 +9,7 @@ import typer
 
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
-from lisa_models.models.teachers import TEACHERS
+from lisa_models.models.build import TEACHERS
 
 WITHOUT_WEIGHTS = [name for name in timm.list_models("lisa_*") if not timm.is_model_pretrained(name)]
 

@@ -16,8 +16,8 @@ from torch.distributed.run import get_args_parser
 
 from lisa_models.analysis.paper import PAPER_ROWS, paper_row
 from lisa_models.errors import InputError
-from lisa_models.models.timm_scripts import RECIPES, find_recipe, run_script
 from lisa_models.training.demo import unpack_sample
+from lisa_models.training.timm_scripts import RECIPES, find_recipe, run_script
 
 LISA_RUN = ["-m", "lisa_models", "run"]
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

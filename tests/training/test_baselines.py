@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 
-from lisa_models.models.any_model import create_model
+from lisa_models.loading.opening import create_model
 from lisa_models.models.folder import read_model_config
 from lisa_models.training.run_folder import TrainingFolder
 from tests.training.commands import lisa, metrics, refusal, weights

@@ -27,10 +27,9 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.layers.factory import ATTENTIONS, attention_class
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.blocks import Block
+from lisa_models.models.blocks import Block, to_windows
 from lisa_models.models.folder import preprocessing_of, probabilities
 from lisa_models.models.lisa_swin import WindowedBlock
-from lisa_models.models.windows import to_windows
 from lisa_models.ops.precision import full_precision, widened
 from lisa_models.pictures.colour import to_rgb
 from lisa_models.pictures.framing import normalised

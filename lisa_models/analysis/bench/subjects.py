@@ -11,7 +11,7 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
 from lisa_models.layers.registry import ATTENTION_OPTIONS, attention_class, option_defaults, takes_any_option
-from lisa_models.models.any_model import (
+from lisa_models.loading.opening import (
     LOADING_OPTIONS,
     create_model,
     input_size_of,

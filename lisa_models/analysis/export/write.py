@@ -19,7 +19,7 @@ from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.ops.landmark import placeholder
-from lisa_models.storage.origin import public_name
+from lisa_models.storage.folder_config import public_name
 
 DRAFTS = ".lisa-draft"  # the ending of an unfinished export's hidden folder
 FORMAT_VERSION = 1  # of the metadata

@@ -96,7 +96,7 @@ def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject"
     import timm
 
     from lisa_models.analysis.export.subject import Subject, subject_of
-    from lisa_models.models.any_model import create_model, is_our_name
+    from lisa_models.loading.opening import create_model, is_our_name
     from lisa_models.models.folder import load_model_folder
     from lisa_models.storage.mm_runs import is_run, require_toolboxes
 

@@ -29,7 +29,7 @@ def command(
 
     from lisa_models.analysis.counts import count_model
     from lisa_models.analysis.paper import paper_row
-    from lisa_models.models.any_model import (
+    from lisa_models.loading.opening import (
         LOADING_OPTIONS,
         create_model,
         input_size_of,

@@ -23,7 +23,7 @@ def command(
 
     from lisa_models.analysis.counts import count_model
     from lisa_models.analysis.paper import paper_row
-    from lisa_models.models.timm_scripts import RECIPES
+    from lisa_models.training.timm_scripts import RECIPES
 
     known = sorted(path.name for path in RECIPES.glob("*.yaml")) if recipes else timm.list_models("lisa_*")
     names = fnmatch.filter(known, f"*{pattern}*")

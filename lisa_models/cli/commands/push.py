@@ -15,9 +15,12 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
 ) -> None:
     """Upload a saved model and its card to the Hugging Face Hub, privately unless you say --public."""
+    from lisa_models.models.folder import load_model_folder
     from lisa_models.runtime.progress import Reporter
     from lisa_models.sharing.push import push
+    from lisa_models.storage.repository import repository_of
 
     with Reporter(activity="Uploading") as reporter:
-        target = push(folder, repo, public, overwrite, reporter.say)
+        load_model_folder(folder)
+        target = push(repository_of(folder), repo, public, overwrite, reporter.say)
     print(f"Next: lisa predict {target} IMAGES")

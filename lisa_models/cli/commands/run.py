@@ -18,6 +18,6 @@ def command(
 
     On several GPUs: torchrun --nproc-per-node 8 -m lisa_models run SCRIPT ARGUMENTS
     """
-    from lisa_models.models.timm_scripts import run_script
+    from lisa_models.training.timm_scripts import run_script
 
     run_script(script, arguments or [])

@@ -1,25 +1,29 @@
 """The model card: a `README.md` that follows from a folder's config, and is rewritten until it is edited."""
 
 import hashlib
+import json
 import os
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from huggingface_hub import ModelCardData
 
 from lisa_models.layers.registry import attention_class
-from lisa_models.models.install_line import FROM_A_COPY, install_line
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.printing import printable
-from lisa_models.storage.folder_config import is_ours
-from lisa_models.storage.origin import UNKNOWN_LICENCE
+from lisa_models.storage.folder_config import UNKNOWN_LICENCE, is_ours
 from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, HUB_PREFIX
 
 CARD_FILE = "README.md"
 HERE = f"{FOLDER_PREFIX}."
 MAX_CLASSES_LISTED = 100
+FROM_A_COPY = "pip install ./lisa-models"  # with the `./`, pip takes it for a path and asks no index
 _MARK = "<!-- lisa-models rewrites this card with its model, until you edit it. "
 
 Config = Mapping[str, Any]
@@ -73,7 +77,7 @@ def _summary(config: Config) -> str:
 
 
 def _install(config: Config) -> str:
-    line = install_line()
+    line = _install_line()
     text = "lisa-models needs Python 3.11 or later. It is not on PyPI, so do not install it by its name."
     if line == FROM_A_COPY:
         text += "\nGet its source folder, `lisa-models`, from whoever gave you this model. Beside it, run:"
@@ -81,6 +85,18 @@ def _install(config: Config) -> str:
     if is_ours(config) and _is_foreign(config["model_args"].get("attention")):
         text += "\n\nThis model's attention is its author's own. First import the module that registers it."
     return text
+
+
+def _install_line() -> str:
+    """From the commit of this copy, if that is on a server. Never by name: on PyPI, anybody could take it."""
+    with suppress(PackageNotFoundError):
+        match json.loads(distribution("lisa-models").read_text("direct_url.json") or "{}"):
+            case {"url": str(url), "vcs_info": {"vcs": "git", "commit_id": str(commit)}}:
+                parts = urlsplit(url)
+                if parts.scheme in ("https", "ssh"):
+                    host = "git@" * (parts.scheme == "ssh") + parts.netloc.rpartition("@")[2]  # no login
+                    return shlex.join(["pip", "install", f"git+{parts.scheme}://{host}{parts.path}@{commit}"])
+    return FROM_A_COPY
 
 
 def _is_foreign(attention: str | None) -> bool:
