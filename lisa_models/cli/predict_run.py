@@ -8,17 +8,16 @@ from typing import Any
 
 from PIL import Image
 
-from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
 from lisa_models.mm import drawing
 from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
 from lisa_models.mm.runs import load_run
-from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images
-from lisa_models.pictures.mirroring import mirrored_pictures
+from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images, mirrored_pictures
 from lisa_models.pictures.picture import for_display
 from lisa_models.pictures.survey import survey_alongside, warn_of
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.printing import Result, print_results
 from lisa_models.runtime.progress import Reporter
 
 ENDINGS = {"drawn": DRAWN_ENDING, "mask": MASK_ENDING}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lisa_models.pictures.sizes import Size, by_area, size_text
-from lisa_models.training.plots import save_figure
+from lisa_models.runtime.files import atomic_write
 
 ROWS = 3
 
@@ -45,7 +45,8 @@ class FeatureSheet:
                 row[2 + 2 * place].set_xlabel(f"cosine {F.cosine_similarity(wanted, got).mean():.2f}")
             for offset, name in enumerate(("teacher", "student"), 1):
                 panels[0, offset + 2 * place].set_title(f"{name}, {size_text(size)} px")
-        save_figure(figure, path)
+        with atomic_write(path) as file:
+            figure.savefig(file, format="png", dpi=100)
 
 
 def principal_colours(fitted: Tensor) -> Callable[[Tensor], Tensor]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from lisa_models.errors import InputError
 from lisa_models.features.extractor import Extractor
 from lisa_models.features.options import MAX_PATCHES, Options
-from lisa_models.pictures.colour import to_rgb
 from lisa_models.pictures.opening import upright
+from lisa_models.pictures.picture import to_rgb
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Precision, choose_hardware
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from lisa_models.errors import InputError
 from lisa_models.features.extractor import FORMAT_VERSION, Record
 from lisa_models.features.feature_file import ENDING, read_record
-from lisa_models.pictures.finding import COMPONENTS_ENDING, counted
-from lisa_models.pictures.mirroring import mirrored_pictures
+from lisa_models.pictures.finding import COMPONENTS_ENDING, counted, mirrored_pictures
 from lisa_models.runtime.output_folder import locked
 from lisa_models.runtime.settings import changed_settings
 

@@ -14,9 +14,8 @@ from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 from lisa_models.errors import InputError
 from lisa_models.mm.drawing import distinct_colours
 from lisa_models.mm.pictures import stored_header, survey, upright_size, warn
-from lisa_models.pictures.decoding import raster_of
 from lisa_models.pictures.finding import find_images
-from lisa_models.pictures.opening import open_image, orientation, page_count, upright
+from lisa_models.pictures.opening import open_image, orientation, page_count, raster_of, upright
 
 IGNORED = 255
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from lisa_models.errors import InputError
@@ -35,20 +35,6 @@ COMPONENTS_ENDING = "-components.png"  # of what `lisa features` draws beside NA
 DRAWN_ENDING, MASK_ENDING = "-drawn.jpg", "-mask.png"  # which `lisa predict` adds to a picture's whole name
 
 Say = Callable[[str], None]
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in SYSTEM_FOLDERS
-
-
-def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """timm's order, in which 2 comes before 10. Its own key takes a superscript for a number, and fails."""
-
-    def key(path: Path) -> tuple[list[int | str], Path]:
-        parts = re.split(r"(\d+)", str(path).lower())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
-
-    return sorted(paths, key=key)
 
 
 class Search:
@@ -144,6 +130,44 @@ def gather_images(paths: Iterable[Path], say: Say | None = None) -> list[Path]:
             raise InputError(f"{path} holds no images. Name image files, or folders that hold some.")
         found += images
     return found
+
+
+def mirrored_pictures(
+    given: Sequence[Path], output: Path, own_endings: tuple[str, ...], say: Say
+) -> dict[str, Path]:
+    """Each picture, by its path below the deepest folder that holds all that was given.
+
+    Pictures in `output` with one of `own_endings` are an earlier run's, and are left out.
+    """
+    if output.exists() and not output.is_dir():
+        raise InputError(f"{output} is a file. Give --output a folder.")
+    pictures = gather_images(given, say)
+    root = os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in given])
+    found: dict[str, Path] = {}
+    drawn = []
+    for picture in pictures:
+        name = Path(os.path.relpath(picture, root)).as_posix()
+        if name.endswith(own_endings) and picture.resolve().is_relative_to(output.resolve()):
+            drawn.append(name)
+        elif (first := found.setdefault(name, picture)) != picture and first.resolve() != picture.resolve():
+            raise InputError(f"{first} and {picture} would share one file. Name them without `..`.")
+    if drawn:
+        say(f"Skipping {counted(len(drawn), 'file')} in {output} (written by lisa): {listed(drawn)}.")
+    return found
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FOLDERS
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """timm's order, in which 2 comes before 10. Its own key takes a superscript for a number, and fails."""
+
+    def key(path: Path) -> tuple[list[int | str], Path]:
+        parts = re.split(r"(\d+)", str(path).lower())
+        return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+
+    return sorted(paths, key=key)
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,16 +1,17 @@
-"""Opening a picture file, and what its header tells."""
+"""Opening a picture file: what its header tells, and the values that Pillow alone would misread."""
 
 import io
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import IO, Any
 
+import numpy as np
 from PIL import (
-    BmpImagePlugin,
     Image,
-    ImagePalette,
     Jpeg2KImagePlugin,
     JpegImagePlugin,
     PngImagePlugin,
@@ -18,14 +19,15 @@ from PIL import (
 )
 
 from lisa_models.errors import InputError
-from lisa_models.pictures import tiff
-from lisa_models.pictures.orientation import orientation_of, turned, turned_size
+from lisa_models.pictures.picture import orientation_of, turned, turned_array, turned_size
+from lisa_models.pictures.raster import SIXTEEN_BITS, Raster
+from lisa_models.pictures.tiff import SIGNATURES, Tiff
 
 MAX_PIXELS = 2**29
 MAX_ASPECT_RATIO = 1000  # resizing the short side of a thinner strip would fill the memory
 # By a file's first bytes. `Image.open` has a lower limit, which is a setting of the whole process.
 OPENERS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
-    tiff.SIGNATURES: lambda file: nullcontext(tiff.Tiff(file)),
+    SIGNATURES: lambda file: nullcontext(Tiff(file)),
     b"\xff\xd8\xff": JpegImagePlugin.jpeg_factory,
     b"\x89PNG": PngImagePlugin.PngImageFile,
     (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  "): Jpeg2KImagePlugin.Jpeg2KImageFile,
@@ -40,13 +42,21 @@ def open_image(path: str | os.PathLike) -> Iterator[Any]:
     try:
         with open(path, "rb") as file, _open(file if file.seekable() else io.BytesIO(file.read())) as stored:
             _check_size(*stored.size)
-            if stored.format in ("BMP", "DIB") and stored.mode in ("1", "L"):
-                _restore_palette(stored)
-            yield stored
+            is_grey_bmp = stored.format in ("BMP", "DIB") and stored.mode in ("1", "L")
+            yield _with_palette(stored) if is_grey_bmp else stored
     except MemoryError:
         raise
     except Exception as error:  # the decoders raise many types on a damaged file
         raise InputError(f"cannot read {path}: {_cause(error, path)}") from None
+
+
+def raster_of(stored: Any) -> Raster | None:
+    """`None` for a picture that Pillow reads as it is meant, which is then still undecoded."""
+    if stored.format in DECODERS:
+        return DECODERS[stored.format](stored)
+    if stored.mode.startswith(("I", "F")):
+        raise ValueError(f"{stored.format} is read up to 8 bits only; save it as PNG or TIFF")
+    return None
 
 
 def upright(stored: Image.Image) -> Image.Image:
@@ -57,7 +67,7 @@ def upright(stored: Image.Image) -> Image.Image:
 
 def orientation(stored: Any, from_header: bool = False) -> int:
     """Unless `from_header`, a PNG is decoded, as its orientation may follow its pixels."""
-    if isinstance(stored, tiff.Tiff):
+    if isinstance(stored, Tiff):
         return stored.orientation
     if from_header and stored.format == "PNG" and "exif" not in stored.info:
         return 1
@@ -71,7 +81,7 @@ def upright_size(path: str | os.PathLike, from_header: bool = False) -> tuple[in
 
 
 def page_count(stored: Any) -> int:
-    if isinstance(stored, tiff.Tiff):
+    if isinstance(stored, Tiff):
         return stored.pages
     if stored.format in ("MPO", "PSD"):  # a phone's previews, and the layers of the picture
         return 1
@@ -93,16 +103,17 @@ def _check_size(width: int, height: int) -> None:
         raise ValueError(f"one side is over {MAX_ASPECT_RATIO:,} times the other; crop it")
 
 
-def _restore_palette(stored: Any) -> None:
+def _with_palette(stored: Any) -> Image.Image:
     """Pillow drops a BMP's grey palette, and guesses the depth from its length, which can give noise."""
-    stored.fp.seek(14 if stored.format == "BMP" else 0)
-    header_size, oldest_bits, bits = struct.unpack("<I6xH2xH", stored.fp.read(16))
-    bits = oldest_bits if header_size == 12 else bits
-    if bits != (1 if stored.mode == "1" else 8):
-        greys = (0, 255) if stored.mode == "1" else range(2**bits)
-        stored.palette = ImagePalette.raw("RGB", bytes(grey for grey in greys for _ in "RGB"))
-        stored._mode, layout = BmpImagePlugin.BIT2MODE[bits]
-        stored.tile = [tile._replace(args=(layout, *tile.args[1:])) for tile in stored.tile]
+    start = 14 if stored.format == "BMP" else 0
+    header_size, oldest_bits, bits = struct.unpack_from("<I6xH2xH", _content(stored, 30), start)
+    if (oldest_bits if header_size == 12 else bits) == (1 if stored.mode == "1" else 8):
+        return stored
+    content = bytearray(_content(stored))
+    content[start + header_size] = 1  # with a trace of blue in its black, the palette is kept
+    image = Image.open(io.BytesIO(content))
+    image.putpalette([0, 0, 0, *(image.getpalette() or [])[3:]])
+    return image
 
 
 def _cause(error: Exception, path: str | os.PathLike) -> str:
@@ -117,3 +128,81 @@ def _cause(error: Exception, path: str | os.PathLike) -> str:
     if type(error) is ValueError or isinstance(error, OSError):
         return getattr(error, "strerror", None) or str(error)
     return f"it is damaged, or in a layout that is not read ({error}); save it again as grey or RGB"
+
+
+def _from_png(stored: Any) -> Raster | None:
+    bits, key = _content(stored, 25)[24], stored.info.get("transparency")
+    if bits < 16:
+        if stored.mode == "L" and bits < 8 and key is not None:
+            top = 2**bits - 1  # Pillow stretches the pixels, and not their transparent value
+            stored.info["transparency"] = (key & top) * 255 // top
+        return None
+    raster, alpha = _split(stored, _decoded(stored, "png_decode"), SIXTEEN_BITS)
+    return replace(raster, alpha=alpha)
+
+
+def _from_jpeg2000(stored: Any) -> Raster | None:
+    content = _content(stored)
+    signed, depth = divmod(content[content.index(b"\xff\x4f\xff\x51") + 42], 128)  # Ssiz, in the SIZ marker
+    if (bits := depth + 1) <= 8 and stored.mode not in ("LA", "RGBA"):
+        return None
+    declared = None if signed or bits > 16 else (0, 2**bits - 1)
+    raster, last = _split(stored, _decoded(stored, "jpeg2k_decode"), declared)
+    return raster if last is None else raster.with_alpha_if_mask(last)
+
+
+def _from_avif(stored: Any) -> Raster | None:
+    content = _content(stored)
+    flags = content[content.index(b"av1C") + 6]
+    if not flags & 0x40:  # high_bitdepth, which twelve_bit follows
+        return None
+    top = 2 ** (12 if flags & 0x20 else 10) - 1
+    raster, alpha = _split(stored, _decoded(stored, "avif_decode", index=0), (0, top))
+    return replace(raster, alpha=alpha, opaque=top)
+
+
+def _from_netpbm(stored: Any) -> Raster | None:
+    if stored.mode == "F":
+        return Raster(np.atleast_3d(np.asarray(stored)), None)
+    if stored.mode not in ("I", "RGB"):
+        return None
+    found = re.match(rb"P(\d)(?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}\s", _content(stored, 2**16))
+    if not found:
+        raise ValueError("its header is damaged; save it again")
+    if (top := int(found[2])) <= 255:
+        return None
+    # Under the header of a full-range grey picture, Pillow leaves the values as they are.
+    (width, height), bands = stored.size, len(stored.getbands())
+    header = f"{'P2' if found[1] in b'23' else 'P5'} {width * bands} {height} 65535\n"
+    values = np.asarray(Image.open(io.BytesIO(header.encode() + _content(stored)[found.end() :])))
+    return Raster(values.reshape(height, width, bands), (0, top))
+
+
+def _content(stored: Any, length: int = -1) -> bytes:
+    stored.fp.seek(0)
+    return stored.fp.read(length)
+
+
+def _decoded(stored: Any, decoder: str, **options: int) -> np.ndarray:
+    import imagecodecs
+
+    values = getattr(imagecodecs, decoder)(_content(stored), **options)
+    return turned_array(np.atleast_3d(values), orientation_of(stored))
+
+
+def _split(
+    stored: Any, values: np.ndarray, declared: tuple[int, int] | None
+) -> tuple[Raster, np.ndarray | None]:
+    """Grey or RGB, and any band that follows."""
+    colours = 1 if values.shape[-1] < 3 else 3
+    raster = Raster(values[..., :colours], declared, profile=stored.info.get("icc_profile"))
+    return raster, values[..., colours] if values.shape[-1] > colours else None
+
+
+DECODERS: dict[str, Callable[[Any], Raster | None]] = {
+    "PNG": _from_png,
+    "TIFF": Tiff.raster,
+    "PPM": _from_netpbm,
+    "JPEG2000": _from_jpeg2000,
+    "AVIF": _from_avif,
+}

@@ -1,15 +1,34 @@
-"""A picture on its way to a model: a Pillow image in RGB or, past 8 bits, a `DeepImage`."""
+"""A decoded picture: Pillow's RGB or, past 8 bits, a `DeepImage`; turning it upright, and into sRGB."""
 
+import io
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageCms
 
 from lisa_models.errors import InputError
 
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow makes grey
+
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on any of a wrong type.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+SIDEWAYS = (5, 6, 7, 8)
+LAST_ROW_FIRST, LAST_COLUMN_FIRST = (3, 4, 7, 8), (2, 3, 6, 7)  # once rows and columns are swapped
+
+# The colour space that a profile names in its header, and the Pillow mode that it describes.
+PROFILE_MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
 
 
 @dataclass(frozen=True)
@@ -100,3 +119,77 @@ def paste(canvas: AnyImage, image: AnyImage, corner: tuple[int, int]) -> AnyImag
 def check_channels(channels: int) -> None:
     if channels not in (1, 3):
         raise InputError(f"the model takes {channels} channels, and image files give 3 (RGB) or 1 (grey).")
+
+
+def orientation_of(image: Image.Image) -> int:
+    """From 1, for upright, to 8. This decodes a PNG, as its EXIF may follow its pixels."""
+    try:
+        found = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged EXIF too
+        return 1
+    return found if found in TURNS else 1
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+
+
+def turned_array(values: np.ndarray, orientation: int) -> np.ndarray:
+    """A view."""
+    values = values.swapaxes(0, 1) if orientation in SIDEWAYS else values
+    return values[
+        :: -1 if orientation in LAST_ROW_FIRST else 1, :: -1 if orientation in LAST_COLUMN_FIRST else 1
+    ]
+
+
+def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return size[::-1] if orientation in SIDEWAYS else size
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Of a picture of at most 8 bits."""
+    profile, alpha = image.info.get("icc_profile"), None
+    space = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+    if image.mode == "La":  # Pillow's only way out of it
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    transform = transform_to_srgb(profile, space)
+    colours = transform.apply(image.convert(space)) if transform else image.convert("RGB")
+    if alpha is None:
+        return colours
+    colours.putalpha(alpha)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), colours).convert("RGB")
+
+
+def deep_to_srgb(shares: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """`(H, W, 1 or 3)` in float32, from 0 to 1."""
+    is_grey = shares.shape[-1] == 1
+    if not profile or not transform_to_srgb(profile, "L" if is_grey else "RGB"):
+        return shares
+    import imagecodecs  # Pillow's LittleCMS takes 8 bits only
+
+    return imagecodecs.cms_transform(
+        np.ascontiguousarray(shares[..., 0] if is_grey else shares),
+        profile,
+        imagecodecs.cms_profile("srgb"),
+        colorspace="gray" if is_grey else "rgb",
+        outcolorspace="rgb",
+    ).clip(0, 1)
+
+
+@lru_cache(32)
+def transform_to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """`None` for sRGB itself, and for a profile that viewers pass over: damaged, or for another mode."""
+    if not isinstance(profile, bytes) or PROFILE_MODES.get(profile[16:20]) != mode:
+        return None
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    # sRGB has many profiles, which differ by rounding. Its pictures keep the pixels that timm would read.
+    steps = np.arange(0, 256, 15, dtype=np.uint8)
+    cube = Image.fromarray(np.stack(np.meshgrid(steps, steps, steps), -1).reshape(1, -1, 3)).convert(mode)
+    change = np.asarray(transform.apply(cube), int) - np.asarray(cube.convert("RGB"))
+    return transform if np.abs(change).max() > 1 else None

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from lisa_models.pictures.colour import deep_to_srgb, to_rgb
-from lisa_models.pictures.picture import DeepImage
+from lisa_models.pictures.picture import DeepImage, deep_to_srgb, to_rgb
 from lisa_models.pictures.pixel_range import Extent, to_levels, to_shares
 
 EIGHT_BITS, SIXTEEN_BITS = (0, 2**8 - 1), (0, 2**16 - 1)
@@ -25,6 +24,7 @@ class Raster:
     premultiplied: bool = False
     inverted: bool = False
     nodata: float | None = None
+    valid: np.ndarray | None = None  # (H, W), where GDAL marks missing data by a mask and not by a value
     profile: bytes | None = None
     palette: np.ndarray | None = None  # (entries, 3) in 8 bits
     mode: str | None = None  # Pillow's, for bands that are neither grey nor red, green and blue
@@ -63,13 +63,18 @@ class Raster:
             image = image if mode in ("L", "RGB") else image.convert("RGB")
             image.putalpha(Image.fromarray((255 * self._opacity(span)[..., 0]).round().astype(np.uint8)))
         image.info["icc_profile"] = self.profile
-        return to_rgb(image)
+        image = to_rgb(image)
+        if self.valid is not None:
+            image.paste("black", mask=Image.fromarray(~self.valid[span]))
+        return image
 
     def deep_rows(self, span: slice, pixel_range: Sequence[float]) -> DeepImage:
         shares = self._shown(to_shares(self._straight(span), pixel_range), span, 1)
         shares = deep_to_srgb(shares, self.profile)
         if self.alpha is not None:
             shares = 1 - (1 - shares) * self._opacity(span)
+        if self.valid is not None:
+            shares = shares * self.valid[span, :, None]
         return DeepImage(255 * shares)
 
     def extent(self) -> Extent | None:
@@ -96,6 +101,8 @@ class Raster:
         known = ~self._is_nodata(values)
         if values.dtype.kind == "f":
             known &= np.abs(values) < np.float32(LARGEST_MEASUREMENT)
+        if self.valid is not None:
+            known &= self.valid[rows, :, None]
         return known if self.alpha is None else known & (self.alpha[rows, :, None] > 0)
 
     def _is_nodata(self, values: np.ndarray) -> np.ndarray:

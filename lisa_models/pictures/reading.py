@@ -2,19 +2,28 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from lisa_models.pictures.bands import Bands, upright_bands
-from lisa_models.pictures.colour import to_rgb, transform_to_srgb
-from lisa_models.pictures.decoding import raster_of
-from lisa_models.pictures.opening import open_image
-from lisa_models.pictures.orientation import orientation_of, turned, turned_size
-from lisa_models.pictures.picture import AnyImage, for_display
+from lisa_models.pictures.opening import open_image, raster_of
+from lisa_models.pictures.picture import (
+    LAST_ROW_FIRST,
+    SIDEWAYS,
+    AnyImage,
+    DeepImage,
+    for_display,
+    orientation_of,
+    paste,
+    to_rgb,
+    transform_to_srgb,
+    turned,
+    turned_size,
+)
 from lisa_models.pictures.pixel_range import OPTION, checked_pixel_range, needs_range, why_range_is_needed
 from lisa_models.pictures.raster import Raster
 
@@ -22,6 +31,8 @@ HUGE_PIXELS = 2**25  # smaller pictures cost little memory, and reach a model ex
 DRAFT_MARGIN = 2  # of a JPEG's coarse decoding over the size wanted, so that the last filter decides the look
 
 WidthHeight = tuple[int, int]
+
+BAND_PIXELS = 2**21
 
 
 def read_image(
@@ -89,7 +100,7 @@ def _is_jpeg(stored: Any) -> bool:
     return stored.format in ("JPEG", "MPO")
 
 
-def _decode(stored: Any, pixel_range: Sequence[float] | None, option: str, full_depth: bool) -> Bands:
+def _decode(stored: Any, pixel_range: Sequence[float] | None, option: str, full_depth: bool) -> "Bands":
     if raster := raster_of(stored):
         rows = raster.deep_rows if full_depth and raster.is_deep else raster.rows
         return Bands(raster.size, partial(rows, pixel_range=_range_for(raster, pixel_range, option)))
@@ -115,3 +126,53 @@ def _from_draft(stored: Any, size: WidthHeight, resample: Image.Resampling) -> I
         return None
     # The box is needed as the last pixels may be partial ones.
     return turned(to_rgb(stored).resize((width, height), resample, box), turn)
+
+
+@dataclass(frozen=True)
+class Bands:
+    """A decoded picture, handled a band of rows at a time, so that no step needs a copy of the whole."""
+
+    size: tuple[int, int]  # width and height
+    rows: Callable[[slice], Any]  # a Pillow image or a `DeepImage`
+    ready: Image.Image | None = None  # the whole, if it is at hand
+
+    def spans(self) -> Iterator[slice]:
+        width, height = self.size
+        step = max(1, BAND_PIXELS // width)
+        return (slice(top, min(top + step, height)) for top in range(0, height, step))
+
+    def converted(self, convert: Callable[[Image.Image], Image.Image]) -> "Bands":
+        return Bands(self.size, lambda span: convert(self.rows(span)))
+
+    def resized(self, size: tuple[int, int], resample: Image.Resampling) -> AnyImage:
+        """Pillow's own two passes, though it may take them in the other order."""
+        narrow = self._blank(size[0])
+        for span in self.spans():
+            band = self.rows(span)
+            fitted = band if band.width == size[0] else band.resize((size[0], band.height), resample)
+            paste(narrow, fitted, (0, span.start))
+        return narrow if narrow.size == size else narrow.resize(size, resample)
+
+    def whole(self) -> AnyImage:
+        return self.ready or self.resized(self.size, Image.Resampling.NEAREST)
+
+    def _blank(self, width: int) -> AnyImage:
+        if isinstance(row := self.rows(slice(0, 1)), DeepImage):
+            return DeepImage(np.empty((self.size[1], width, row.values.shape[-1]), np.float32))
+        return Image.new("RGB", (width, self.size[1]))
+
+
+def upright_bands(stored: Image.Image) -> Bands:
+    """Decode the picture. Its bands are turned as its orientation asks."""
+    stored.load()
+    turn = orientation_of(stored)
+    width, height = turned_size(stored.size, turn)
+
+    def rows(span: slice) -> Image.Image:
+        first, last = span.start, span.stop
+        if turn in LAST_ROW_FIRST:
+            first, last = height - last, height - first
+        box = (first, 0, last, width) if turn in SIDEWAYS else (0, first, width, last)
+        return turned(stored.crop(box), turn)
+
+    return Bands((width, height), rows)

@@ -11,11 +11,9 @@ import numpy as np
 from PIL import Image
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.colour import to_rgb
-from lisa_models.pictures.decoding import raster_of
 from lisa_models.pictures.finding import Say, counted, listed
-from lisa_models.pictures.opening import open_image, orientation, page_count
-from lisa_models.pictures.orientation import turned_size
+from lisa_models.pictures.opening import open_image, orientation, page_count, raster_of
+from lisa_models.pictures.picture import to_rgb, turned_size
 from lisa_models.pictures.pixel_range import (
     DARK,
     FLAT,

@@ -1,5 +1,6 @@
 """A TIFF's first picture, as GDAL, ImageJ and OME mean it. tifffile and imagecodecs do the decoding."""
 
+import itertools
 import logging
 import math
 import re
@@ -9,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lisa_models.pictures.orientation import TURNS, turned_array
+from lisa_models.pictures.picture import TURNS, turned_array
 from lisa_models.pictures.raster import Raster
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -64,7 +65,7 @@ class Tiff:
 
     def raster(self) -> Raster:
         page, tags = self._page, self._page.tags
-        planes = [self._decode(channel) for channel in self._channels[:3]]
+        planes = [self._decode(channel, page) for channel in self._channels[:3]]
         stored = turned_array(planes[0] if len(planes) == 1 else np.dstack(planes), self.orientation)
         bands = self._colour_bands
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # 5, 6 and 5 are stretched
@@ -74,6 +75,7 @@ class Tiff:
             (0, 2**bits - 1) if stored.dtype.kind == "u" and bits <= 16 else None,
             inverted=page.photometric == WHITE_IS_ZERO,
             nodata=float(text.replace(",", ".")) if (text := tags.valueof("GDAL_NODATA")) else None,
+            valid=self._valid(),
             profile=page.iccprofile,
             palette=_palette(page.colormap) if page.photometric == PALETTE else None,
             mode=None if is_decoded_as_rgb else PILLOW_MODES.get(page.photometric),
@@ -125,17 +127,26 @@ class Tiff:
         bands = range(len(self._channels) * page.samplesperpixel)
         return [band for band in bands if band != self._alpha_band][:3]
 
-    def _decode(self, page: Any) -> np.ndarray:
+    def _valid(self) -> np.ndarray | None:
+        """From the first mask page of the picture's size, unless a further picture comes before it."""
+        pages = itertools.islice(self._file.pages, self._page.index + 1, None)
+        for page in itertools.takewhile(lambda page: not _is_picture(page), pages):
+            mask = page.keyframe
+            if mask.is_mask and (mask.imagewidth, mask.imagelength) == self.size:
+                return turned_array(self._decode(page, mask).any(-1), self.orientation)
+        return None
+
+    def _decode(self, page: Any, header: Any) -> np.ndarray:
         """`(H, W, samples)`."""
-        if self._page.nbytes > MAX_BYTES:
+        if header.nbytes > MAX_BYTES:
             raise ValueError(
-                f"its bands take {self._page.nbytes:,} bytes, and the limit is {MAX_BYTES:,}; "
+                f"its bands take {header.nbytes:,} bytes, and the limit is {MAX_BYTES:,}; "
                 "save the bands that matter, or cut it into parts"
             )
         # tifffile would fill in what is missing.
         if not page or max(np.add(page.dataoffsets, page.databytecounts)) > self._file.filehandle.size:
             raise ValueError("it is truncated; copy it again")
-        values = page.asarray().reshape(self._page.shaped)[:, 0]  # planes, H, W, interleaved samples
+        values = page.asarray().reshape(header.shaped)[:, 0]  # planes, H, W, interleaved samples
         values = values[0] if len(values) == 1 else np.moveaxis(values[..., 0], 0, -1)
         return values.astype(np.uint8) if values.dtype == bool else values
 

@@ -21,11 +21,11 @@ from lisa_models.loading.opening import (
 from lisa_models.models.blocks import resize_flat_table
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
+from lisa_models.pictures.finding import Say
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.repository import HUB_PREFIX, repository_of
 from lisa_models.storage.state_dicts import plain_state_dict
 from lisa_models.storage.stored import read_stored
-from lisa_models.training.class_folders import Say
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.recipe import Augment, Recipe
 

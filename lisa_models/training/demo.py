@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 
 from lisa_models.errors import InputError
@@ -14,7 +15,6 @@ from lisa_models.pictures.reading import read_image
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.plots import plot_predictions
 from lisa_models.training.run_folder import TrainingFolder
 from lisa_models.training.saved_classifier import SavedClassifier
 from lisa_models.training.train import train
@@ -22,7 +22,8 @@ from lisa_models.training.train import train
 CREDIT = "Demo: a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf; Zalando SE, MIT licence)"
 DATA_FOLDER = "fashion-mnist"
 SHEET_FILE = "predictions.png"
-SHEET_IMAGES = 40
+SHEET_IMAGES, SHEET_COLUMNS = 40, 10
+VERMILION = "#d55e00"  # distinct from black with any colour vision
 DEMO_OPTIONS: dict[str, Any] = {
     "model": "lisa_vit_tiny",
     "model_kwargs": {"patch_size": 4, "embed_dim": 64, "depth": 4, "num_heads": 2, "global_pool": "avg"},
@@ -83,5 +84,18 @@ def draw_sheet(run: Path, hardware: Hardware) -> None:
         if isinstance(result, InputError):
             raise result
         guesses += result
-    truths = [path.parent.name for path in paths]
-    plot_predictions([read_image(path) for path in paths], guesses, truths, run / SHEET_FILE)
+    figure = Figure(figsize=(13, 7.2), layout="constrained")
+    panels = figure.subplots(
+        SHEET_IMAGES // SHEET_COLUMNS, SHEET_COLUMNS, subplot_kw={"xticks": [], "yticks": []}
+    )
+    wrong = 0
+    for axes, path, (guess, probability) in zip(panels.flat, paths, guesses, strict=True):
+        axes.imshow(read_image(path))
+        axes.set_title(f"{guess} {probability:.0%}", fontsize=10, parse_math=False)
+        if guess != (truth := path.parent.name):
+            wrong += 1
+            axes.title.set_color(VERMILION)
+            axes.set_xlabel(f"truly {truth}", color=VERMILION, fontsize=10, parse_math=False)
+    figure.suptitle(f"Predictions on held-out images: {len(paths) - wrong} of these {len(paths)} are right")
+    with atomic_write(run / SHEET_FILE) as file:
+        figure.savefig(file, format="png", dpi=100)

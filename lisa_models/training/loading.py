@@ -1,27 +1,29 @@
 """From image files to batches. A batch depends only on the seed and its step, so runs resume anywhere."""
 
+import itertools
 import multiprocessing
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.heap import BufferWrapper
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from timm.data import create_transform
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
-from torchvision.transforms import Compose
+from torchvision.transforms import Compose, InterpolationMode, v2
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.framing import Frame, normalised, read_for_evaluation
-from lisa_models.pictures.picture import AnyImage, check_channels, from_array
+from lisa_models.pictures.framing import Frame, for_timm, normalised, read_for_evaluation
+from lisa_models.pictures.picture import AnyImage, DeepImage, check_channels, from_array, to_tensor
 from lisa_models.pictures.reading import read_picture
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.augmenting import Augmentation
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.pixel_cache import PixelCache
 from lisa_models.training.recipe import Augment
 
 CACHE_BYTES = 2**30
@@ -32,6 +34,13 @@ PartialBatch = tuple[torch.Tensor, torch.Tensor, list[InputError | None]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
 # timm's data config (input_size, mean, std, crop_pct, crop_mode, interpolation), and any pixel_range
 Preprocessing = dict[str, Any]
+
+AUGMENTATIONS: dict[str, dict[str, Any]] = {
+    Augment.light: {"scale": (0.5, 1.0)},
+    Augment.strong: {"scale": (0.25, 1.0), "auto_augment": "rand-m7-mstd0.5-inc1", "re_prob": 0.25},
+}
+
+Layout = list[tuple[int, int, tuple[int, ...], np.dtype]]  # each image's index, offset, shape and type
 
 
 def derive_seed(*parts: int) -> int:
@@ -93,6 +102,37 @@ class ImageDataset(Dataset):
             return error
 
 
+class PixelCache(dict[int, np.ndarray]):
+    """A forked worker shares it as it is. Under `spawn` and `forkserver` it is pickled, as shared memory.
+
+    The standard library's memory has no name to leave behind, and goes to disk if `/dev/shm` is too small.
+    """
+
+    def __init__(self) -> None:
+        self._memory: Any = None
+        self._layout: Layout = []
+
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        if len(self._layout) != len(self):
+            self._move_to_shared_memory()
+        return _attach, (self._memory, self._layout)
+
+    def _move_to_shared_memory(self) -> None:
+        *offsets, size = itertools.accumulate((pixels.nbytes for pixels in self.values()), initial=0)
+        self._memory = BufferWrapper(size)
+        self._layout = [
+            (index, at, self[index].shape, self[index].dtype) for index, at in zip(self, offsets, strict=True)
+        ]
+        for index, shared in _attach(self._memory, self._layout).items():
+            shared[:] = self[index]
+            self[index] = shared
+
+
+def _attach(memory: Any, layout: Layout) -> dict[int, np.ndarray]:
+    buffer = memory.create_memoryview() if layout else None
+    return {index: np.ndarray(shape, dtype, buffer, offset) for index, offset, shape, dtype in layout}
+
+
 def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
     """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
     check_channels(preprocessing["input_size"][0])
@@ -110,6 +150,32 @@ def training_dataset(
     finish = Augmentation(preprocessing, augment, flip, crop_aspect)
     read = partial(read_picture, short_side=finish.short_side, pixel_range=preprocessing.get("pixel_range"))
     return ImageDataset(images, read, finish)
+
+
+class Augmentation:
+    """timm's training transform. Random crops are about `crop_aspect` times as wide as high."""
+
+    def __init__(self, preprocessing: dict[str, Any], augment: str, flip: bool, crop_aspect: float) -> None:
+        settings = for_timm(preprocessing) | AUGMENTATIONS[augment]
+        settings |= {"ratio": (3 / 4 * crop_aspect, 4 / 3 * crop_aspect), "hflip": 0.5 * flip}
+        settings |= {"is_training": True, "color_jitter": 0.0, "separate": True}
+        self._channels = preprocessing["input_size"][0]
+        self._crop, self._distort, self._normalise = create_transform(**settings)
+        # The smallest crop of a square image of this side still fills the input.
+        self.short_side = round(max(preprocessing["input_size"][1:]) / settings["scale"][0] ** 0.5)
+        # A deep picture goes as a tensor, which has fewer filters and which timm's RandAugment refuses.
+        if settings.get("interpolation", "bilinear") != "bilinear":
+            settings["interpolation"] = "bicubic"
+        self._deep_crop = create_transform(**settings)[0]
+        self._deep_distort = v2.Identity()
+        if "auto_augment" in settings:  # timm makes each of its two changes half the time, at 7 of 10
+            self._deep_distort = v2.RandAugment(1, 7, 11, InterpolationMode.BILINEAR, list(settings["mean"]))
+
+    def __call__(self, image: AnyImage) -> Tensor:
+        if isinstance(image, DeepImage):
+            crop = self._deep_crop(to_tensor(image, self._channels)).clamp(0, 1)
+            return self._normalise(self._deep_distort(crop))
+        return self._normalise(to_tensor(self._distort(self._crop(image)), self._channels))
 
 
 class ShuffledBatches:

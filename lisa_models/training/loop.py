@@ -2,29 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
+from timm.layers import DropPath
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from timm.utils import distribute_bn
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lisa_models.errors import InputError
+from lisa_models.layers.lisa import LiSAAttention
+from lisa_models.ops.dispatch import use_backend
+from lisa_models.pictures.sizes import area
 from lisa_models.runtime.hardware import Hardware, Precision
 from lisa_models.runtime.progress import Reporter, format_duration
-from lisa_models.training.branches import measure_local_branch
 from lisa_models.training.inference import evaluate
 from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed, load_batches
-from lisa_models.training.pieces import as_part_of_batch
 from lisa_models.training.recipe import LABEL_SMOOTHING, MAX_GRADIENT_NORM, WARMUP_SHARE, Recipe
 
 CHECKPOINT_SECONDS = 300.0  # within a long epoch
+
+PIXELS_PER_PIECE = 64 * 224**2  # the default batch at the usual size
 
 
 @dataclass
@@ -202,3 +207,59 @@ class Trainer:
             f"the {quantity} stopped being finite in epoch {epochs_done + 1}. {kept}"
             f"Start a new run with a lower --lr{precision}."
         )
+
+
+@torch.no_grad()
+def measure_local_branch(model: nn.Module, images: Tensor) -> dict[str, float]:
+    """The local branch's share, and its entropy, which is 1 for a box blur. Both are means over layers."""
+    measured = []
+
+    def measure(layer: LiSAAttention, inputs: tuple[Tensor, tuple[int, int]]) -> None:
+        walk = layer.factors(*inputs).walk
+        assert walk is not None
+        shares = walk.local[:, :, layer.num_prefix_tokens :]
+        entropy = torch.special.entr(shares.cpu()).sum(-1).mean().item()
+        measured.append((walk.alpha, entropy / math.log(shares.shape[-1])))
+
+    layers = [
+        layer for layer in model.modules() if isinstance(layer, LiSAAttention) and layer.local_window > 1
+    ]
+    if not layers:
+        return {}
+    with ExitStack() as hooks, use_backend("portable"):  # a GPU would compile kernels for this one call
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(measure))
+        model.eval()(images)
+    return dict(zip(("alpha", "local_entropy"), torch.tensor(measured).mean(0).tolist(), strict=True))
+
+
+def piece_size_for(size: Sequence[int]) -> int:
+    """A batch of large pictures is taken in pieces, whose gradients add up to the whole batch's."""
+    return max(1, PIXELS_PER_PIECE // area(size))
+
+
+def why_indivisible(model: nn.Module) -> str | None:
+    """What would make the model learn something else from pieces."""
+    if any(name.endswith("running_var") for name, _ in model.named_buffers()):
+        return "batch norm"
+    for module in model.modules():
+        if (isinstance(module, nn.Dropout) and module.p) or getattr(module, "drop_rate", 0):
+            return "dropout"
+    return None
+
+
+@contextmanager
+def as_part_of_batch(model: nn.Module, piece: range, batch_size: int) -> Iterator[None]:
+    """Stochastic depth draws for the whole batch, so that one seed drops the same paths however it is cut."""
+
+    def drop(layer: DropPath, x: Tensor) -> Tensor:
+        each = len(x) // len(piece)  # some models fold windows into the batch
+        kept = DropPath.forward(layer, x.new_ones(each * batch_size, *[1] * (x.ndim - 1)))
+        return x * kept[each * piece.start : each * piece.stop]
+
+    with ExitStack() as stack:
+        for layer in model.modules() if len(piece) < batch_size else ():
+            if isinstance(layer, DropPath):
+                vars(layer)["forward"] = partial(drop, layer)
+                stack.callback(delattr, layer, "forward")
+        yield

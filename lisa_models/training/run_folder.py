@@ -1,14 +1,28 @@
-"""What a training run keeps in its output folder."""
+"""A training run's folder: its settings, its results, and which images it has learnt from."""
 
+import csv
+import hashlib
+import io
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE
+from lisa_models.errors import InputError
+from lisa_models.models.folder import is_as_saved, model_files, write_model_files
+from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Say
+from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE, atomic_write
 from lisa_models.runtime.output_folder import RunFolder
-from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE
+from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE, Repository, Source, repository_of
+from lisa_models.storage.stored import trained_on
+from lisa_models.training.class_folders import TRAINING_NAMES, ClassFolders, Splits, has_validation_folder
+from lisa_models.training.loading import Preprocessing
+from lisa_models.training.loop import Trainer
 from lisa_models.training.recipe import Recipe
 
 METRICS_FILE = "metrics.csv"
+BLUE, ORANGE = "#0072b2", "#e69f00"  # distinct with any colour vision
 
 
 @dataclass(frozen=True)
@@ -33,3 +47,181 @@ class TrainingFolder(RunFolder[RunSettings]):
 
     def _parse_settings(self, content: dict[str, Any]) -> RunSettings:
         return RunSettings(Recipe(**content.pop("recipe")), **content)
+
+
+class Results:
+    """A run replaces only the results that it wrote itself.
+
+    A checkpoint holds their checksums before it and after it, as a kill may mix the two.
+    """
+
+    def __init__(
+        self, run: TrainingFolder, trainer: Trainer, preprocessing: Preprocessing, lineage: dict[str, Any]
+    ) -> None:
+        self.run, self.trainer, self.preprocessing, self.lineage = run, trainer, preprocessing, lineage
+        self._written: dict[str, str] = {}
+
+    def save(self) -> None:
+        """The checkpoint and then, between epochs, the results."""
+        files = self._render() if self.trainer.between_epochs else {}
+        before, self._written = self._written, self._written | _checksums(files)
+        record = {"trained_on": sorted(trained_on(self.trainer.model)), "results": [before, self._written]}
+        self.run.save_checkpoint(self.trainer.state_dict() | record)
+        if files:
+            write_model_files(self.run.path, files)
+            for name in (METRICS_FILE, CURVES_FILE):
+                with atomic_write(self.run.path / name) as file:
+                    file.write(files[name])
+
+    def resume(self, recorded: Sequence[dict[str, str]] | None) -> list[str]:
+        """Write what a kill left unwritten, unless somebody has edited a result. Returns the edited ones."""
+        paths = (self.run.path / name for name in self.run.result_files)
+        self._written = _checksums({path.name: path.read_bytes() for path in paths if path.exists()})
+        edited, is_current = self._compare(recorded) if recorded else self._compare_without_record()
+        if edited and not self.trainer.finished:
+            raise InputError(
+                f"the next epoch would replace {' and '.join(edited)} in {self.run.path}, which somebody has "
+                "changed since the run stopped. Move that to another folder, and resume."
+            )
+        if not edited and not is_current and self.trainer.between_epochs:
+            self.save()
+        return edited
+
+    def _compare(self, recorded: Sequence[dict[str, str]]) -> tuple[list[str], bool]:
+        """The edited files, and whether all are as the checkpoint would have them."""
+        before, after = recorded
+        edited = [
+            name for name, own in self._written.items() if own not in (before.get(name), after.get(name))
+        ]
+        return edited, self._written == after
+
+    def _compare_without_record(self) -> tuple[list[str], bool]:
+        """The config can tell: its id follows from its content, and only a run gives it scores."""
+        if not (config := Repository(self.run.path).read_json(CONFIG_FILE)):
+            return [], False
+        match config.get("extra"):
+            case {"training": {"epoch": epoch}, **rest} if rest.keys() <= {"teacher"} and is_as_saved(config):
+                return [], epoch == len(self.trainer.position.history) and WEIGHTS_FILE in self._written
+        return [CONFIG_FILE, WEIGHTS_FILE], False
+
+    def _render(self) -> dict[str, bytes]:
+        trainer, history = self.trainer, self.trainer.position.history
+        model: Any = trainer.model
+        scores = {
+            "epoch": len(history),
+            "epochs": trainer.recipe.epochs,
+            "images": len(trainer.train_set),
+            "held_out": len(trainer.val_set),
+            "top1": history[-1]["val_top1"],
+            "top5": history[-1]["val_top5"],
+        }
+        files = model_files(
+            model,
+            class_names=trainer.train_set.images.class_names,
+            preprocessing=self.preprocessing,
+            extra=self.lineage | {"training": scores},
+        )
+        curves = plot_curves(history, model.pretrained_cfg["architecture"])
+        return files | {METRICS_FILE: _table(history), CURVES_FILE: curves}
+
+
+def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
+    from matplotlib.figure import Figure  # here, since scoring needs this module and no plots
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    losses, accuracy = figure.subplots(1, 2)
+    epochs = [row["epoch"] for row in history]
+    for axes, column, label, colour in (
+        (losses, "train_loss", "training (smoothed labels)", ORANGE),
+        (losses, "val_loss", "validation", BLUE),
+        (accuracy, "val_top1", f"validation, {history[-1]['val_top1']:.1f}% at the end", BLUE),
+    ):
+        axes.plot(epochs, [row[column] for row in history], ".-", label=label, color=colour)
+    for axes, quantity in ((losses, "cross-entropy"), (accuracy, "top-1 accuracy (%)")):
+        axes.set(xlabel="epoch", ylabel=quantity)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
+    return content.getvalue()
+
+
+def _table(history: Sequence[dict[str, float]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, history[0], extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
+    return text.getvalue().encode()
+
+
+def splits_of_run(settings: RunSettings, root: Path, say: Say, seen: Set[str] = frozenset()) -> Splits | None:
+    """The images that a run began with, if `root` still holds just those. `seen` is its own record."""
+    recipe, by_position = settings.recipe, settings.split == "position"
+    for extensions in (EXTENSIONS, FIRST_EXTENSIONS):
+        said: list[str] = []
+        folders = ClassFolders.read(root, said.append, extensions)
+        splits = folders.split(recipe.val_share, recipe.seed, said.append, seen, by_position)
+        if splits.fingerprints == settings.images:
+            for message in said:
+                say(message)
+            return splits
+    return None
+
+
+def seen_before_training(model: Any, init: str, folders: ClassFolders) -> Set[str]:
+    """The content ids that a run from `init` must not hold out."""
+    seen = _seen(model, init, folders.root)
+    if (
+        seen is None
+        and not folders.val
+        and folders.train.keys() & set(_config(init).get("label_names") or ())
+    ):
+        raise InputError(
+            f"{init} keeps no record of its training images, and its dataset has changed or is gone, so any "
+            f"held out of {folders.root} might be among them. Put images that it has never seen in "
+            "val/CLASS/, and the others in train/CLASS/."
+        )
+    return seen or frozenset()
+
+
+def seen_before_scoring(model: Any, source: Source, root: Path) -> Set[str]:
+    """The content ids that a score on `root` must leave out."""
+    seen = _seen(model, source, root)
+    if seen is None and (settings := _settings(source)):
+        data, place = Path(settings.recipe.data), root.resolve()
+        is_training_split = place.parent == data and place.name.lower() in TRAINING_NAMES
+        if is_training_split or (place == data and not has_validation_folder(root)):
+            raise InputError(
+                f"{source} keeps no record of its training images, and {data} has changed since, so they "
+                "cannot be left out. Name images that it has never seen, or add --include-trained."
+            )
+    return seen or frozenset()
+
+
+def _seen(model: Any, source: Source, root: Path) -> Set[str] | None:
+    """A run whose weights keep no record is repeated on its dataset. `None` if that is not possible."""
+    if recorded := trained_on(model):
+        return recorded
+    if settings := _settings(source):
+        for data in (Path(settings.recipe.data), root):  # it may have moved
+            with suppress(InputError, OSError):
+                if splits := splits_of_run(settings, data, lambda message: None):
+                    return splits.trained_on
+        return None
+    return None if "training" in (_config(source).get("extra") or {}) else frozenset()
+
+
+def _config(source: Source) -> dict[str, Any]:
+    repository = repository_of(source)
+    return repository.read_json(CONFIG_FILE) if repository.may_hold_files else {}
+
+
+def _settings(source: Source) -> RunSettings | None:
+    place = repository_of(source).location  # a run's settings are never on the Hub
+    return TrainingFolder(place).load_settings() if isinstance(place, Path) and place.is_dir() else None

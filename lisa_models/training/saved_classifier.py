@@ -18,7 +18,7 @@ from lisa_models.training.class_folders import read_evaluation_set
 from lisa_models.training.classifier import place_on_device
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset
-from lisa_models.training.past_runs import seen_before_scoring
+from lisa_models.training.run_folder import seen_before_scoring
 
 Guesses = list[tuple[str, float]]  # class names and probabilities, the likeliest first
 Item = TypeVar("Item")

@@ -24,12 +24,15 @@ from lisa_models.training.classifier import (
     published_weights,
 )
 from lisa_models.training.loading import ImageDataset, Preprocessing, evaluation_dataset, training_dataset
-from lisa_models.training.loop import Trainer
-from lisa_models.training.past_runs import seen_before_training, splits_of_run
-from lisa_models.training.pieces import piece_size_for, why_indivisible
+from lisa_models.training.loop import Trainer, piece_size_for, why_indivisible
 from lisa_models.training.recipe import Recipe
-from lisa_models.training.results import Results
-from lisa_models.training.run_folder import RunSettings, TrainingFolder
+from lisa_models.training.run_folder import (
+    Results,
+    RunSettings,
+    TrainingFolder,
+    seen_before_training,
+    splits_of_run,
+)
 
 MAX_FAILURES_LISTED = 20
 

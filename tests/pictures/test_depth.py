@@ -20,8 +20,7 @@ from lisa_models.pictures.framing import read_input
 from lisa_models.runtime.hardware import choose_hardware
 from lisa_models.runtime.progress import Reporter
 from lisa_models.training.class_folders import LabelledImages
-from lisa_models.training.loading import training_dataset
-from lisa_models.training.pixel_cache import PixelCache
+from lisa_models.training.loading import PixelCache, training_dataset
 from tests.pictures.forms import write_png
 
 SETTINGS = {"input_size": (3, 24, 32), "mean": (0.4,) * 3, "std": (1,) * 3, "interpolation": "bicubic"}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from lisa_models.pictures import bands, reading
+from lisa_models.pictures import reading
 from lisa_models.pictures.reading import read_image, read_shrinking_huge
 
 NOISE = np.random.default_rng(0).integers(256, size=(61, 83, 4), dtype=np.uint8)
@@ -15,7 +15,7 @@ NOISE = np.random.default_rng(0).integers(256, size=(61, 83, 4), dtype=np.uint8)
 
 @pytest.fixture
 def all_are_huge(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_PIXELS", 700)
+    monkeypatch.setattr(reading, "BAND_PIXELS", 700)
     monkeypatch.setattr(reading, "HUGE_PIXELS", 0)
 
 

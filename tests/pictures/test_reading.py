@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
-from lisa_models.pictures import bands
+from lisa_models.pictures import reading
 from lisa_models.pictures.finding import find_images, gather_images
 from lisa_models.pictures.reading import read_image
 from tests.manual import run_snippets
@@ -81,7 +81,7 @@ def test_an_oversized_image_is_refused_from_its_header(tmp_path):
 def test_pillows_own_limit_does_not_apply_to_the_formats_of_large_pictures(tmp_path, monkeypatch, name):
     Image.new("L", (64, 64), 128).save(tmp_path / name)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    monkeypatch.setattr(bands, "BAND_PIXELS", 500)
+    monkeypatch.setattr(reading, "BAND_PIXELS", 500)
     assert read_image(tmp_path / name).getextrema() == ((128, 128),) * 3
 
 

@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 
-from lisa_models.training.branches import measure_local_branch
+from lisa_models.training.loop import measure_local_branch
 from tests.training.commands import metrics, weights
 
 

@@ -112,7 +112,7 @@ def test_a_run_without_a_range_may_go_on_with_the_whole_depth(trained, whole, tm
 def test_a_resumed_run_keeps_its_range(trained, deep, tmp_path, monkeypatch):
     stop_after_six_steps(monkeypatch, deep, *TINY, RANGE, "--output", tmp_path)
     resume = ("train", "--resume", "--output", tmp_path, "--device=cpu")
-    assert "--pixel-range was [0, 1020]" in refusal(*resume, "--pixel-range=0,255")
+    assert "--pixel-range 0,1020, not 0,255" in refusal(*resume, "--pixel-range=0,255")
     assert "after step 6" in lisa(*resume).err
     assert_same_run(tmp_path, trained)
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from lisa_models.pictures import reading, sizes
-from lisa_models.training import inference, pieces
+from lisa_models.training import inference, loop
 from lisa_models.training import train as training
 from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import build_classifier
@@ -145,7 +145,7 @@ def test_the_default_batch_follows_the_pixels(trained, colours, monkeypatch, com
 def test_pieces_learn_what_the_whole_batch_does(colours, tmp_path, monkeypatch):
     """With stochastic depth, and pieces that do not divide the 24 images."""
     arguments = [colours, *DEFAULT_BATCH]
-    monkeypatch.setattr(pieces, "PIXELS_PER_PIECE", 5 * 16**2)
+    monkeypatch.setattr(loop, "PIXELS_PER_PIECE", 5 * 16**2)
     assert "at a time" not in lisa("train", *arguments, "--batch-size=64", "--output", tmp_path / "whole").err
     assert (
         "24 images a step, taken 5 at a time" in lisa("train", *arguments, "--output", tmp_path / "cut").err
@@ -161,6 +161,6 @@ def test_pieces_learn_what_the_whole_batch_does(colours, tmp_path, monkeypatch):
     [("--model=lisa_biformer_tiny", "batch norm"), ("--model-kwargs=drop_rate=0.1", "dropout")],
 )
 def test_a_batch_that_pieces_would_change_stays_whole(colours, tmp_path, monkeypatch, option, reason):
-    monkeypatch.setattr(pieces, "PIXELS_PER_PIECE", 5 * 16**2)
+    monkeypatch.setattr(loop, "PIXELS_PER_PIECE", 5 * 16**2)
     log = lisa("train", colours, *DEFAULT_BATCH, "--epochs=1", option, "--output", tmp_path).err
     assert f"has {reason}, so each batch is taken whole" in log and "at a time" not in log

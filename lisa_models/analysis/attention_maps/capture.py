@@ -31,9 +31,8 @@ from lisa_models.models.blocks import Block, to_windows
 from lisa_models.models.folder import preprocessing_of, probabilities
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.ops.precision import full_precision, widened
-from lisa_models.pictures.colour import to_rgb
 from lisa_models.pictures.framing import normalised
-from lisa_models.pictures.picture import AnyImage, DeepImage, for_display
+from lisa_models.pictures.picture import AnyImage, DeepImage, for_display, to_rgb
 from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import Size
 

@@ -17,9 +17,9 @@ from lisa_models.cli.options import (
     parse_image_size,
     parse_pixel_range,
 )
-from lisa_models.cli.results import Result, print_results
 from lisa_models.errors import InputError
 from lisa_models.pictures.sizes import sides
+from lisa_models.runtime.printing import Result, print_results
 from lisa_models.runtime.settings import Precision
 
 if TYPE_CHECKING:
