@@ -10,8 +10,8 @@ if not runs_lisa():  # the command does it once its arguments are parsed, so tha
 
 _MODULE_OF = {
     "LiSAAttention": "lisa_models.layers.lisa",
-    "convert_pretrained": "lisa_models.convert.run",
-    "extract_features": "lisa_models.features.one_picture",
+    "convert_pretrained": "lisa_models.convert.conversion",
+    "extract_features": "lisa_models.features.extractor",
     "linearize": "lisa_models.swap.linearize",
     "register_attention": "lisa_models.layers.factory",
     "use_backend": "lisa_models.ops.dispatch",
@@ -26,8 +26,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from lisa_models.convert.run import convert_pretrained
-    from lisa_models.features.one_picture import extract_features
+    from lisa_models.convert.conversion import convert_pretrained
+    from lisa_models.features.extractor import extract_features
     from lisa_models.layers.factory import register_attention
     from lisa_models.layers.lisa import LiSAAttention
     from lisa_models.ops.dispatch import use_backend

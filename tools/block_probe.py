@@ -20,21 +20,21 @@ import torch
 from torch import Tensor
 
 from lisa_models.analysis.bench.meters import seconds
+from lisa_models.compare.likeness import ROUNDING
 from lisa_models.convert.blockwise import BlockFitter
-from lisa_models.convert.chain import Chain, Stream
-from lisa_models.convert.choosing import Chooser, find_pictures
+from lisa_models.convert.chain import Chain, Stream, stream_error
 from lisa_models.convert.descent import Descent
-from lisa_models.convert.likeness import ROUNDING, stream_error
-from lisa_models.convert.loader import Loader
-from lisa_models.convert.plan import Plan, check_sizes
+from lisa_models.convert.held_out import PictureFolder
+from lisa_models.convert.plan import FOR_VITS, Plan
 from lisa_models.convert.student import build_student
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.teacher import load_teacher
+from lisa_models.pictures.batches import Loader
+from lisa_models.pictures.sizes import check_sizes
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import LabelledImages
 from tools import trials
 from tools.trials import Results, Trial, count, rounded, select
 
@@ -61,11 +61,11 @@ class Probe:
             raise InputError(f"{plan.teacher} is a pyramid. Name a ViT, such as facebook/dinov2-small.")
         check_sizes(plan.img_size, self.model.patch_size)
         self.grid = (self.size // self.model.patch_size,) * 2  # --img-size is one number here
-        root, self.loader = Path(plan.images or ""), Loader(self.teacher.preprocessing, False, hardware)
-        paths, chooser = find_pictures(root, reporter.say), Chooser(self.loader, reporter)
-        self.fingerprint = LabelledImages.unlabelled(paths).fingerprint(root)
-        fitted, self.held_out = chooser.hold_out(root, paths, held_out / len(paths), plan.seed, self.size)
-        self.views = RandomViews(fitted, self.loader, chooser.skipped, plan)
+        self.loader = Loader(self.teacher.preprocessing, False, hardware, reporter)
+        folder = PictureFolder(Path(plan.images or ""), reporter)
+        self.fingerprint = folder.fingerprint
+        fitted, self.held_out = folder.split(self.loader, held_out / len(folder.paths), plan.seed, self.size)
+        self.views = RandomViews(fitted, self.loader, plan, FOR_VITS)
         self.streams = functools.lru_cache(maxsize=2)(self._streams)
 
     def student(self, variant: str) -> Any:
@@ -91,8 +91,8 @@ class Probe:
         fitter = BlockFitter(
             teacher,
             student,
-            self.plan.method,
-            Descent(self.hardware, self.plan.method),
+            FOR_VITS,
+            Descent(self.hardware, FOR_VITS),
             time.monotonic,
             costs,
             self.plan.steps,

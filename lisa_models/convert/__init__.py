@@ -1,1 +1,1 @@
-"""Giving a pretrained ViT or pyramid a linear attention, and measuring how alike the two are."""
+"""Fitting a student with a linear attention to its teacher: `lisa linearize`. Start at `conversion.py`."""

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lisa_models.convert.chain import Chain, Stream
+from lisa_models.convert.chain import Chain, Stream, feature_error, stream_error
 from lisa_models.convert.descent import Descent
-from lisa_models.convert.likeness import feature_error, stream_error
-from lisa_models.convert.method import Method
+from lisa_models.convert.plan import Method
 from lisa_models.models.blocks import Block
 from lisa_models.pictures.sizes import Size, compact
 

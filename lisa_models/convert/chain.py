@@ -1,11 +1,15 @@
-"""Any of our hosts as one row of blocks, which is all that fitting needs to know of it."""
+"""Any of our hosts as one row of blocks, which is all that fitting needs to know of it, and the losses."""
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from lisa_models.compare.likeness import cosines
 from lisa_models.loading.encoder import Features, is_pyramid, patches_of, summary
 from lisa_models.models.blocks import to_map
+
+SUMMARY_WEIGHT, SUMMARY_WEIGHT_IN_STREAMS = 0.5, 0.2
 
 
 class Stream(NamedTuple):
@@ -60,3 +64,22 @@ class Chain:
         if stages := options.get("linear_stages"):
             return [index for index, stage in enumerate(self.stage_of) if stage in stages]
         return list(options.get("blocks") or range(len(self.blocks)))
+
+
+def feature_error(got: Features, wanted: Features, full_batch: int) -> Tensor:
+    """The cosine distance of the final features."""
+    summaries, patches = cosines(wanted, got)
+    # A sum, so that the lone image of a large step weighs no more than any other.
+    return torch.lerp((1 - patches).mean(), (1 - summaries).sum() / full_batch, SUMMARY_WEIGHT)
+
+
+def stream_error(got: Stream, wanted: Stream) -> Tensor:
+    """Each token's squared error over its target's squared length, so that no huge token dominates."""
+    num_prefix_tokens = got.num_prefix_tokens
+    # A linear PVT has no class token.
+    targets = wanted.tokens[:, wanted.num_prefix_tokens - num_prefix_tokens :]
+    errors = (got.tokens - targets).square().sum(-1) / targets.square().sum(-1).clamp_min(1e-12)
+    if num_prefix_tokens == 0:
+        return errors.mean()
+    prefix, patches = errors[:, :num_prefix_tokens].mean(), errors[:, num_prefix_tokens:].mean()
+    return torch.lerp(patches, prefix, SUMMARY_WEIGHT_IN_STREAMS)

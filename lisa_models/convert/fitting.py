@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lisa_models.convert.blockwise import BlockFitter, Costs
-from lisa_models.convert.chain import Chain
+from lisa_models.convert.chain import Chain, feature_error, stream_error
 from lisa_models.convert.descent import Descent
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.student import choose_attention
-from lisa_models.convert.tuning import Tuner
 from lisa_models.convert.views import RandomViews
 from lisa_models.models.backbone import Backbone
 from lisa_models.pictures.sizes import area
@@ -22,6 +22,7 @@ from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter, format_duration
 
 CHECKS = 4
+NEW_GAIN = 12
 CHECKPOINT_SECONDS = 120
 _FIRST_TUNING_STEP = 2**32  # past any view that the first stage drew
 
@@ -33,6 +34,30 @@ class Position:
     tuning_began: float = 0.0
     tuning_steps: int = 0
     tuning_images: int = 0
+
+
+class Tuner:
+    """The second stage: the whole student follows its teacher, on fresh views at every step."""
+
+    def __init__(self, teacher: Chain, student: Chain, descent: Descent, lr: float, full_batch: int) -> None:
+        self.teacher, self.student, self.descent, self.full_batch = teacher, student, descent, full_batch
+        descent.begin(student.blocks, teacher.blocks, lr, NEW_GAIN)
+
+    def step(self, images: Tensor, progress: float) -> None:
+        teacher, student = self.teacher, self.student
+        with torch.no_grad():
+            wanted, got = teacher.embed(images), student.embed(images)
+        errors = []
+        with self.descent.autocast():
+            for index in range(len(student.blocks)):
+                wanted, got = (
+                    teacher.run(index, teacher.enter(index, wanted)),
+                    student.run(index, student.enter(index, got)),
+                )
+                # Dense heads read the middle blocks too, so every block is held to its teacher.
+                errors.append(stream_error(got, wanted))
+        final = feature_error(student.features(got), teacher.features(wanted), self.full_batch)
+        self.descent.step(final + torch.stack(errors).mean(), progress)
 
 
 class Fitter:
@@ -49,7 +74,7 @@ class Fitter:
     ) -> None:
         self.teacher, self.student, self.views = Chain(teacher), Chain(student), views
         self.plan, self.reporter, self._hardware = plan, reporter, hardware
-        self.descent, self.position = Descent(hardware, plan.method), Position()
+        self.descent, self.position = Descent(hardware, views.method), Position()
         self.budget = math.inf if plan.steps else 60 * plan.minutes
         self._optimizer_state: dict[str, Any] = {}
         # Its blocks are near their teacher's already, and the first stage's high rate would only spoil them.
@@ -98,7 +123,7 @@ class Fitter:
 
             if self.blocks_left():
                 fitter = BlockFitter(
-                    self.teacher, self.student, self.plan.method, self.descent, clock, costs, steps
+                    self.teacher, self.student, self.views.method, self.descent, clock, costs, steps
                 )
                 self._fit_blocks(fitter, save)
                 del fitter  # frees the pool
@@ -117,7 +142,7 @@ class Fitter:
 
     def _fit_blocks(self, fitter: BlockFitter, save: Callable[[], None]) -> None:
         position, depth = self.position, len(self.student.blocks)
-        end = self.plan.method.blockwise_share * self.budget
+        end = self.views.method.blockwise_share * self.budget
         batches = self.views.batches(0)
         fitter.fill_pool(batches, end - fitter.clock(), position.blocks_fitted)
         del batches  # ends its workers

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lisa_models.analysis.bench import meters
+from lisa_models.compare.comparison import images_at, report_sizes
 from lisa_models.convert import blockwise
 from lisa_models.convert.blockwise import Costs
 from lisa_models.convert.chain import Chain
-from lisa_models.convert.comparison import images_at, report_sizes
 from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
-from lisa_models.loading.encoder import encoder_of
+from lisa_models.loading.encoder import encoder_of, is_pyramid
 from lisa_models.pictures.sizes import area, by_area, sides
 from lisa_models.runtime.progress import format_duration
 
@@ -79,14 +79,14 @@ def _least_fitting(fitter: Fitter, costs: Costs) -> float:
     if blocks := fitter.blocks_left():
         pool = max(blockwise.MIN_BATCHES, (steps or 0) // blockwise.STEPS_PER_BATCH)
         seconds += spent(pool, depth, depth)
-        seconds += spent(steps or blockwise.MIN_STEPS, 0, fitter.plan.method.passes_per_step * len(blocks))
+        seconds += spent(steps or blockwise.MIN_STEPS, 0, fitter.views.method.passes_per_step * len(blocks))
     return seconds
 
 
 def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
     """A size that was not timed costs at least as much for each pixel as the largest that was."""
     views, seconds, patch = fitter.views, 0.0, encoder_of(fitter.student.model).patch_size
-    for size in report_sizes(views.sizes, fitter.plan.is_pyramid):
+    for size in report_sizes(views.sizes, is_pyramid(fitter.student.model)):
         timed = size if size in costs else max(costs, key=area)
         each = sum(costs[timed]) / views.batch_size(timed) * area(size) / area(timed)
         seconds += min(images, images_at(size, patch)) * each

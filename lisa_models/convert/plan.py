@@ -1,16 +1,13 @@
-"""What a conversion was asked to do."""
+"""What a conversion was asked to do, and the numbers by which it fits a ViT or a pyramid."""
 
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lisa_models.convert.method import FOR_PYRAMIDS, FOR_VITS, Method
 from lisa_models.errors import InputError
-from lisa_models.pictures.sizes import Size, by_area, compact, scaled, sides, size_text
+from lisa_models.pictures.sizes import MAX_ADDED_SIZE, Size, compact, dense_sizes, scaled, sides
 from lisa_models.runtime.settings import refuse_changes
 
-MAX_ADDED_SIZE = 2048
-DENSE_SIZES = (512, (800, 1344))  # the usual crop of a segmentor, and the usual input of a detector
 PYRAMID_CYCLE = 96
 GENTLE_LR = 2e-5  # for a student that starts near its teacher, which the usual rate leaves worse off
 # The last two are held to their content instead.
@@ -34,7 +31,6 @@ class Plan:
     seed: int = 0
     pixel_range: list[float] | None = None
     own_scale: bool = False
-    is_pyramid: bool = False  # the teacher decides it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "img_size", [compact(size) for size in self.img_size])  # JSON gives lists
@@ -52,10 +48,6 @@ class Plan:
     def has_budget(self) -> bool:
         return bool(self.steps or self.minutes)
 
-    @property
-    def method(self) -> Method:
-        return FOR_PYRAMIDS if self.is_pyramid else FOR_VITS
-
     def resumed_with(self, options: dict[str, Any], has_begun: bool) -> "Plan":
         """Until fitting has begun, only the model is settled."""
         used, other = ("minutes", "steps") if self.steps is None else ("steps", "minutes")
@@ -68,12 +60,28 @@ class Plan:
         steps = None if "minutes" in options else self.steps
         return replace(replace(self, steps=steps), **options)
 
-    def size_cycle(self) -> list[Size]:
+
+@dataclass(frozen=True)
+class Method:
+    """How a fit differs between a ViT and a pyramid. Each set of numbers was chosen on one teacher."""
+
+    blockwise_share: float  # of the budget
+    through_mlp: bool  # whether the first stage judges a block by its output, or already after its attention
+    passes_per_step: float  # what a step of the first stage costs, in forward passes through the block
+    rotates: bool  # SOAP, or else plain Adam
+    usual_width: int | None  # for which the rates are given: a block that is twice as wide takes half
+    query_key_gain: float  # how much faster queries and keys learn in the first stage than values do
+    smallest_crop: float  # of the area of the largest one with the input's shape
+    patches_per_step: int  # on a CPU
+    checked_batches: int  # at each size
+    adds_dense_sizes: bool  # to a lone size, in place of its multiples
+
+    def size_cycle(self, sizes: list[Size]) -> list[Size]:
         """The image size of each step in turn. A lone size shares its steps with larger ones."""
-        if len(self.img_size) > 1:
-            return self.img_size
-        size = self.img_size[0]
-        if self.is_pyramid:  # these steps cost more than the others, so they are few
+        size, *others = sizes
+        if others:
+            return sizes
+        if self.adds_dense_sizes:  # these steps cost more than the others, so they are few
             crop, whole = dense_sizes(size)
             return [{3: crop, 19: whole, 35: crop, 67: crop}.get(step, size) for step in range(PYRAMID_CYCLE)]
         return [
@@ -82,22 +90,29 @@ class Plan:
         ]
 
 
-def dense_sizes(own: Size) -> list[Size]:
-    """Those at which a pyramid is used. They shrink with a model for pictures of under 224 pixels."""
-    factor = min(1, max(sides(own)) / 224)
-    return [compact([32 * math.ceil(factor * side / 32) for side in sides(size)]) for size in DENSE_SIZES]
-
-
-def own_size(preprocessing: dict[str, Any], patch: int) -> Size:
-    return compact([side // patch * patch for side in preprocessing["input_size"][1:]])
-
-
-def check_sizes(sizes: list[Size], patch: int) -> None:
-    for size in sizes:
-        if any(side % patch for side in sides(size)):
-            below = [max(side // patch, 1) * patch for side in sides(size)]
-            above = [math.ceil(side / patch) * patch for side in sides(size)]
-            raise InputError(
-                f"the teacher's stride of {patch} does not divide --img-size {size_text(size)}. "
-                f"Use {' or '.join(map(size_text, by_area([below, above])))}."
-            )
+# On DINOv2-S.
+FOR_VITS = Method(
+    blockwise_share=0.45,
+    through_mlp=True,
+    passes_per_step=3,
+    rotates=True,
+    usual_width=None,
+    query_key_gain=1,
+    smallest_crop=0.35,
+    patches_per_step=1600,
+    checked_batches=4,
+    adds_dense_sizes=False,
+)
+# On Swin-T, where leaving out the MLP fits a block more closely, in under half the time.
+FOR_PYRAMIDS = Method(
+    blockwise_share=0.55,
+    through_mlp=False,
+    passes_per_step=1.2,
+    rotates=False,
+    usual_width=384,
+    query_key_gain=3,
+    smallest_crop=0.1,
+    patches_per_step=400,
+    checked_batches=8,
+    adds_dense_sizes=True,
+)

@@ -13,6 +13,7 @@ from lisa_models.convert.plan import Plan
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.position import resize_table
+from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.teacher import Teacher
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_biformer import RoutedAttention
@@ -45,13 +46,13 @@ def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
 def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Backbone:
     name = teacher.model.pretrained_cfg["architecture"]
     attention = choose_attention(plan.attention, plan.model_kwargs)
-    if plan.is_pyramid:
+    options = attention.options
+    if is_pyramid(teacher.model):
         layout = _pyramid_layout(teacher.model, plan, attention)
+        if "focus_power" in options and "focus_power" not in plan.model_kwargs:
+            options["focus_power"] = PYRAMID_FOCUS_POWER
     else:
         layout = _vit_layout(teacher.model, plan)
-    options = attention.options
-    if plan.is_pyramid and "focus_power" in options and "focus_power" not in plan.model_kwargs:
-        options["focus_power"] = PYRAMID_FOCUS_POWER
     torch.manual_seed(plan.seed)
     student = create_model(name, layout | {"img_size": plan.img_size[0]} | options)
     student.pretrained_cfg["license"] = teacher.licence or UNKNOWN_LICENCE + recorded_name(teacher.name)

@@ -10,10 +10,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lisa_models.convert.choosing import Skipped
-from lisa_models.convert.loader import Loader, Picture
-from lisa_models.convert.plan import Plan
+from lisa_models.convert.plan import Method, Plan
 from lisa_models.errors import InputError
+from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.pictures.picture import AnyImage, paste
 from lisa_models.pictures.sizes import Size, area, sides
 
@@ -33,11 +32,11 @@ class RandomViews(Dataset):
     """
 
     def __init__(
-        self, pictures: Sequence[Picture], loader: Loader, skipped: Skipped, plan: Plan, rank: int = 0
+        self, pictures: Sequence[Picture], loader: Loader, plan: Plan, method: Method, rank: int = 0
     ) -> None:
-        self.pictures, self.loader, self.skipped, self.seeds = pictures, loader, skipped, (plan.seed, rank)
-        self.sizes, self.pixels = plan.size_cycle(), (plan.batch_size or 1) * area(plan.img_size[0])
-        self.smallest_crop = plan.method.smallest_crop
+        self.pictures, self.loader, self.method, self.seeds = pictures, loader, method, (plan.seed, rank)
+        self.sizes = method.size_cycle(plan.img_size)
+        self.pixels = (plan.batch_size or 1) * area(plan.img_size[0])
 
     def batch_size(self, size: Size) -> int:
         return max(1, round(self.pixels / area(size)))
@@ -47,11 +46,8 @@ class RandomViews(Dataset):
             if images is None:
                 raise InputError(f"hardly any of the images can be read. For one: {failures[-1][1]}")
             for path, error in failures:
-                self.skipped.add(path, error)
+                self.loader.skip(path, error)
             yield images.to(self.loader.device, non_blocking=True)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"skipped": None}  # it prints, which only the main process does
 
     def __getitem__(self, step: int) -> tuple[Tensor | None, Failures]:
         random = np.random.default_rng([*self.seeds, step])
@@ -66,7 +62,7 @@ class RandomViews(Dataset):
 
     def _pictures(self, random: np.random.Generator, size: Size, failures: Failures) -> Iterator[AnyImage]:
         own_scale, in_a_row = self.loader.own_scale, 0
-        short_side = None if own_scale else math.ceil(max(sides(size)) / self.smallest_crop**0.5)
+        short_side = None if own_scale else math.ceil(max(sides(size)) / self.method.smallest_crop**0.5)
         while in_a_row < MAX_FAILURES_IN_A_ROW:
             picture = self.pictures[int(random.integers(len(self.pictures)))]
             try:
@@ -102,7 +98,10 @@ class RandomViews(Dataset):
     ) -> AnyImage:
         """A part that is about `aspect` times as wide as high, resized to `shape`."""
         tallest = min(picture.width / aspect, picture.height)
-        side, stretch = tallest * random.uniform(self.smallest_crop, 1) ** 0.5, random.uniform(0.87, 1.15)
+        side, stretch = (
+            tallest * random.uniform(self.method.smallest_crop, 1) ** 0.5,
+            random.uniform(0.87, 1.15),
+        )
         width, height = min(side * aspect * stretch, picture.width), min(side / stretch, picture.height)
         left, top = random.random() * (picture.width - width), random.random() * (picture.height - height)
         crop = picture.resize(shape, Image.Resampling.BICUBIC, (left, top, left + width, top + height))

@@ -1,5 +1,6 @@
 """Finding picture files, and accounting for whatever is left out."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -33,6 +34,7 @@ DRAWN_BESIDE = {
 ATTENTION_ENDING = "-attention.png"  # of what `lisa show` writes
 COMPONENTS_ENDING = "-components.png"  # of what `lisa features` draws beside NAME.safetensors
 DRAWN_ENDING, MASK_ENDING = "-drawn.jpg", "-mask.png"  # which `lisa predict` adds to a picture's whole name
+ID_DIGITS = 16  # two pictures that share an id by chance only cost a score one picture
 
 Say = Callable[[str], None]
 
@@ -188,3 +190,18 @@ def _is_clutter(name: str, is_folder: bool) -> bool:
     if name.startswith("."):
         return name.startswith("._") or extension not in EXTENSIONS
     return extension in OTHER_EXTENSIONS
+
+
+def content_id(path: Path) -> str:
+    """The start of the file's SHA-256, by which a picture is known under any name."""
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    except OSError:  # left for its reader, which names it among the other unreadable files
+        digest = hashlib.sha256(os.fsencode(path))
+    return digest.hexdigest()[:ID_DIGITS]
+
+
+def draw(content: str, seed: int) -> float:
+    """A number from 0 to 1 for a content id. The pictures that draw the lowest are held out."""
+    return int.from_bytes(hashlib.sha256(f"{content} {seed}".encode()).digest()[:6]) / 2**48

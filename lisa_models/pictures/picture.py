@@ -193,3 +193,11 @@ def transform_to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTran
     cube = Image.fromarray(np.stack(np.meshgrid(steps, steps, steps), -1).reshape(1, -1, 3)).convert(mode)
     change = np.asarray(transform.apply(cube), int) - np.asarray(cube.convert("RGB"))
     return transform if np.abs(change).max() > 1 else None
+
+
+def principal_colours(fitted: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From features to RGB, 0 to 1, by the first three principal components of `fitted`, `(n, C)`."""
+    centred = fitted - fitted.mean(0)
+    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -3:].flip(1)
+    low, high = (fitted @ axes).quantile(torch.tensor([0.02, 0.98]), dim=0)
+    return lambda features: ((features @ axes - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)

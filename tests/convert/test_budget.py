@@ -12,7 +12,7 @@ import torch
 
 from lisa_models.analysis.bench import meters
 from lisa_models.convert import blockwise, fitting, forecast
-from lisa_models.convert.tuning import Tuner
+from lisa_models.convert.fitting import Tuner
 from lisa_models.models.blocks import Block
 from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, cosines, recorded
@@ -145,7 +145,7 @@ def test_no_model_runs_without_a_progress_bar(teacher, photos, tmp_path, monkeyp
 
 
 def test_key_tables_that_swell_the_model_are_announced_with_remedies(teacher, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr("lisa_models.convert.convert.Conversion.convert", lambda *_: None)
+    monkeypatch.setattr("lisa_models.convert.conversion.Conversion.convert", lambda *_: None)
 
     def log(*options):
         return lisa("linearize", teacher, photos, "--no-report", *options, "--output", tmp_path / "run").err

@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import lisa_models
-from lisa_models.convert import comparison
+from lisa_models.compare import comparison
 from lisa_models.loading import any_teacher
 from lisa_models.loading.encoder import Encoder
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared

@@ -15,7 +15,7 @@ from PIL import Image
 from timm.data import create_transform, resolve_data_config
 
 from lisa_models.convert import blockwise
-from lisa_models.convert.tuning import Tuner
+from lisa_models.convert.fitting import Tuner
 from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
 from tests.convert.outputs import BRIEF, compared, cosines, recorded
 from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers, write_pictures

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from lisa_models import linearize
-from lisa_models.convert.tuning import Tuner
+from lisa_models.convert.fitting import Tuner
 from tests.convert.outputs import BRIEF, COARSE, COARSE_FLAGS, cosines, recorded
 from tests.training.commands import lisa, refusal, weights
 

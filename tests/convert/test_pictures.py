@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lisa_models.convert import choosing
-from lisa_models.convert.loader import Loader
-from lisa_models.convert.tuning import Tuner
+from lisa_models.convert.fitting import Tuner
+from lisa_models.pictures import batches as choosing
+from lisa_models.pictures.batches import Loader
 from lisa_models.runtime.hardware import choose_hardware
 from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, compared

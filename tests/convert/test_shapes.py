@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lisa_models.convert.loader import Loader, Picture
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.views import RandomViews
 from lisa_models.pictures import reading
+from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.runtime.hardware import choose_hardware
 from tests.convert.outputs import compared, recorded
 from tests.training.commands import lisa, refusal, weights

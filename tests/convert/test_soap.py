@@ -1,6 +1,6 @@
 import torch
 
-from lisa_models.convert.soap import Soap
+from lisa_models.convert.descent import Soap
 
 
 def descend(make_optimizer, start, loss, steps):

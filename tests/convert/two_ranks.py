@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from lisa_models.cli.app import build_app
-from lisa_models.convert import speed
-from lisa_models.convert.tuning import Tuner
+from lisa_models.compare import comparison as speed
+from lisa_models.convert.fitting import Tuner
 
 RUNS = {
     "steps": ["--steps=6", "--no-report"],

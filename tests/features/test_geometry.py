@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from lisa_models import extract_features
 from lisa_models.errors import InputError
-from lisa_models.features.tiles import Mosaic, cut
+from lisa_models.features.maps import Mosaic, cut
 from tests.features.support import by_transformers, close, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no preprocessor_config")

@@ -11,11 +11,10 @@ from PIL import Image
 from timm.data import create_transform
 
 from lisa_models.analysis.attention_maps import attention_maps
-from lisa_models.convert.choosing import Skipped
-from lisa_models.convert.loader import Loader, Picture
-from lisa_models.convert.plan import Plan
+from lisa_models.convert.plan import FOR_VITS, Plan
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
+from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.pictures.framing import read_input
 from lisa_models.runtime.hardware import choose_hardware
 from lisa_models.runtime.progress import Reporter
@@ -80,10 +79,10 @@ def test_spawned_workers_get_the_cached_values():
 
 @pytest.mark.parametrize(("own_scale", "side"), [(False, 32), (True, 32), (False, 128)])
 def test_conversion(files, own_scale, side):
-    loader = Loader(SETTINGS | WHOLE, own_scale, choose_hardware("cpu"))
+    loader = Loader(SETTINGS | WHOLE, own_scale, choose_hardware("cpu"), Reporter())
     assert_same_pattern(*next(loader.plain_batches([Picture(path) for path in files], side, 2)))
-    plan, skipped = Plan("any", img_size=[side], batch_size=4), Skipped(Reporter(quiet=True))
-    assert_same_pattern(*(RandomViews([Picture(path)], loader, skipped, plan)[0][0] for path in files))
+    plan = Plan("any", img_size=[side], batch_size=4)
+    assert_same_pattern(*(RandomViews([Picture(path)], loader, plan, FOR_VITS)[0][0] for path in files))
 
 
 def test_a_deep_pillow_image_is_not_clipped_on_its_way_to_an_attention_map():

@@ -40,14 +40,19 @@ def command(
     img_size: Annotated[
         list[str] | None,
         typer.Option(
-            help="Input sizes in pixels, such as 224,448 or 336x448.",
-            metavar="N|HxW[,...]",
-            show_default="those fitted and a larger one, or the teacher's and two large ones",
+            help="Input sizes in pixels, such as 224,448 or 336x448, or `own` for each picture's own.",
+            metavar="N|HxW|own[,...]",
+            show_default="own; and those fitted and a larger one, or the teacher's and two large ones",
         ),
     ] = None,
     max_images: Annotated[
         int | None, typer.Option(min=1, help="Images at each size.", show_default="fewer at larger sizes")
     ] = None,
+    max_patches: Annotated[
+        int | None,
+        typer.Option(min=1, help="At its own size, shrink a picture of more patches.", show_default="16,384"),
+    ] = None,
+    timing: Annotated[bool, typer.Option(help="Time both models, which takes further passes.")] = True,
     model_kwargs: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="An option of landmark attention, such as landmarks=32."),
@@ -62,7 +67,7 @@ def command(
         ),
     ] = None,
     picture: Annotated[
-        Path | None, typer.Option(help="Draw both models' patch features in this new PNG.")
+        Path | None, typer.Option(help="Draw the worst pictures, and where they differ, in this new PNG.")
     ] = None,
     as_json: AsJson = False,
     device: Device = "auto",
@@ -70,16 +75,19 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Measure how like its teacher a linear model is, and how much faster."""
-    from lisa_models.convert.compare import Request, compare
+    from lisa_models.compare.run import Request, compare
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
 
+    words = ",".join(img_size or []).replace(",", " ").split()
     request = Request(
         teacher,
         folder,
         images,
-        sizes=parse_sizes(img_size),
+        sizes=[*parse_sizes([word for word in words if word != "own"]), *(["own"] if "own" in words else [])],
         max_images=max_images,
+        max_patches=max_patches,
+        timing=timing,
         model_kwargs=parse_model_kwargs(model_kwargs or []),
         blocks=parse_blocks(blocks),
         pixel_range=parse_pixel_range(pixel_range),

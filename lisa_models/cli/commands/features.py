@@ -103,8 +103,8 @@ def command(
     precision: PrecisionChoice = Precision.auto,
 ) -> None:
     """Write each picture's map of patch features, and its pooled vector."""
+    from lisa_models.features.folder import Request, extract_all
     from lisa_models.features.options import MAX_PATCHES, Options
-    from lisa_models.features.run import Request, extract_all
     from lisa_models.pictures.finding import counted
     from lisa_models.runtime.hardware import join_processes
     from lisa_models.runtime.progress import Reporter

@@ -92,8 +92,7 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Give a pretrained ViT or pyramid a linear attention, and fit it on unlabelled pictures."""
-    from lisa_models.convert.conversion_folder import PICTURE_FILE, REPORT_FILE
-    from lisa_models.convert.run import run_conversion
+    from lisa_models.convert.conversion import PICTURE_FILE, REPORT_FILE, run_conversion
 
     options = {
         "teacher": teacher,
@@ -115,7 +114,7 @@ def command(
         return
     folder, found = outcome
     if found:
-        print_lines(*found.text("held-out images").split("\n"))
+        print_lines(*found.split("\n"))
     saved = f"The model, {REPORT_FILE} and {PICTURE_FILE} are" if found else "The model is"
     print_lines(f"{saved} in {folder}")
     print("The teacher's licence goes with the model.")

@@ -1,28 +1,26 @@
-"""One comparison, from a teacher's name, a student and a folder of pictures to a report."""
+"""`lisa compare`: from a teacher's name, a student and a folder of pictures to a report."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lisa_models.convert.choosing import Chooser, find_pictures
-from lisa_models.convert.class_means import ClassMeans
-from lisa_models.convert.comparison import Comparison, images_at, report_sizes
-from lisa_models.convert.feature_picture import FeatureSheet
-from lisa_models.convert.loader import Loader
-from lisa_models.convert.plan import check_sizes, own_size
-from lisa_models.convert.report import Report
-from lisa_models.convert.student import choose_attention
+from lisa_models.compare.comparison import MAX_OWN_PATCHES, Comparison, images_at, report_sizes
+from lisa_models.compare.likeness import ClassMeans
+from lisa_models.compare.report import Report, RowSize, drawn
 from lisa_models.errors import InputError
+from lisa_models.layers.factory import AttentionFactory
 from lisa_models.loading.any_teacher import open_any_teacher, with_landmarks
 from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid
 from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
-from lisa_models.pictures.sizes import Size, by_area
+from lisa_models.pictures.batches import Loader, find_pictures, shuffled
+from lisa_models.pictures.sizes import Size, by_area, check_sizes, model_size
+from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
 from lisa_models.storage.repository import repository_of
-from lisa_models.training.loading import Preprocessing
+from lisa_models.storage.stored import trained_on
 
 LANDMARK = "landmark"
 UNFITTED_PATCHES_PER_SIDE = (64, 100)  # a student that was never fitted is meant for large pictures
@@ -35,8 +33,10 @@ class Request:
     teacher: str
     student: str  # a model folder, or `LANDMARK`
     images: Path
-    sizes: list[Size] = field(default_factory=list)
+    sizes: list[RowSize] = field(default_factory=list)
     max_images: int | None = None
+    max_patches: int | None = None
+    timing: bool = True
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     blocks: list[int] | None = None
     pixel_range: list[float] | None = None
@@ -50,8 +50,9 @@ class _Pair:
     teacher: Encoder
     student: Encoder
     attention: str
-    preprocessing: Preprocessing
+    preprocessing: dict[str, Any]
     fitted_sizes: list[Size]
+    trained_on: frozenset[str] = frozenset()
 
 
 def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
@@ -63,21 +64,33 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     is_saved = request.student != LANDMARK or Path(LANDMARK, CONFIG_FILE).is_file()
     pair = (_saved_pair if is_saved else _landmark_pair)(request, reporter.say)
     teacher, student, patch = pair.teacher.to(hardware), pair.student.to(hardware), pair.teacher.patch_size
-    sizes = request.sizes or _default_sizes(pair)
-    check_sizes(sizes, teacher.stride)
+    sizes: list[RowSize] = request.sizes or [*_default_sizes(pair), "own"]
+    fixed = [size for size in sizes if size != "own"]
+    check_sizes(fixed, teacher.stride)
+    smallest = fixed[0] if fixed else model_size(pair.preprocessing, teacher.stride)
 
     given_range = {"pixel_range": request.pixel_range} if request.pixel_range else {}
-    loader = Loader(pair.preprocessing | given_range, request.own_scale, hardware)
-    chooser = Chooser(loader, reporter)
-    pictures = chooser.choose(request.images, paths, request.max_images or images_at(sizes[0], patch))
-    class_means = ClassMeans(request.labelled, chooser) if request.labelled else None
+    loader = Loader(pair.preprocessing | given_range, request.own_scale, hardware, reporter)
+    pictures = loader.choose(
+        request.images, shuffled(paths), request.max_images or images_at(smallest, patch)
+    )
+    class_means = ClassMeans(request.labelled, loader, pair.trained_on) if request.labelled else None
 
-    device, sheet = hardware.describe(training=False), FeatureSheet(sizes) if picture else None
-    comparison = Comparison(request.teacher, pair.attention, device, teacher, student, loader, reporter)
-    report = comparison.report(pictures, sizes, request.max_images, sheet, time_other_sizes=is_saved)
-    if sheet and picture:
-        sheet.save(picture)
-    return replace(report, class_means=class_means.score(teacher, student, sizes[0]) if class_means else None)
+    comparison = Comparison(
+        request.teacher,
+        teacher,
+        student,
+        loader,
+        request.images,
+        max_images=request.max_images,
+        max_patches=request.max_patches or MAX_OWN_PATCHES,
+        timing=request.timing,
+    )
+    report = comparison.report(pictures, sizes, pair.attention, hardware)
+    if picture:
+        with atomic_write(picture) as file:
+            file.write(drawn(comparison.panels))
+    return replace(report, class_means=class_means and class_means.score(teacher, student, smallest))
 
 
 def _default_sizes(pair: _Pair) -> list[Size]:
@@ -85,12 +98,15 @@ def _default_sizes(pair: _Pair) -> list[Size]:
         return report_sizes(pair.fitted_sizes, is_pyramid(pair.teacher.model))
     patch = pair.teacher.patch_size
     return by_area(
-        {own_size(pair.preprocessing, patch), *(patch * side for side in UNFITTED_PATCHES_PER_SIDE)}
+        {model_size(pair.preprocessing, patch), *(patch * side for side in UNFITTED_PATCHES_PER_SIDE)}
     )
 
 
 def _landmark_pair(request: Request, say: Callable[[str], None]) -> _Pair:
-    choose_attention(LANDMARK, request.model_kwargs)  # so that a refusal comes before the download
+    try:  # so that a refusal comes before the download
+        AttentionFactory(LANDMARK, request.model_kwargs)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
     teacher, preprocessing = open_any_teacher(request.teacher, say)
     student = with_landmarks(teacher, request.blocks, request.model_kwargs)
     return _Pair(teacher, student, LANDMARK, preprocessing, [])
@@ -130,4 +146,5 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
         student.resolved_options()["attention"],
         teacher.preprocessing | ({"pixel_range": saved_range} if saved_range else {}),
         by_area(extra.get("conversion", {}).get("sizes", [student.img_size])),
+        teacher.trained_on | trained_on(student),
     )
