@@ -30,9 +30,9 @@ from lisa_models.cli.options import parse_image_size, parse_model_kwargs, parse_
 from lisa_models.errors import InputError
 from lisa_models.layers.registry import attention_class, option_defaults
 from lisa_models.models.folder import save_model_folder
+from lisa_models.pictures.class_folders import fingerprints, read_splits
 from lisa_models.runtime.hardware import Precision, choose_hardware
 from lisa_models.runtime.output_folder import CHECKPOINT_FILE
-from lisa_models.training.class_folders import fingerprints, read_splits
 from lisa_models.training.classifier import build_classifier, published_weights
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import METRICS_FILE

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import normalize, to_tensor
 
 from lisa_models import linearize
-from lisa_models.analysis.bench.meters import timed
 from lisa_models.pictures.finding import find_images
 from lisa_models.pictures.opening import open_image, upright
 from lisa_models.pictures.reading import read_image
+from lisa_models.runtime.hardware import timed
 
 EXACT, LANDMARKS = "exact softmax", "landmark attention"
 WEIGHT_DECAY = 1e-3
@@ -106,7 +106,7 @@ def main() -> None:
     for name, way in ways_to_run(model, *given.size).items():
         if name != LANDMARKS:
             heads[name] = fit_head([way(x) for x, _ in training], [mask for _, mask in training], classes)
-        results = [timed(partial(way, picture), picture.device) for picture, _ in validation]
+        results = [timed(partial(way, picture), torch.device("cpu")) for picture, _ in validation]
         maps, seconds = zip(*results, strict=True)
         score = mean_iou(heads.get(name, heads[EXACT]), maps, [mask for _, mask in validation])
         print(f"| {name} | {score:.1f} | {statistics.median(seconds):.2f} |", flush=True)

@@ -10,7 +10,6 @@ from statistics import fmean, median, median_low
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.analysis.bench.meters import timed
 from lisa_models.compare.likeness import Likeness
 from lisa_models.compare.report import Measured, Panels, Report, Row, RowSize
 from lisa_models.errors import InputError
@@ -29,7 +28,7 @@ from lisa_models.pictures.sizes import (
     sides,
     size_text,
 )
-from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.hardware import Hardware, timed
 from lisa_models.storage.folder_config import recorded_name
 
 PATCHES_PER_SIZE = 12800  # so that a report takes a minute or two on a CPU

@@ -13,8 +13,8 @@ from torch import Tensor
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import Encoder, Features
 from lisa_models.pictures.batches import Loader, Picture, shuffled
+from lisa_models.pictures.class_folders import ClassFolders, LabelledImages
 from lisa_models.pictures.sizes import Size, patch_count, size_text
-from lisa_models.training.class_folders import ClassFolders, LabelledImages
 
 ROUNDING = 1e-5  # of the features' length
 IMAGES_PER_MEAN = 50

@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lisa_models.analysis.bench import meters
 from lisa_models.compare.comparison import images_at, report_sizes
 from lisa_models.convert import blockwise
 from lisa_models.convert.blockwise import Costs
@@ -18,6 +17,7 @@ from lisa_models.convert.fitting import CHECKS, Fitter
 from lisa_models.convert.held_out import HeldOut
 from lisa_models.loading.encoder import encoder_of, is_pyramid
 from lisa_models.pictures.sizes import area, by_area, sides
+from lisa_models.runtime.hardware import timed
 from lisa_models.runtime.progress import format_duration
 
 PASSES_PER_TUNING_STEP = 3  # forward, and twice as much backward
@@ -87,8 +87,8 @@ def _least_report(fitter: Fitter, costs: Costs, images: int) -> float:
     """A size that was not timed costs at least as much for each pixel as the largest that was."""
     views, seconds, patch = fitter.views, 0.0, encoder_of(fitter.student.model).patch_size
     for size in report_sizes(views.sizes, is_pyramid(fitter.student.model)):
-        timed = size if size in costs else max(costs, key=area)
-        each = sum(costs[timed]) / views.batch_size(timed) * area(size) / area(timed)
+        known = size if size in costs else max(costs, key=area)
+        each = sum(costs[known]) / views.batch_size(known) * area(size) / area(known)
         seconds += min(images, images_at(size, patch)) * each
     return seconds * len(fitter.student.blocks)
 
@@ -99,8 +99,8 @@ def _mean_seconds(chain: Chain, images: Tensor, changed: list[int]) -> float:
     for _, members in itertools.groupby(range(len(chain.blocks)), chain.stage_of.__getitem__):
         stage = list(members)
         stream = chain.enter(stage[0], stream)
-        timed = next((index for index in stage if index in changed), stage[0])
-        total += len(stage) * _seconds(chain.blocks[timed], stream)
+        first = next((index for index in stage if index in changed), stage[0])
+        total += len(stage) * _seconds(chain.blocks[first], stream)
     return total / len(chain.blocks)
 
 
@@ -109,7 +109,7 @@ def _seconds(block: nn.Module, inputs: tuple) -> float:
     work, device, times = partial(block, *inputs), inputs[0].device, []
     work()
     for _ in range(MAX_TIMED_CALLS):
-        times.append(meters.seconds(work, device))
+        times.append(timed(work, device)[1])
         if sum(times) > ENOUGH_SECONDS:
             break
     return statistics.fmean(times)

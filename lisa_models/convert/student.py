@@ -14,6 +14,7 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.position import resize_table
 from lisa_models.loading.encoder import is_pyramid
+from lisa_models.loading.opening import create_model
 from lisa_models.loading.teacher import Teacher
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_biformer import RoutedAttention
@@ -21,7 +22,6 @@ from lisa_models.models.lisa_pvt import ReducedAttention
 from lisa_models.models.lisa_swin import PUBLISHED_WINDOW
 from lisa_models.pictures.sizes import size_text
 from lisa_models.storage.folder_config import UNKNOWN_LICENCE, recorded_name
-from lisa_models.training.classifier import create_model
 
 NOTABLE_GROWTH = 1.25
 PYRAMID_FOCUS_POWER = 1  # which fitted a block of Swin-T more closely than 2, or the paper's 3

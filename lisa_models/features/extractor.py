@@ -17,9 +17,8 @@ from torch import Tensor
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.features.maps import Cuts, Mosaic, cut, open_model
 from lisa_models.features.options import DTYPES, MAX_PATCHES, Options
-from lisa_models.pictures.picture import to_rgb
 from lisa_models.pictures.opening import MAX_PIXELS, open_image, upright
-from lisa_models.pictures.picture import AnyImage, check_channels, to_array
+from lisa_models.pictures.picture import AnyImage, check_channels, to_array, to_rgb
 from lisa_models.pictures.reading import read_picture
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware

@@ -20,8 +20,7 @@ from torch import Tensor
 from lisa_models.errors import InputError
 from lisa_models.features.extractor import FORMAT_VERSION, Extractor, Record
 from lisa_models.features.options import Options
-from lisa_models.pictures.finding import COMPONENTS_ENDING, counted
-from lisa_models.pictures.finding import mirrored_pictures
+from lisa_models.pictures.finding import COMPONENTS_ENDING, counted, mirrored_pictures
 from lisa_models.pictures.picture import principal_colours
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.files import atomic_write

@@ -29,7 +29,6 @@ from lisa_models.storage.folder_config import is_ours, read_model_config, record
 from lisa_models.storage.transformers_format import UnlikeOurViT
 from lisa_models.swap.linearize import linearize
 from lisa_models.swap.towers import as_tower
-from lisa_models.training.loading import Preprocessing
 
 
 class Network:
@@ -89,7 +88,7 @@ class Network:
 
 class OpenedModel(NamedTuple):
     network: Network
-    preprocessing: Preprocessing
+    preprocessing: dict[str, Any]
     description: dict[str, Any]  # for the files' metadata
 
 
@@ -111,7 +110,7 @@ def open_model(name: str, options: Options, say: Callable[[str], None]) -> Opene
     return OpenedModel(Network(encoder), preprocessing, description | {"attention_options": settings})
 
 
-def _load(name: str, options: Options, say: Callable[[str], None]) -> tuple[Encoder, Preprocessing]:
+def _load(name: str, options: Options, say: Callable[[str], None]) -> tuple[Encoder, dict[str, Any]]:
     source, is_timms = locate(name, "model")
     is_timm_name = isinstance(source, str)
     if is_timm_name and not timm.is_model_pretrained(name.partition(".")[0]):

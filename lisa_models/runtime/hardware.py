@@ -1,6 +1,7 @@
 """Where a command runs: the device, the precision and, under torchrun, the other processes."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -98,6 +99,20 @@ def join_processes(device: str, precision: Precision, workers: int | None) -> It
         yield replace(own, rank=dist.get_rank(), world_size=dist.get_world_size())
     finally:
         dist.destroy_process_group()
+
+
+def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    """The result, and its seconds by the wall clock, so that a GPU's launch overhead counts."""
+    _wait_for(device)
+    start = time.perf_counter()
+    result = work()
+    _wait_for(device)
+    return result, time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def _best_precisions(device: torch.device) -> tuple[Precision, Precision]:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.class_folders import LabelledImages
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.loading import (
     ImageDataset,
     Preprocessing,

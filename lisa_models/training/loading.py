@@ -18,12 +18,12 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import Compose, InterpolationMode, v2
 
 from lisa_models.errors import InputError
+from lisa_models.pictures.class_folders import LabelledImages
 from lisa_models.pictures.framing import Frame, for_timm, normalised, read_for_evaluation
 from lisa_models.pictures.picture import AnyImage, DeepImage, check_channels, from_array, to_tensor
 from lisa_models.pictures.reading import read_picture
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.recipe import Augment
 
 CACHE_BYTES = 2**30

@@ -11,12 +11,12 @@ from typing import Any
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import is_as_saved, model_files, write_model_files
+from lisa_models.pictures.class_folders import TRAINING_NAMES, ClassFolders, Splits, has_validation_folder
 from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Say
 from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE, atomic_write
 from lisa_models.runtime.output_folder import RunFolder
 from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE, Repository, Source, repository_of
 from lisa_models.storage.stored import trained_on
-from lisa_models.training.class_folders import TRAINING_NAMES, ClassFolders, Splits, has_validation_folder
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.loop import Trainer
 from lisa_models.training.recipe import Recipe

@@ -9,12 +9,12 @@ import torch
 
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
+from lisa_models.pictures.class_folders import read_evaluation_set
 from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import read_evaluation_set
 from lisa_models.training.classifier import place_on_device
 from lisa_models.training.inference import Scores, evaluate, predict, require_finite
 from lisa_models.training.loading import Preprocessing, evaluation_dataset

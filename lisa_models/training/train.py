@@ -9,12 +9,12 @@ import timm
 
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.loading.opening import create_model
+from lisa_models.pictures.class_folders import ClassFolders, Splits
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.output_folder import CHECKPOINT_FILE
 from lisa_models.runtime.progress import Reporter, format_duration
-from lisa_models.training.class_folders import ClassFolders, Splits
 from lisa_models.training.classifier import (
     build_classifier,
     describe_classifier,

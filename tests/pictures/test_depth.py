@@ -15,10 +15,10 @@ from lisa_models.convert.plan import FOR_VITS, Plan
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.pictures.batches import Loader, Picture
+from lisa_models.pictures.class_folders import LabelledImages
 from lisa_models.pictures.framing import read_input
 from lisa_models.runtime.hardware import choose_hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.loading import PixelCache, training_dataset
 from tests.pictures.forms import write_png
 

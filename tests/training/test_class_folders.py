@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from lisa_models.errors import InputError
-from lisa_models.training.class_folders import read_evaluation_set, read_splits
+from lisa_models.pictures.class_folders import read_evaluation_set, read_splits
 from tests.training.folders import write_classes, write_splits
 
 

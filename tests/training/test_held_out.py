@@ -8,8 +8,8 @@ import timm
 from PIL import Image
 
 from lisa_models.models.folder import save_model_folder
+from lisa_models.pictures.class_folders import read_splits
 from lisa_models.training import loop
-from lisa_models.training.class_folders import read_splits
 from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal, train_until_rename
 from tests.training.folders import write_noise, write_splits
 

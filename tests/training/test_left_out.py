@@ -11,7 +11,7 @@ from PIL import Image
 
 from lisa_models.cli.app import main
 from lisa_models.errors import InputError
-from lisa_models.training.class_folders import read_evaluation_set, read_splits
+from lisa_models.pictures.class_folders import read_evaluation_set, read_splits
 from tests.training.commands import TINY, lisa, refusal
 from tests.training.folders import write_classes, write_splits
 

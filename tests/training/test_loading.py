@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
+from lisa_models.pictures.class_folders import read_splits
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import read_splits
 from lisa_models.training.loading import training_dataset
 
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from lisa_models.pictures import reading, sizes
+from lisa_models.pictures.class_folders import LabelledImages
 from lisa_models.training import inference, loop
 from lisa_models.training import train as training
-from lisa_models.training.class_folders import LabelledImages
 from lisa_models.training.classifier import build_classifier
 from lisa_models.training.loading import evaluation_dataset
 from lisa_models.training.loop import Trainer

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from lisa_models.pictures.class_folders import read_splits
 from lisa_models.runtime.hardware import Precision, join_processes
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.class_folders import read_splits
 from lisa_models.training.classifier import build_classifier
 from lisa_models.training.loading import evaluation_dataset
 from lisa_models.training.loop import Trainer

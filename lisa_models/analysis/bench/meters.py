@@ -3,23 +3,12 @@
 import itertools
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
-
-
-def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
-    """The result, and its seconds by the wall clock, so that a GPU's launch overhead counts."""
-    _wait_for(device)
-    start = time.perf_counter()
-    result = work()
-    _wait_for(device)
-    return result, time.perf_counter() - start
+from lisa_models.runtime.hardware import timed
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -30,11 +19,6 @@ def median_seconds(calls: Sequence[Callable[[], object]], count: int, warm_up: i
     """On a CPU, and in turns, so that a change in the machine's speed falls on all alike."""
     turns = [[seconds(call, torch.device("cpu")) for call in calls] for _ in range(warm_up + count)]
     return [statistics.median(times) for times in zip(*turns[warm_up:], strict=True)]
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

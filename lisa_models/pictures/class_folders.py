@@ -15,7 +15,16 @@ from pathlib import Path
 from timm.data import ImageNetInfo
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.finding import EXTENSIONS, Say, Search, counted, find_images, listed
+from lisa_models.pictures.finding import (
+    EXTENSIONS,
+    Say,
+    Search,
+    content_id,
+    counted,
+    draw,
+    find_images,
+    listed,
+)
 
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation")
@@ -23,8 +32,6 @@ LAYOUT = (
     "Put each class's images in a folder of its own: DATA/CLASS/ or DATA/train/CLASS/ and DATA/val/CLASS/."
 )
 
-
-ID_DIGITS = 16  # two pictures that share an id by chance only cost the score a picture
 
 ImagesByClass = dict[str, list[Path]]
 Ids = Mapping[Path, str]
@@ -252,7 +259,7 @@ def _check_labels(splits: Sequence[ImagesByClass], ids: Ids, say: Say) -> None:
 
 def content_ids(*splits: ImagesByClass) -> dict[Path, str]:
     """The start of each file's SHA-256."""
-    return {path: _content_id(path) for split in splits for paths in split.values() for path in paths}
+    return {path: content_id(path) for split in splits for paths in split.values() for path in paths}
 
 
 def choose_by_content(images: ImagesByClass, ids: Ids, share: float, seed: int, seen: Set[str]) -> set[Path]:
@@ -260,13 +267,9 @@ def choose_by_content(images: ImagesByClass, ids: Ids, share: float, seed: int, 
 
     A class keeps a picture on each side. One that the model has `seen` gives its place to the next in line.
     """
-
-    def draw(content: str) -> float:
-        return int.from_bytes(hashlib.sha256(f"{content} {seed}".encode()).digest()[:6]) / 2**48
-
     chosen: set[str] = set()
     for paths in images.values():
-        draws = {ids[path]: draw(ids[path]) for path in paths}
+        draws = {ids[path]: draw(ids[path], seed) for path in paths}
         count = min(max(1, sum(number < share for number in draws.values())), len(draws) - 1)
         chosen.update(sorted(draws.keys() - seen, key=draws.__getitem__)[:count])
     return {path for paths in images.values() for path in paths if ids[path] in chosen}
@@ -296,12 +299,3 @@ def unseen(images: ImagesByClass, ids: Ids, seen: Set[str], remedy: str, say: Sa
             f"such as {known[0]}."
         )
     return kept
-
-
-def _content_id(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    except OSError:  # left for its reader, which names it among the other unreadable files
-        digest = hashlib.sha256(os.fsencode(path))
-    return digest.hexdigest()[:ID_DIGITS]
