@@ -6,8 +6,7 @@ BENCH ?= --batch 1 --batch 8 --batch 64
 KERNEL = setup.py $(wildcard lisa_models/ops/native/csrc/*)
 # One thread for each test process: threads that outnumber the cores spin.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
-INTERPRETED = tests/ops/test_triton_without_gpu.py tests/ops/landmark/test_triton.py \
-    tests/training/test_interpreted.py -k interpreted
+INTERPRETED = tests/ops/test_triton_without_gpu.py tests/training/test_interpreted.py -k interpreted
 # timm's training scripts are not in its package. TIMM_CHECKOUT=... names a clone that you have.
 TIMM_CHECKOUT ?= $(VENV)/pytorch-image-models
 TIMM_VERSION = $(shell sed -n 's/^timm==//p' constraints.txt)

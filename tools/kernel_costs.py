@@ -115,7 +115,7 @@ def host_microseconds(step: Step, capability: int, rounds: int = 15, calls: int 
         fixed_choices(),
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, XDG_CACHE_HOME=cache),
-        mock.patch("lisa_models.ops.proof.compare"),  # no kernel runs, so none could pass
+        mock.patch("lisa_models.ops.lisa.triton.proof.compare"),  # no kernel runs, so none could pass
         use_backend("auto"),
     ):
         driver.launches, passes = None, step.passes()

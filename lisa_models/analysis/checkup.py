@@ -6,8 +6,8 @@ import torch
 
 from lisa_models.analysis.bench.meters import seconds
 from lisa_models.layers.factory import AttentionFactory
-from lisa_models.ops import proof
 from lisa_models.ops.dispatch import use_backend
+from lisa_models.ops.lisa.triton import proof
 from lisa_models.ops.lisa.triton.backend import INTERPRETED, TRITON
 
 # Whatever kernels one of these layers asks `proof.failure` about are reported, with the options beside it.
@@ -21,7 +21,7 @@ TIMED_SECONDS = 0.1
 def check_up(device: torch.device) -> dict[str, str]:
     """Rows to print, for the `auto` backend in the precision that training would take."""
     dtype = _dtype(device)
-    has_triton = TRITON.device_obstacle(device) is None
+    has_triton = TRITON.why_not_on(device) is None
     with use_backend("auto"):
         try:
             rows = _verdicts(device, dtype) if has_triton else {}

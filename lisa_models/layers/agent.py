@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lisa_models.layers import options
 from lisa_models.layers.factors import Factors, walk_factors
-from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
+from lisa_models.layers.focused import silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.lisa.operands import check_grid
@@ -148,7 +148,7 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
-        favour_one_hop(self)
+        self.favour_one_hop()
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
         merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)

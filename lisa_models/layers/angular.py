@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors, walk_factors
-from lisa_models.layers.from_softmax import favour_one_hop, silence_convolutions
+from lisa_models.layers.focused import silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.ops.capture import exported_as
-from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa import export_forms
 from lisa_models.ops.lisa.operands import check_grid
 from lisa_models.ops.lisa.portable import merge_heads, split_heads
 from lisa_models.ops.precision import widened
@@ -71,7 +71,7 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
-        favour_one_hop(self)
+        self.favour_one_hop()
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
         q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
@@ -84,7 +84,7 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
         return self.mix(q, k, v, left, right, grid, self.num_prefix_tokens, root)
 
 
-@exported_as(half_safe.angular_attention)
+@exported_as(export_forms.angular_attention)
 def _angular_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int) -> Tensor:
     # The result is scaled to unit length, so the sum over tokens can be a mean, which fp16 can hold.
     root = v.shape[2] ** -0.5
@@ -92,7 +92,7 @@ def _angular_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], p
     return _unit(widened(v) * (0.5 / v.shape[2]) + _unit(q).to(v.dtype) @ summary / math.pi).to(v.dtype)
 
 
-@exported_as(half_safe.averaging_factor)
+@exported_as(export_forms.averaging_factor)
 def _averaging_factor(keys: Tensor, grid: tuple[int, int], prefix: int) -> tuple[Tensor, Tensor | None]:
     """`right` and `root`, as `mix` takes them."""
     return keys.transpose(2, 3) / keys.shape[2], None
@@ -104,7 +104,7 @@ def _normalised_kernel(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return queries / (queries * keys.mean(2, keepdim=True)).sum(-1, keepdim=True), keys  # above 0.18, so no ε
 
 
-@exported_as(half_safe.unit)
+@exported_as(export_forms.unit)
 def _unit(x: Tensor) -> Tensor:
     return F.normalize(widened(x), dim=-1)
 

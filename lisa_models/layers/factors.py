@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.layers.hops import HopMixer
+from lisa_models.ops.landmark.planning import Plan
 from lisa_models.ops.precision import widened
 
 MAX_HOPS = 12  # S⁰ to S¹¹ can be looked at, whatever the layer's truncation
@@ -40,10 +41,9 @@ class LandmarkFactors(NamedTuple):
     keys: Tensor
     values: Tensor
     mixed: Tensor
-    members: Tensor  # (batch, h, H·W): each patch's landmark
-    landmarks: int
-    window: int  # 0 on a grid so small that the softmax is exact
-    hop_weights: Tensor  # no columns without a walk
+    plans: list[Plan | None]  # the first picture's, by head; none where the softmax is exact
+    members: Tensor  # (batch, h, H·W): each patch's cluster in the walk; no columns without a walk
+    hop_weights: Tensor  # likewise
     gain: Tensor  # (h): the walk's
 
 

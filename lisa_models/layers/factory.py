@@ -9,15 +9,11 @@ from torch import nn
 
 from lisa_models.layers.agent import AgentAttention, LiSAAgentAttention
 from lisa_models.layers.angular import AngularAttention, LiSAAngularAttention
-from lisa_models.layers.flatten import FLattenAttention
+from lisa_models.layers.flatten import FLattenAttention, LinearAttention
 from lisa_models.layers.landmark import LandmarkAttention, LiSALandmarkAttention
-from lisa_models.layers.linear import LinearAttention
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.layers.options import refuse_given
-from lisa_models.layers.peers.inline import InLineAttention
-from lisa_models.layers.peers.mlla import MLLAttention
-from lisa_models.layers.peers.pola import PolaAttention
-from lisa_models.layers.peers.rala import RALAttention
+from lisa_models.layers.peers import InLineAttention, MLLAttention, PolaAttention, RALAttention
 from lisa_models.layers.registry import (
     ATTENTION_OPTIONS,
     ATTENTIONS,

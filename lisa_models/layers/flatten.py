@@ -1,12 +1,15 @@
 """FLatten's focused linear attention (Han et al., ICCV 2023): LiSA's one-hop baseline."""
 
+from typing import Any
+
 from timm.layers import register_notrace_module
 from torch import Tensor
 
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.focused import FocusedLayer
+from lisa_models.layers.registry import option_defaults
 from lisa_models.ops.capture import exported_as
-from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa import export_forms
 from lisa_models.ops.lisa.features import add_key_positions, focused_features
 from lisa_models.ops.lisa.operands import EPSILON, Grid, as_plane
 from lisa_models.ops.lisa.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
@@ -50,7 +53,7 @@ class FLattenAttention(FocusedLayer):
         return x.numel()  # the normaliser
 
 
-@exported_as(half_safe.linear_attention)
+@exported_as(export_forms.linear_attention)
 def _linear_attention(
     q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int, epsilon: float = EPSILON
 ) -> Tensor:
@@ -59,3 +62,15 @@ def _linear_attention(
     summary = (k * root).to(v.dtype).transpose(-1, -2) @ (v * root)
     normaliser = (q * k.mean(-2, keepdim=True)).sum(-1, keepdim=True) + epsilon
     return (q / normaliser).to(v.dtype) @ summary
+
+
+_WITHOUT_ADD_ONS: dict[str, Any] = {"focus_power": 1, "dwc_kernel_size": 0, "use_key_pos": False}
+
+
+class LinearAttention(FLattenAttention):
+    """Plain linear attention: FLatten without its focusing, convolution and key table."""
+
+    option_names = tuple(name for name in option_defaults(FLattenAttention) if name not in _WITHOUT_ADD_ONS)
+
+    def __init__(self, *layout: Any, **options: Any) -> None:
+        super().__init__(*layout, **options, **_WITHOUT_ADD_ONS)  # type: ignore[misc]

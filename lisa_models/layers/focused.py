@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.from_softmax import silence_convolutions
-from lisa_models.layers.plain import is_plain_convolution
 from lisa_models.layers.position import resize_table, resized_parameter, stretch_table
+from lisa_models.layers.unmodified import is_plain_convolution
 from lisa_models.ops.lisa.features import add_key_positions, focused_features
 from lisa_models.ops.lisa.operands import Grid, check_grid
 from lisa_models.ops.lisa.portable import as_images, as_tokens, real_only, split_heads
@@ -185,6 +184,14 @@ class FocusedLayer(nn.Module):
         scale = x.new_zeros(self.dim) if self.scale is None else self.scale
         q, k = (focused_features(part, scale, self.focus_power, self.feature_map == "elu") for part in (q, k))
         return [split_heads(part, self.num_heads) for part in (q, k, v)]
+
+
+def silence_convolutions(layer: nn.Module) -> None:
+    """For `start_from_softmax`, since softmax had none."""
+    for module in layer.modules():
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            for parameter in module.parameters():
+                nn.init.zeros_(parameter)
 
 
 def _sides(grid_size: int | Sequence[int]) -> list[int]:

@@ -7,10 +7,10 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.plain import is_plain_gate
+from lisa_models.layers.unmodified import is_plain_gate
 from lisa_models.ops.lisa import portable
-from lisa_models.ops.lisa.operands import Grid, Settings, Weights
-from lisa_models.ops.precision import in_full_precision, weights_like, widened
+from lisa_models.ops.lisa.operands import Grid, Settings, Weights, weights_like
+from lisa_models.ops.precision import in_full_precision, widened
 
 HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
 
@@ -90,6 +90,11 @@ class HopMixer(nn.Module):
         )
         has_walk = self.hops > 0 or self.infinite
         return _mix(q, k, v, left, right, weights, settings, root, has_walk).to(v.dtype)
+
+    @torch.no_grad()
+    def favour_one_hop(self) -> None:
+        if self.gate is not None and self.gate.fc2.bias is not None:
+            self.gate.fc2.bias[1] = 2.0
 
     def _infinite_beta(self) -> float | None:
         return self.beta if self.infinite else None

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors, walk_factors
 from lisa_models.layers.focused import FocusedLayer
-from lisa_models.layers.from_softmax import favour_one_hop
 from lisa_models.layers.hops import HopMixer
-from lisa_models.ops.dispatch import explain_choice, settled_backend
+from lisa_models.ops.dispatch import settled_backend
 from lisa_models.ops.lisa import portable
-from lisa_models.ops.lisa.attention import attend
+from lisa_models.ops.lisa.attention import attend, explain_choice
 from lisa_models.ops.lisa.features import mapped_ahead
-from lisa_models.ops.lisa.operands import Grid, Settings, Weights, as_plane
-from lisa_models.ops.precision import weights_like, widened
+from lisa_models.ops.lisa.operands import Grid, Settings, Weights, as_plane, weights_like
+from lisa_models.ops.precision import widened
 
 
 @register_notrace_module
@@ -104,7 +103,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
 
     def _start_near_flatten(self) -> None:
         """A fresh local softmax is a box blur, and a large share for it costs accuracy."""
-        favour_one_hop(self)
+        self.favour_one_hop()
         if self.alpha_logit is not None:
             nn.init.constant_(self.alpha_logit, -2.0)
 
@@ -176,7 +175,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
-        favour_one_hop(self)
+        self.favour_one_hop()
         if self.alpha_logit is not None:  # a trained q and k make a local softmax that is worth half
             nn.init.zeros_(self.alpha_logit)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lisa_models.ops.capture import Formula, replaced_by
-from lisa_models.ops.lisa.operands import Weights
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -33,25 +32,6 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def weights_like(weights: Weights, x: Tensor) -> Weights:
-    """`weights` in the dtype of `x`, with α in place of its logit. TorchScript builds no tuple in a loop."""
-    logit = weights.alpha_logit
-    return Weights(
-        _like(weights.key_pos, x),
-        _like(weights.key_pos_prefix, x),
-        _like(weights.scale, x),
-        _like(weights.fc1_weight, x),
-        _like(weights.fc1_bias, x),
-        _like(weights.fc2_weight, x),
-        _like(weights.fc2_bias, x),
-        _like(weights.hop_weights, x),
-        _like(weights.alpha if logit is None else widened(logit).sigmoid(), x),
-        _like(weights.conv_weight, x),
-        _like(weights.conv_bias, x),
-        None,
-    )
-
-
 class WideDots(torch.autograd.Function):
     """The stacked dot products of half-precision `queries` with each of `keys`, in fp32.
 
@@ -73,7 +53,3 @@ class WideDots(torch.autograd.Function):
         for slope, key in zip(slopes[1:], keys[1:], strict=True):
             grad_queries = torch.addcmul(grad_queries, slope, key)
         return grad_queries, *[slope * queries for slope in slopes]
-
-
-def _like(weight: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if weight is None else weight.to(x.dtype)

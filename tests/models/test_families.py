@@ -13,7 +13,7 @@ from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_swin import WindowAttention
-from lisa_models.ops.dispatch import describe_backends
+from lisa_models.ops.lisa.attention import describe_backends
 from tests.models.small import FAMILIES, LAYOUTS, PYRAMIDS, create, perturbed, without_gradient
 from tests.ops.agreement import assert_agree
 

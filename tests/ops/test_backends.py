@@ -9,7 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lisa_models import LiSAAttention, use_backend
 from lisa_models.ops import lisa_attention
-from lisa_models.ops.dispatch import choose_backend, explain_choice, requested_backend
+from lisa_models.ops.dispatch import requested_backend
+from lisa_models.ops.lisa.attention import backend_for, explain_choice
 from lisa_models.ops.lisa.operands import Settings, Weights
 from lisa_models.ops.native import library
 
@@ -18,7 +19,7 @@ QKV = torch.zeros(1, 6, 24)
 
 
 def test_auto_takes_native_on_a_cpu():
-    assert choose_backend("auto", QKV, Weights(), SETTINGS).name == "native"
+    assert backend_for("auto", QKV, Weights(), SETTINGS) == "native"
 
 
 @pytest.mark.parametrize(
@@ -30,9 +31,9 @@ def test_auto_takes_native_on_a_cpu():
     ],
 )
 def test_auto_falls_back_where_a_named_backend_raises(qkv, settings, reason):
-    assert choose_backend("auto", qkv, Weights(), settings).name == "portable"
+    assert backend_for("auto", qkv, Weights(), settings) == "portable"
     with pytest.raises(RuntimeError, match=reason):
-        choose_backend("native", qkv, Weights(), settings)
+        backend_for("native", qkv, Weights(), settings)
 
 
 def test_a_missing_kernel_is_explained(monkeypatch):

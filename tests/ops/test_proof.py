@@ -13,11 +13,11 @@ from lisa_models import use_backend
 from lisa_models.analysis import checkup
 from lisa_models.cli.app import build_app
 from lisa_models.cli.commands import doctor
-from lisa_models.ops import proof
-from lisa_models.ops.dispatch import BY_NAME
 from lisa_models.ops.lisa import fused
 from lisa_models.ops.lisa import native as launch
+from lisa_models.ops.lisa.attention import BY_NAME
 from lisa_models.ops.lisa.triton import backend as triton
+from lisa_models.ops.lisa.triton import proof
 from tests.ops.agreement import Case, assert_agree, layer_results
 
 CASE = Case((5, 6), prefix=1, table=(3, 4))
@@ -35,7 +35,7 @@ def card(monkeypatch, tmp_path):
     card = SimpleNamespace(forward=forward, backward=launch.backward, grids=[], cache=tmp_path / "cache")
     card.probes = lambda: card.grids.count(PROBES[0])
     monkeypatch.setattr(fused, "_launcher", lambda name: card if name == "triton" else launch)
-    monkeypatch.setattr(triton.TritonBackend, "device_obstacle", lambda *_: None)
+    monkeypatch.setattr(triton.TritonBackend, "why_not_on", lambda *_: None)
     monkeypatch.setattr(triton.TritonBackend, "reads_alpha_logit", False)
     monkeypatch.setattr(triton.TritonBackend, "empty_kept", type(BY_NAME["native"]).empty_kept)
     monkeypatch.setenv("XDG_CACHE_HOME", str(card.cache))

@@ -6,8 +6,8 @@ import torch
 from torch import distributed
 
 from lisa_models import LiSAAttention, use_backend
-from lisa_models.ops import proof
-from lisa_models.ops.dispatch import explain_choice
+from lisa_models.ops.lisa.attention import explain_choice
+from lisa_models.ops.lisa.triton import proof
 from tests.ops.agreement import Case, assert_agree, layer_results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*could not be proved")]

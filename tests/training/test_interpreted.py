@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from lisa_models.ops import proof
 from lisa_models.ops.lisa import fused
+from lisa_models.ops.lisa.triton import proof
 from tests.training.commands import lisa, metrics, weights
 
 pytestmark = pytest.mark.skipif(

@@ -11,7 +11,7 @@ import torch
 from rich.table import Table
 
 from lisa_models.analysis.bench.workloads import Result, family
-from lisa_models.ops.dispatch import explain_choice
+from lisa_models.ops.lisa.attention import explain_choice
 from lisa_models.runtime.files import atomic_write
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}

@@ -13,7 +13,7 @@ def command() -> None:
 
     from lisa_models.analysis.checkup import check_up
     from lisa_models.mm_setup.diagnose import INSTALL, Problem, inspect_stack, installed_versions
-    from lisa_models.ops.dispatch import describe_backends, explain_choice
+    from lisa_models.ops.lisa.attention import describe_backends, explain_choice
     from lisa_models.runtime.progress import Reporter
 
     packages = installed_versions("lisa-models", "torch", "torchvision", "timm", "triton", "numpy")

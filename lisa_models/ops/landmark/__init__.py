@@ -1,1 +1,1 @@
-"""Landmark attention: softmax over a window of keys, and over the means of clusters for all the others."""
+"""Landmark attention: each group of like queries sees its best keys exactly, and clusters for the others."""

@@ -1,130 +1,272 @@
-"""The way into landmark attention."""
+"""The way into landmark attention, and the record of how good it was."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from lisa_models.ops.capture import replaced_by
-from lisa_models.ops.dispatch import requested_backend
-from lisa_models.ops.landmark import backends, clusters, placeholder, reference, tiled
+from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.dispatch import choose_backend, requested_backend
+from lisa_models.ops.landmark import native, placeholder, portable, reference
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.ops.lisa.operands import check_grid
-from lisa_models.ops.precision import full_precision
-from lisa_models.ops.torch_internals import is_exported
+from lisa_models.ops.landmark.planning import FIRST_LEVEL, Choice, Plan, Steps, attend_head, plan_heads
+from lisa_models.ops.native import library
+from lisa_models.ops.precision import full_precision, widened
+from lisa_models.ops.torch_internals import is_transformed
+
+# There softmax is one launch, and each head of ours is hundreds that wait for the device between them.
+EXACT_BELOW_OFF_CPU = 2**18
+_STEPS: dict[str, Steps] = {"native": native, "portable": portable, "reference": reference}
 
 
 def landmark_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: tuple[int, int],
-    num_prefix_tokens: int = 0,
+    attn_mask: Tensor | None = None,
     *,
     scale: float | None = None,
-    landmarks: int | None = None,
-    window: int | None = None,
+    tolerance: float | None = None,
     exact_below: int | None = None,
 ) -> Tensor:
-    """Nearly `scaled_dot_product_attention(q, k, v, scale=scale)`, at linear cost.
+    """Nearly `scaled_dot_product_attention(q, k, v, attn_mask, scale=scale)`, for much less on many keys.
 
     Args:
-        q: queries, `(batch, h, n, d)`, with the prefix tokens first and then the grid, row by row.
-        k: keys, of the same shape.
-        v: values, of the same shape, as is the result.
-        grid: its height and width.
-        num_prefix_tokens: class and register tokens, which see and are seen exactly.
+        q: queries, `(batch, h, m, d)`.
+        k: keys, `(batch, h, n, d)`.
+        v: values, `(batch, h, n, any width)`.
+        attn_mask: which keys are real, `(batch, 1, 1, n)`: true or 0 for those, and false or −∞ for padding.
         scale: of the logits; 1/√d by default.
-        landmarks: how many clusters stand for the keys outside a query's window.
-        window: the side of the square of keys that each tile of 8×8 queries sees exactly.
-        exact_below: a grid of fewer tokens takes exact softmax.
+        tolerance: the error that each head may measure, 0.08 by default. 0 is exact softmax.
+        exact_below: fewer keys than this, 1,400 by default, get exact softmax.
     """
-    options = LandmarkOptions(landmarks, window, exact_below)
-    if q.ndim != 4 or not q.shape == k.shape == v.shape:
+    options = LandmarkOptions(tolerance, exact_below)
+    if not (
+        q.ndim == k.ndim == 4
+        and k.shape == (*q.shape[:2], k.shape[2], q.shape[3]) == (*v.shape[:-1], q.shape[3])
+    ):
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
-        raise ValueError(f"q, k and v must have one shape, (batch, heads, tokens, width); got {shapes}")
-    if num_prefix_tokens < 0:
-        raise ValueError(f"num_prefix_tokens must be 0 or more, got {num_prefix_tokens}")
-    check_grid(q.shape[2], grid, num_prefix_tokens)
-    return attend_at_any_size(requested_backend(), q, k, v, grid, num_prefix_tokens, scale, options)
-
-
-def attend_at_any_size(
-    requested: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grid: tuple[int, int],
-    num_prefix_tokens: int,
-    scale: float | None,
-    options: LandmarkOptions,
-) -> Tensor:
-    """Exact softmax on a small grid, and landmarks on a large one."""
-    factor = q.shape[-1] ** -0.5 if scale is None else scale
-    if placeholder.is_wanted():
-        case = placeholder.Case(q.shape[-1], num_prefix_tokens, factor, options)
-        return placeholder.node(q, k, v, grid, case)
-    if grid[0] * grid[1] < options.exact_below:
-        return F.scaled_dot_product_attention(q, k, v, scale=scale)
-    return attend_on(requested, q, k, v, grid, factor, options.landmarks, options.window)
-
-
-def attend_on(
-    requested: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grid: tuple[int, int],
-    scale: float,
-    landmarks: int,
-    window: int,
-) -> Tensor:
-    """`attend`, in the precision that softmax would take and on the backend that suits the call."""
-    if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
         raise ValueError(
-            f"q, k and v must have one floating-point dtype; got {q.dtype}, {k.dtype}, {v.dtype}"
+            f"q, k and v must be (batch, heads, tokens, width), with one width for q and k, and the same "
+            f"tokens in k and v; got {shapes}"
         )
-    if q.shape[0] == 0:
-        return q + k + v
-    if is_exported() and (heads := q.shape[1]) > 1:  # or the exporter traces each head by itself, for minutes
-        q, k, v = (x.flatten(0, 1).unsqueeze(1) for x in (q, k, v))
-        return attend(q, k, v, grid, scale, landmarks, window).squeeze(1).unflatten(0, (-1, heads))
-    with full_precision(q.device):
-        return attend(q, k, v, grid, scale, landmarks, window, backends.choose(requested, q, k, v, window))
+    if attn_mask is not None and not (
+        isinstance(attn_mask, Tensor)
+        and attn_mask.shape[2:] == (1, k.shape[2])
+        and all(given in (1, size) for given, size in zip(attn_mask.shape[:2], k.shape[:2], strict=True))
+    ):
+        found = tuple(attn_mask.shape) if isinstance(attn_mask, Tensor) else attn_mask
+        raise ValueError(
+            f"attn_mask must be a tensor of (batch, 1, 1, {k.shape[2]}) that marks padded keys, got {found}. "
+            "Landmark attention takes no grid, and other masks need scaled_dot_product_attention"
+        )
+    return attend(q, k, v, attn_mask, scale, options, requested_backend())
+
+
+def stays_exact(q: Tensor, k: Tensor, options: LandmarkOptions) -> bool:
+    """Whether the call is left to `scaled_dot_product_attention`, whatever its numbers are."""
+    if placeholder.is_wanted():
+        return False
+    # A graph cannot hold choices that depend on the data, and `torch.func` cannot follow them.
+    if is_traced_or_exported() or (not torch.compiler.is_compiling() and is_transformed()):
+        return True
+    if k.shape[2] < fewest_keys(q.device, options) or options.tolerance == 0 or q.numel() == 0:
+        return True
+    return not FIRST_LEVEL.pays(q.shape[2], k.shape[2])
+
+
+def fewest_keys(device: torch.device, options: LandmarkOptions) -> int:
+    return max(options.exact_below, 0 if device.type in ("cpu", "meta") else EXACT_BELOW_OFF_CPU)
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: tuple[int, int],
-    scale: float,
-    landmarks: int,
-    window: int,
-    backend: str = "portable",
+    mask: Tensor | None,
+    scale: float | None,
+    options: LandmarkOptions,
+    backend: str,
 ) -> Tensor:
-    prefix = q.shape[2] - grid[0] * grid[1]
-    members = clusters.assign(k[:, :, prefix:], grid, landmarks, backend)
-    y = _on_grid(q[:, :, prefix:], k, v, members, grid, scale, landmarks, window, backend)
-    if prefix == 0:
-        return y
-    first = F.scaled_dot_product_attention(q[:, :, :prefix], k, v, scale=scale)
-    return torch.cat([first.transpose(1, 2), y.transpose(1, 2)], 1).transpose(
-        1, 2
-    )  # as the projection reads it
+    if stays_exact(q, k, options):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if placeholder.is_wanted():
+        if mask is not None:
+            return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        return placeholder.node(q, k, v, placeholder.Case(q.shape[3], scale, options))
+    if not q.is_meta and torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
+        raise ValueError(
+            f"q, k and v must have one floating-point dtype; got {q.dtype}, {k.dtype}, {v.dtype}"
+        )
+    return _forward(q, k, v, mask, scale, options.tolerance, backend)
 
 
-@replaced_by(lambda *given: reference.attend(*given[:-1]), when=lambda *given: given[-1] == "reference")
-def _on_grid(
+def backend_for(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    reasons = {
+        "triton": "it has no kernels for landmark attention",
+        "native": library.why_not_on(device) or ("it takes no fp64" if dtype == torch.float64 else None),
+    }
+    return choose_backend(requested, reasons.get)
+
+
+def plans_of(q: Tensor, k: Tensor, v: Tensor, scale: float, options: LandmarkOptions) -> list[Plan | None]:
+    """What each head chooses for the first picture, for whoever wants to look at its weights."""
+    if stays_exact(q, k, options):
+        return [None] * q.shape[1]
+    steps = _STEPS[backend_for(requested_backend(), q.device, q.dtype)]
+    heads = _planned_heads(q[:1], k[:1], v[:1], None, scale, options.tolerance, steps)
+    return [choice.plan for _, choice, _ in heads]
+
+
+def _planned_heads(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float, steps: Steps
+) -> Iterator[tuple[tuple[int, int], Choice, Callable[..., Tensor]]]:
+    """Each head's place, its choice, and its result as a function of its `q`, `k`, `v` and `steps`."""
+
+    def one_head(
+        real: Tensor | slice, plan: Plan | None, q: Tensor, k: Tensor, v: Tensor, steps: Steps
+    ) -> Tensor:
+        k, v = k[real], v[real]
+        if plan is None:
+            return F.scaled_dot_product_attention(q[None, None], k[None, None], v[None, None], scale=scale)[
+                0, 0
+            ]
+        return attend_head(widened(q) * scale, widened(k), widened(v), plan, steps).to(q.dtype)
+
+    for picture in range(len(q)):  # each is planned alone, so that its result does not depend on its batch
+        real = slice(None) if mask is None else _real_keys(mask.expand(len(q), -1, -1, -1)[picture, :, 0])
+        keys, values = widened(k[picture, :, real]), widened(v[picture, :, real])
+        for head, choice in enumerate(
+            plan_heads(widened(q[picture]) * scale, keys, values, tolerance, steps)
+        ):
+            yield (picture, head), choice, partial(one_head, real, choice.plan)
+
+
+def _real_keys(mask: Tensor) -> Tensor:
+    real = mask if mask.dtype == torch.bool else mask == 0
+    if not (real == real[0]).all() or not (mask.dtype == torch.bool or (real | (mask <= -1e4)).all()):
+        raise ValueError(
+            "attn_mask must mark the same padded keys for every head, by false or −∞. "
+            "A bias needs scaled_dot_product_attention"
+        )
+    return real[0]
+
+
+def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    """The heads lie side by side in memory, as the projection reads them."""
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+
+
+# As operators, the two passes keep their choices out of the sight of `torch.compile`.
+@torch.library.custom_op("lisa_models::landmark_attention", mutates_args=())
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float, backend: str
+) -> Tensor:
+    steps, y = _STEPS[backend_for(backend, q.device, q.dtype)], _empty_result(q, k, v)
+    errors, work = torch.zeros(2, *q.shape[:2], device="cpu", dtype=torch.float64)
+    with full_precision(q.device):
+        for place, choice, head in _planned_heads(q, k, v, mask, scale, tolerance, steps):
+            y[place] = head(q[place], k[place], v[place], steps)
+            errors[place], work[place] = choice.error, choice.work
+    for record in _records.get():
+        record.calls.append(Call(errors, work, q.shape[2], k.shape[2]))
+    return y
+
+
+@torch.library.custom_op("lisa_models::landmark_attention_backward", mutates_args=())
+def _backward(
+    grad_y: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    members: Tensor,
-    grid: tuple[int, int],
+    mask: Tensor | None,
     scale: float,
-    landmarks: int,
-    window: int,
+    tolerance: float,
     backend: str,
-) -> Tensor:
-    return tiled.attend(q, k, v, members, grid, scale, landmarks, window, backend)
+) -> list[Tensor]:
+    """Plans again, and differentiates one head at a time in plain PyTorch, with its choices as given."""
+    steps, grads = _STEPS[backend_for(backend, q.device, q.dtype)], _empty_gradients(grad_y, q, k, v)
+    with full_precision(q.device):
+        for place, _, head in _planned_heads(q, k, v, mask, scale, tolerance, steps):
+            plain = partial(head, steps=portable if steps is native else steps)
+            pull_back = torch.func.vjp(plain, q[place], k[place], v[place])[1]
+            for grad, part in zip(grads, pull_back(grad_y[place]), strict=True):
+                grad[place] = part
+    return grads
+
+
+def _empty_gradients(grad_y: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v)]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+_forward.register_fake(_empty_result)
+_backward.register_fake(_empty_gradients)
+_forward.register_autograd(
+    lambda ctx, grad_y: (*_backward(grad_y, *ctx.saved_tensors, *ctx.settings), None, None, None, None),
+    setup_context=_keep_inputs,
+)
+
+
+@register_flop_formula(torch.ops.lisa_models.landmark_attention)
+def _(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    """The work depends on the picture. This is that of the second level, which most heads take."""
+    work = min(FIRST_LEVEL.doubled().work(q[2], k[2], q[2]), k[2])
+    return round(2 * math.prod(q[:3]) * work * (k[3] + v[3]))
+
+
+class Call(NamedTuple):
+    errors: Tensor  # (batch, h)
+    work: Tensor  # (batch, h), in exact keys for each query
+    queries: int
+    keys: int
+
+
+@dataclass
+class LandmarkRecord:
+    """What landmark attention measured. Calls that went straight to exact softmax are not in it."""
+
+    calls: list[Call] = field(default_factory=list)
+    """Each has `errors` and `work`, of `(batch, h)`, and its numbers of `queries` and `keys`."""
+
+    @property
+    def error(self) -> float:
+        """The root mean square of the heads' errors. Each is at most the tolerance, and 0 where exact."""
+        errors = [call.errors.flatten() for call in self.calls]
+        return torch.cat(errors).square().mean().sqrt().item() if errors else 0.0
+
+    @property
+    def work(self) -> float:
+        """The arithmetic, with the check and the levels that failed it, as a share of exact softmax's."""
+        spent = sum(call.work.sum().item() * call.queries for call in self.calls)
+        exact = sum(call.work.numel() * call.keys * call.queries for call in self.calls)
+        return spent / exact if exact else 1.0
+
+
+_records: ContextVar[tuple[LandmarkRecord, ...]] = ContextVar("records", default=())
+
+
+@contextmanager
+def record_landmarks() -> Iterator[LandmarkRecord]:
+    """Keep the error and the work of this thread's calls of landmark attention, in any model."""
+    record = LandmarkRecord()
+    token = _records.set((*_records.get(), record))
+    try:
+        yield record
+    finally:
+        _records.reset(token)

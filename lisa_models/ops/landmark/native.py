@@ -1,83 +1,53 @@
-"""Calling the CPU kernel. It reads fp32 rows in place, so anything else is copied first."""
+"""Landmark attention's two steps in the fused CPU kernel, which reads fp32 rows where they lie."""
 
 import ctypes
 
 import torch
 from torch import Tensor
 
+from lisa_models.ops.landmark.planning import Plan
 from lisa_models.ops.native import library
 
-_SIZES = "batch heads tokens head_width shared height width window landmarks threads"
-_INPUTS = ("q", "k", "v", "shared_k", "shared_v")
-_RESULTS = ("y", "share", "log_sum", "grad_y", "grad_share")
-_GRADS = tuple(f"grad_{name}" for name in _INPUTS)
+
+class _Rows(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("stride", ctypes.c_int64))
 
 
-class _Array(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3))
+def _structure(sizes: str, matrices: str, vectors: str) -> type[ctypes.Structure]:
+    kinds = {sizes: ctypes.c_int64, matrices: _Rows, vectors: ctypes.c_void_p}
+    fields = [(name, kind) for names, kind in kinds.items() for name in names.split()]
+    return type("Call", (ctypes.Structure,), {"_fields_": fields})
 
 
-class _Call(ctypes.Structure):
-    """Mirrors csrc/landmark_call.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in _SIZES.split()),
-        *((name, _Array) for name in (*_INPUTS, "bias", *_RESULTS, *_GRADS, "members")),
-        ("scale", ctypes.c_float),
-    )
-
-
-def sums(x: Tensor, members: Tensor, landmarks: int) -> Tensor:
-    total = x.new_zeros(*x.shape[:2], landmarks, x.shape[3], dtype=torch.float32)
-    _run("landmark_sums", {"k": x, "shared_k": total, "members": members})
-    return total
+# Both mirror csrc/landmark.h.
+_CALLS = {
+    "landmark_assign": _structure("tokens width count threads", "x directions sums", "offsets members"),
+    "landmark_attend": _structure(
+        "queries keys width value_width groups exact clusters threads",
+        "q k v centres y",
+        "group_of cluster_of",
+    ),
+}
 
 
-def nearest(keys: Tensor, directions: Tensor, offsets: Tensor) -> Tensor:
-    members = keys.new_empty(keys.shape[:3], dtype=torch.int64)
-    _run("landmark_nearest", {"k": keys, "shared_k": directions, "bias": offsets, "members": members})
-    return members
+def assign(x: Tensor, directions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, width), count = x.shape, len(directions)
+    members, sums = x.new_empty(tokens, dtype=torch.int64), x.new_zeros(count, width + 1)
+    arrays = dict(x=x, directions=directions, sums=sums, offsets=offsets, members=members)
+    _run("landmark_assign", (tokens, width, count), arrays)
+    return members, sums
 
 
-def forward(
-    inputs: list[Tensor],
-    bias: Tensor,
-    layout: list[int],
-    scale: float,
-    y: Tensor,
-    share: Tensor,
-    log_sum: Tensor,
-) -> None:
-    """Fill `y`, `share` and `log_sum`."""
-    wide_y = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
-    arrays = dict(zip(_INPUTS, inputs, strict=True), bias=bias, y=wide_y, share=share, log_sum=log_sum)
-    _run("landmark_forward", arrays, layout, scale)
-    if wide_y is not y:
-        y.copy_(wide_y)
+def attend_groups(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    y = q.new_empty(len(q), v.shape[1])
+    arrays = dict(q=q, k=k, v=v, centres=plan.centres, y=y, group_of=plan.groups, cluster_of=plan.clusters)
+    _run("landmark_attend", (len(q), *k.shape, v.shape[1], *plan.level), arrays)
+    return y
 
 
-def backward(
-    inputs: list[Tensor], bias: Tensor, layout: list[int], scale: float, results: list[Tensor]
-) -> list[Tensor]:
-    grads = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs]
-    arrays = dict(zip(_INPUTS + _GRADS + _RESULTS, inputs + grads + results, strict=True), bias=bias)
-    _run("landmark_backward", arrays, layout, scale)
-    return [grad.to(x.dtype) for x, grad in zip(inputs, grads, strict=True)]
-
-
-def _run(entry: str, arrays: dict[str, Tensor], layout: list[int] | None = None, scale: float = 0) -> None:
-    readable = {name: _readable(x) for name, x in arrays.items()}  # alive until the kernel returns
-    call = _Call(
-        *arrays["k"].shape,
-        arrays["shared_k"].shape[2],
-        *(layout or (0, 0, 0, 0)),
-        torch.get_num_threads(),
-        scale=scale,
-        **{name: _Array(x.data_ptr(), x.stride()[:3]) for name, x in readable.items()},
-    )
-    library.run(entry, call)
-
-
-def _readable(x: Tensor) -> Tensor:
-    x = x.float() if x.is_floating_point() else x
-    return x if x.ndim == 3 or x.stride(3) == 1 else x.contiguous()
+def _run(entry: str, sizes: tuple[int, ...], arrays: dict[str, Tensor]) -> None:
+    dense = {name: x if x.stride(-1) == 1 else x.contiguous() for name, x in arrays.items()}
+    places = {
+        name: x.data_ptr() if x.ndim == 1 else _Rows(x.data_ptr(), x.stride(0)) for name, x in dense.items()
+    }
+    library.run(entry, _CALLS[entry](*sizes, torch.get_num_threads(), **places))

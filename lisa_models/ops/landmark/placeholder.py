@@ -18,10 +18,9 @@ DOMAIN = "lisa"
 
 
 class Case(NamedTuple):
-    """All that a node's formula depends on, besides q, k, v and the grid."""
+    """All that a node's formula depends on, besides q, k and v."""
 
     width: int
-    num_prefix_tokens: int
     scale: float
     options: LandmarkOptions
 
@@ -44,10 +43,9 @@ def is_wanted() -> bool:
     return is_exported() and not torch.compiler.is_dynamo_compiling() and _cases.get() is not None
 
 
-def node(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], case: Case) -> Tensor:
-    """Its fourth input has the grid's shape, and no other meaning."""
+def node(q: Tensor, k: Tensor, v: Tensor, case: Case) -> Tensor:
     cases = _cases.get()
     assert cases is not None
     name = cases.setdefault(case, f"Landmark{len(cases)}")
-    inputs = (q, k, v, torch.zeros(grid))
+    inputs = (q, k, v)
     return torch.onnx.ops.symbolic(f"{DOMAIN}::{name}", inputs, dtype=q.dtype, shape=q.shape, version=1)

@@ -1,81 +1,92 @@
-"""The three steps that the kernels fuse, in plain PyTorch. They script, trace and export."""
+"""Landmark attention's two steps in plain PyTorch, for one head. `q` is scaled."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.capture import recomputed
-from lisa_models.ops.landmark import layout
-from lisa_models.ops.precision import widened
+from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.landmark.planning import Plan
+
+QUERY_TILE, KEY_TILE = 64, 32
+GROUPS_AT_ONCE = 64  # each group scores every key, so this bounds the memory
 
 
-def sums(x: Tensor, members: Tensor, landmarks: int) -> Tensor:
-    x = widened(x)
-    total = x.new_zeros(x.shape[0], x.shape[1], landmarks, x.shape[3])
-    return total.scatter_add(2, members.unsqueeze(-1).expand_as(x), x)
+def assign(x: Tensor, directions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's row with the largest `token · direction + offset`, and each row's sum of `[token, 1]`."""
+    members = torch.addmm(offsets, x, directions.T).argmax(1)
+    return members, _sums(F.pad(x, (0, 1), value=1.0), members, directions.shape[0])
 
 
-def nearest(keys: Tensor, directions: Tensor, offsets: Tensor) -> Tensor:
-    """For each key, the landmark with the largest `key · direction + offset`."""
-    best: list[Tensor] = []
-    for head in range(keys.shape[1]):  # one head's scores at a time, to bound the memory
-        best.append(torch.baddbmm(offsets[:, head].mT, keys[:, head], directions[:, head].mT).argmax(-1))
-    return torch.stack(best, 1)
+def attend_groups(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    """One softmax for each query, over its group's exact keys and its group's landmarks."""
+    used, groups = plan.groups.unique(return_inverse=True)
+    rows, results = [], []
+    for first in range(0, len(used), GROUPS_AT_ONCE):
+        rows.append((groups // GROUPS_AT_ONCE == first // GROUPS_AT_ONCE).nonzero()[:, 0])
+        centres = plan.centres[used[first : first + GROUPS_AT_ONCE]]
+        some = plan._replace(groups=groups[rows[-1]] - first, centres=centres)
+        results.append(attend_all_groups(q[rows[-1]], k, v, some))
+    return torch.cat(results)[torch.cat(rows).argsort()]
 
 
-def softmax(
-    inputs: list[Tensor], bias: Tensor, grid: tuple[int, int], landmarks: int, window: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    """One softmax over each tile's window, and over the shared keys with the tile's `bias`.
+def attend_all_groups(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+    """`attend_groups` in one piece. Under a trace or an export, no shape depends on the data."""
+    width, pairs = k.shape[1], torch.cat([k, v], 1)
+    scores = plan.centres @ k.T
+    exact = scores.detach().topk(plan.level.exact_keys, sorted=False).indices
+    landmarks, bias = _tilted(scores.scatter(1, exact, -math.inf).T, pairs, plan)
+    seen, bias = torch.cat([_take(pairs, exact), landmarks], 1), F.pad(bias, (plan.level.exact_keys, 0))
 
-    `inputs` are q, k and v on the grid, then the shared k and v, which begin with the landmarks. Returns the
-    result, and the share of each softmax that falls on the landmarks.
+    tokens, owners, places = _tiles(plan.groups, plan.centres.shape[0], QUERY_TILE)
+    keys, values = (part.index_select(0, owners) for part in (seen[..., :width], seen[..., width:]))
+    logits = _take(F.pad(q, (0, 0, 0, 1)), tokens) @ keys.mT + bias.index_select(0, owners)[:, None]
+    return (logits.softmax(-1) @ values).flatten(0, 1).index_select(0, places)
+
+
+def _tilted(scores: Tensor, pairs: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    """For each group and cluster, the mean `[k, v]` under a softmax of `scores`, and the bias b."""
+    count, width = plan.level.clusters, plan.centres.shape[1]
+    tokens, owners, _ = _tiles(plan.clusters, count, KEY_TILE)
+    scores = _take(F.pad(scores, (0, 0, 0, 1), value=-math.inf), tokens)  # (tile, key, group)
+    tops = scores.detach().amax(1)
+    top = tops.new_full((count, tops.shape[1]), torch.finfo(tops.dtype).min)
+    top = top.scatter_reduce(0, owners[:, None].expand_as(tops), tops, "amax")
+    weights = (scores - top.index_select(0, owners)[:, None]).exp()
+    total = _sums(weights.sum(1), owners, count)
+    is_left = total > 0  # a cluster's keys may all be exact
+    total = torch.where(is_left, total, 1.0)
+    sums = _sums((weights.mT @ _take(F.pad(pairs, (0, 0, 0, 1)), tokens)).flatten(1), owners, count)
+    landmarks = sums.unflatten(1, (-1, pairs.shape[1])) / total[..., None]
+    bias = top - (landmarks[..., :width] * plan.centres).sum(-1) + total.log()
+    return landmarks.transpose(0, 1), torch.where(is_left, bias, -math.inf).T
+
+
+def _tiles(labels: Tensor, count: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Tiles of `size` tokens that share a label: their tokens, their labels, and each token's place.
+
+    One past the last token fills a label's last tile.
     """
-    # One more column of values, 1 on the landmarks, gives that share. Fused attention wants 8 at a time.
-    width = inputs[0].shape[3]
-    padded = [F.pad(x, (0, 8 - width % 8)) for x in inputs]
-    is_landmark = torch.arange(bias.shape[3], device=bias.device) < landmarks
-    marks = F.pad(is_landmark.unsqueeze(1).to(padded[4].dtype), (width, 7 - width % 8))
-    split = [x.unbind(1) for x in padded[:4] + [padded[4] + marks]]  # noqa: RUF005  TorchScript cannot unpack
-    heads: list[Tensor] = []
-    for head in range(bias.shape[1]):  # a head's windows take many times its keys' memory
-        q, k, v, shared_k, shared_v = [x[head] for x in split]
-        heads.append(_one_head(q, k, v, shared_k, shared_v, bias[:, head], grid, window, scale))
-    y = torch.stack(heads, 2).transpose(1, 2)
-    return y[..., :width], y[..., width]
+    tokens = labels.shape[0]
+    sizes = labels.new_zeros(count).scatter_add(0, labels, torch.ones_like(labels))
+    padding = (size - sizes % size) % size
+    in_order, order = labels.sort()
+    places = torch.arange(tokens, device=labels.device) + (padding.cumsum(0) - padding).index_select(
+        0, in_order
+    )
+    tiles = tokens // size + count if is_traced_or_exported() else (tokens + int(padding.sum())) // size
+    filled = labels.new_full((tiles * size,), tokens).scatter(0, places, order).view(tiles, size)
+    return filled, F.pad(labels, (0, 1)).index_select(0, filled[:, 0]), places.scatter(0, order, places)
 
 
-def unfused_softmax(
-    inputs: list[Tensor], bias: Tensor, grid: tuple[int, int], landmarks: int, window: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    """`softmax` for an export, which has no fused attention. No tile needs a copy of the shared keys."""
-    q, k, v, shared_k, shared_v = inputs
-    (queries, places), (keys, inside) = layout.tiles(grid, q.device), layout.windows(grid, window, q.device)
-    q, k, v = layout.take(q * scale, 2, queries), layout.take(k, 2, keys), layout.take(v, 2, keys)
-    near = q @ k.mT + inside.to(q.dtype).log().unsqueeze(1)
-    far = (q.flatten(2, 3) @ shared_k.mT).unflatten(2, q.shape[2:4]) + bias.unsqueeze(3).to(q.dtype)
-    near, far = torch.cat([near, far], 4).softmax(4).split([window**2, bias.shape[3]], 4)
-    far, is_landmark = far.flatten(2, 3), torch.arange(bias.shape[3], device=q.device) < landmarks
-    y, share = (near @ v).flatten(2, 3) + far @ shared_v, far @ is_landmark.to(q.dtype).unsqueeze(1)
-    return y.index_select(2, places), share.index_select(2, places).squeeze(3)
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-@recomputed
-def _one_head(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    shared_k: Tensor,
-    shared_v: Tensor,
-    bias: Tensor,
-    grid: tuple[int, int],
-    window: int,
-    scale: float,
-) -> Tensor:
-    """PyTorch's fused attention, with the tiles in the place of heads."""
-    (queries, places), (keys, inside) = layout.tiles(grid, q.device), layout.windows(grid, window, q.device)
-    k = torch.cat([k[:, keys], shared_k.unsqueeze(1).expand(-1, keys.shape[0], -1, -1)], 2)
-    v = torch.cat([v[:, keys], shared_v.unsqueeze(1).expand(-1, keys.shape[0], -1, -1)], 2)
-    mask = torch.cat([inside.to(bias.dtype).log().expand(q.shape[0], -1, -1), bias], 2)
-    y = F.scaled_dot_product_attention(q[:, queries], k, v, mask.unsqueeze(2).to(q.dtype), scale=scale)
-    return y.flatten(1, 2)[:, places]
+def _sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
+    """By the call that gives the same sum each time on this device, so that the same choices follow."""
+    zeros = x.new_zeros(count, x.shape[1])
+    if x.is_cuda:
+        return zeros.index_put((labels,), x, accumulate=True)
+    return zeros.scatter_add(0, labels[:, None].expand_as(x), x)

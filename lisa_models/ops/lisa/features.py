@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.capture import exported_as
-from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa import export_forms
 from lisa_models.ops.lisa.operands import EPSILON, Settings, Weights
 from lisa_models.ops.precision import widened
 
@@ -36,7 +36,7 @@ def focus(x: Tensor, scale: Tensor, power: float, elu: bool, epsilon: float = EP
     return u if power == 1.0 else _sharpened(u, power)
 
 
-@exported_as(half_safe.focus)
+@exported_as(export_forms.focus)
 def _sharpened(u: Tensor, power: float) -> Tensor:
     # The row maximum cancels. Without it ‖u³‖ overflows fp32 near u = 1e7.
     powered = (u / u.detach().amax(-1, keepdim=True)) ** power

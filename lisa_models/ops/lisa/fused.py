@@ -13,13 +13,20 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from lisa_models.ops.backend import Backend
 from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.lisa import portable
+from lisa_models.ops.lisa.backends import Backend
 from lisa_models.ops.lisa.features import mapped_ahead
-from lisa_models.ops.lisa.operands import Settings, Weights
-from lisa_models.ops.lisa.sizes import Sizes, check_tensor, checked_sizes, read_sizes
-from lisa_models.ops.precision import full_precision, weights_like, widened
+from lisa_models.ops.lisa.operands import (
+    Settings,
+    Sizes,
+    Weights,
+    check_tensor,
+    checked_sizes,
+    read_sizes,
+    weights_like,
+)
+from lisa_models.ops.precision import full_precision, widened
 from lisa_models.ops.torch_internals import is_batched, is_intercepted, is_transformed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -33,7 +40,7 @@ _library.define(
 _BY_NAME: dict[str, "FusedBackend"] = {}  # an operator's arguments can hold a name, but no object
 
 
-def call_obstacle(dtype: torch.dtype) -> str | None:
+def _why_not_now(dtype: torch.dtype) -> str | None:
     """Why no fused kernel can run now."""
     if dtype not in _DTYPES:
         return f"it takes fp32, fp16 and bf16, not {dtype}"
@@ -66,12 +73,12 @@ class FusedBackend(Backend):
         """`norms` and `state`, for the forward pass to fill."""
         raise NotImplementedError
 
-    def obstacle(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
+    def why_not(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
         if settings.infinite_beta is not None:
             return "it has no infinite walk"
         if settings.mask is not None or settings.depth != 1:
             return "it takes neither a mask nor a grid of three dimensions"
-        return self.device_obstacle(qkv.device) or call_obstacle(qkv.dtype)
+        return self.why_not_on(qkv.device) or _why_not_now(qkv.dtype)
 
     def attend(self, qkv: Tensor, weights: Weights, settings: Settings, by_name: bool) -> Tensor:
         dtype, layout = qkv.dtype, layout_of(settings)

@@ -1,25 +1,24 @@
-"""The fused CPU kernel as a backend."""
+"""The fused CPU kernel as a backend. It reads dense fp32, so anything else is copied first."""
 
 import torch
 from torch import Tensor
 
 from lisa_models.ops.lisa.fused import FusedBackend
-from lisa_models.ops.lisa.operands import Weights
-from lisa_models.ops.lisa.sizes import Sizes
+from lisa_models.ops.lisa.operands import Sizes, Weights
 from lisa_models.ops.native import library
 
 
 class NativeBackend(FusedBackend):
     name = "native"
-    merit = "the fastest on cpu"
+    why_chosen = "the fastest on cpu"
     launcher = "lisa_models.ops.lisa.native"
 
-    def device_obstacle(self, device: torch.device) -> str | None:
-        return library.UNAVAILABLE if device.type == "cpu" else f"it runs on the CPU, not on {device.type}"
+    def why_not_on(self, device: torch.device) -> str | None:
+        return library.why_not_on(device)
 
     def describe(self) -> str:
-        obstacle = library.UNAVAILABLE
-        return f"unavailable: {obstacle}" if obstacle else f"available ({library.describe()})"
+        reason = library.UNAVAILABLE
+        return f"unavailable: {reason}" if reason else f"available ({library.describe()})"
 
     def empty_kept(self, qkv: Tensor, weights: Weights, sizes: Sizes) -> tuple[Tensor, Tensor]:
         """A head's state is z, a summary for each read-out, and the core."""

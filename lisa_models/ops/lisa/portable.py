@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.capture import exported_as, recomputed, replaced_by
-from lisa_models.ops.lisa import half_safe
+from lisa_models.ops.lisa import export_forms
 from lisa_models.ops.lisa.features import add_key_positions, focused_features
 from lisa_models.ops.lisa.operands import EPSILON, Grid, Settings, Weights
 from lisa_models.ops.precision import HALVES, WideDots, widened
@@ -131,7 +131,7 @@ def infinite_walk(left: Tensor, right: Tensor, v: Tensor, beta: float, root: Ten
     return (1 - beta) * v + beta * (left @ _geometric_series(core, summary, beta).to(v.dtype))
 
 
-@exported_as(half_safe.geometric_series)
+@exported_as(export_forms.geometric_series)
 def _geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
     core, summary = widened(core), widened(summary)
     identity = torch.eye(core.shape[-1], dtype=core.dtype, device=core.device)
@@ -139,7 +139,7 @@ def _geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
     return (1 - beta) * torch.linalg.solve_ex(identity - beta * core, summary)[0]
 
 
-@replaced_by(half_safe.local_attention, when=half_safe.takes_local_attention)
+@replaced_by(export_forms.local_attention, when=export_forms.takes_local_attention)
 def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
     prefix, window, mask = settings.num_prefix_tokens, settings.local_window, settings.mask
@@ -176,7 +176,7 @@ def depthwise_conv(
     return y if num_prefix_tokens == 0 else F.pad(y, (0, 0, num_prefix_tokens, 0))
 
 
-@exported_as(half_safe.lisa_factors)
+@exported_as(export_forms.lisa_factors)
 def _factors(q: Tensor, k: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
     """`left`, `right` and `root`, as `mix` takes them."""
     left, right = stochastic_factors(q, k)

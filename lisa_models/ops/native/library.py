@@ -43,6 +43,10 @@ def _load() -> tuple[ctypes.CDLL | None, str | None]:
 KERNEL, UNAVAILABLE = _load()
 
 
+def why_not_on(device: torch.device) -> str | None:
+    return UNAVAILABLE if device.type == "cpu" else f"it runs on the CPU, not on {device.type}"
+
+
 def describe() -> str:
     assert KERNEL is not None
     threads = f"{torch.get_num_threads()} thread(s)" if KERNEL.lisa_is_threaded() else "built without threads"

@@ -8,13 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lisa_models.ops import proof
 from lisa_models.ops.lisa import portable
 from lisa_models.ops.lisa.fused import FusedBackend, layout_of, maps_features_ahead
-from lisa_models.ops.lisa.operands import Settings, Weights
-from lisa_models.ops.lisa.sizes import Sizes, read_sizes, weight_shapes
-from lisa_models.ops.lisa.triton import limits
-from lisa_models.ops.precision import weights_like
+from lisa_models.ops.lisa.operands import Settings, Sizes, Weights, read_sizes, weight_shapes, weights_like
+from lisa_models.ops.lisa.triton import limits, proof
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -25,11 +22,11 @@ _KERNELS, _SOURCES = "LiSA's Triton kernels", str(Path(limits.__file__).parent)
 
 class TritonBackend(FusedBackend):
     name = "triton"
-    merit = "if it matches portable on this card; the first call compiles and checks it"
+    why_chosen = "if it matches portable on this card; the first call compiles and checks it"
     launcher = "lisa_models.ops.lisa.triton.launch"
     reads_alpha_logit = limits.READS_ALPHA_LOGIT
 
-    def device_obstacle(self, device: torch.device) -> str | None:
+    def why_not_on(self, device: torch.device) -> str | None:
         if INTERPRETED and INSTALLED and device.type in ("cpu", "cuda"):
             return None
         if device.type != "cuda" or torch.version.hip is not None:
@@ -40,20 +37,20 @@ class TritonBackend(FusedBackend):
             return "it needs compute capability 8.0 or later"
         return None
 
-    def obstacle(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
-        return super().obstacle(qkv, weights, settings) or limits.exceeded(
+    def why_not(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
+        return super().why_not(qkv, weights, settings) or limits.exceeded(
             read_sizes(qkv, weights, layout_of(settings))
         )
 
-    def doubt(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
+    def why_untrusted(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
         return proof.failure(_KERNELS, _SOURCES, _probe, qkv.device, *_case(qkv, weights, settings))
 
     def describe(self) -> str:
         if not (INTERPRETED or torch.cuda.is_available()):
             return "unavailable: no NVIDIA GPU"
-        obstacle = self.device_obstacle(torch.device("cuda"))
-        if obstacle:
-            return f"unavailable: {obstacle}"
+        reason = self.why_not_on(torch.device("cuda"))
+        if reason:
+            return f"unavailable: {reason}"
         return "available (in Triton's interpreter)" if INTERPRETED else "available"
 
     def empty_kept(self, qkv: Tensor, weights: Weights, sizes: Sizes) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from triton import knobs
 
-from lisa_models.ops.lisa.operands import Weights
-from lisa_models.ops.lisa.sizes import Sizes, weight_shapes
+from lisa_models.ops.lisa.operands import Sizes, Weights, weight_shapes
 from lisa_models.ops.lisa.triton import passes
 from lisa_models.ops.lisa.triton.layer import describe, kept_lengths
 from lisa_models.ops.lisa.triton.limits import empty_kept

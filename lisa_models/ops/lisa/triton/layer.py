@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lisa_models.ops.lisa.operands import Weights
-from lisa_models.ops.lisa.sizes import Sizes
+from lisa_models.ops.lisa.operands import Sizes, Weights
 
 TILE_COLUMNS = 8
 HOP_PAD = 16  # the narrowest matrix that tensor cores take

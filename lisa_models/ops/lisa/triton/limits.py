@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from lisa_models.ops.lisa.operands import Weights
-from lisa_models.ops.lisa.sizes import Sizes
+from lisa_models.ops.lisa.operands import Sizes, Weights
 from lisa_models.ops.lisa.triton.layer import HOP_PAD, describe, kept_lengths
 
 READS_ALPHA_LOGIT = True

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lisa_models.ops.lisa.sizes import Sizes
+from lisa_models.ops.lisa.operands import Sizes
 from lisa_models.ops.lisa.triton import sums
 from lisa_models.ops.lisa.triton.backward import gather, sum_gradients, unmap, weigh
 from lisa_models.ops.lisa.triton.convolution import sum_filter_gradients

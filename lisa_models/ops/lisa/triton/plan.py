@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.runtime import JITFunction
 
-from lisa_models.ops.lisa.sizes import Sizes
+from lisa_models.ops.lisa.operands import Sizes
 from lisa_models.ops.lisa.triton.layer import TILE_COLUMNS, Layer
 from lisa_models.ops.lisa.triton.tuning import candidates
 

@@ -1,8 +1,7 @@
 // The fused CPU kernel's entry points. They return 0, or 1 when memory ran out.
 #include "backward.h"
 #include "forward.h"
-#include "landmark_clusters.h"
-#include "landmark_softmax.h"
+#include "landmark.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -20,45 +19,44 @@ static void ask_for_huge_pages([[maybe_unused]] float* array, [[maybe_unused]] I
 #endif
 }
 
-template <template <class> class Direction>
-static int run(const Problem& p) {
+template <class Work>
+static int status_of(const Work& work) {
     try {
-        const bool cubic = p.power == 3 || !p.weights.scale;
-        if (cubic && p.head_width == 32)
-            Direction<FixedWidth<32>>(p, {}).run();
-        else if (cubic && p.head_width == 64)
-            Direction<FixedWidth<64>>(p, {}).run();
-        else
-            Direction<AnyWidth>(p, {p.head_width, p.padded(), p.power}).run();
+        work();
         return 0;
     } catch (const std::bad_alloc&) {
         return 1;
     }
+}
+
+template <template <class> class Direction>
+static void run(const Problem& p) {
+    const bool cubic = p.power == 3 || !p.weights.scale;
+    if (cubic && p.head_width == 32)
+        Direction<FixedWidth<32>>(p, {}).run();
+    else if (cubic && p.head_width == 64)
+        Direction<FixedWidth<64>>(p, {}).run();
+    else
+        Direction<AnyWidth>(p, {p.head_width, p.padded(), p.power}).run();
 }
 
 EXPORT int lisa_forward(const Problem* p) {
     ask_for_huge_pages(p->y, p->batch * p->tokens() * p->channels());
-    return run<Forward>(*p);
+    return status_of([&] { run<Forward>(*p); });
 }
 
 EXPORT int lisa_backward(const Problem* p) {
     ask_for_huge_pages(p->grad_qkv, 3 * p->batch * p->tokens() * p->channels());
-    return run<Backward>(*p);
+    return status_of([&] { run<Backward>(*p); });
 }
 
-static int run(void (&step)(const landmark::Call&), const landmark::Call* p) {
-    try {
-        step(*p);
-        return 0;
-    } catch (const std::bad_alloc&) {
-        return 1;
-    }
+EXPORT int landmark_assign(const landmark::Clustering* p) {
+    return status_of([&] { landmark::assign(*p); });
 }
 
-EXPORT int landmark_forward(const landmark::Call* p) { return run(landmark::forward, p); }
-EXPORT int landmark_backward(const landmark::Call* p) { return run(landmark::backward, p); }
-EXPORT int landmark_nearest(const landmark::Call* p) { return run(landmark::nearest, p); }
-EXPORT int landmark_sums(const landmark::Call* p) { return run(landmark::sums, p); }
+EXPORT int landmark_attend(const landmark::Attention* p) {
+    return status_of([&] { landmark::Attend(*p).run(); });
+}
 
 EXPORT int lisa_is_threaded() {
 #if defined(_OPENMP)

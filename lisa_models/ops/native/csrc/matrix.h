@@ -8,6 +8,7 @@ struct Rows {
     float* data;
     Index stride;
     INLINE float* operator[](Index row) const { return data + row * stride; }
+    INLINE Rows from_row(Index row) const { return {data + row * stride, stride}; }
     INLINE Rows from_column(Index column) const { return {data + column, stride}; }
 };
 

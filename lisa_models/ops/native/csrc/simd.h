@@ -43,6 +43,17 @@ INLINE Vec larger(Vec a, Vec b) {
 #endif
 }
 
+// One bit for each lane in which a comparison holds.
+INLINE uint32_t lane_bits(IntVec holds) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(__m512i(holds));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(__m256(holds));
+#else
+    return (holds[0] & 1) | (holds[1] & 2) | (holds[2] & 4) | (holds[3] & 8);
+#endif
+}
+
 INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
 
 // Up to `count` floats; the other lanes are zero.

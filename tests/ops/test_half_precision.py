@@ -5,7 +5,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lisa_models import LiSAAttention, use_backend
-from lisa_models.ops.lisa import plain
 from tests.ops.agreement import CASES, Case, check_layer, layer_results
 
 HALVES = pytest.mark.parametrize(
@@ -16,7 +15,7 @@ INFINITE = Case((5, 6), options={"truncation": "inf", "hop_weighting": "geometri
 
 @pytest.fixture(autouse=True)
 def narrow_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(plain, "WIDENS_ON", ())
+    monkeypatch.setattr("lisa_models.ops.lisa.backends.WIDENS_ON", ())
 
 
 @HALVES

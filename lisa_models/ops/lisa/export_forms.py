@@ -9,7 +9,6 @@ import math
 import torch
 from torch import Tensor
 
-from lisa_models.ops.landmark import layout
 from lisa_models.ops.lisa.operands import EPSILON, Settings
 from lisa_models.ops.precision import widened
 from lisa_models.ops.torch_internals import is_exported
@@ -87,17 +86,17 @@ def local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tens
     A product for each token is slow to run, and a slice for each neighbour takes minutes to export.
     """
     prefix, width = settings.num_prefix_tokens, q.shape[-1]
-    queries, places = layout.tiles((settings.height, settings.width), q.device, TILE)
+    queries, places = _tiles(settings.height, settings.width, q.device)
     keys, signs = _around_tiles(settings, q.device)
-    q = layout.take(q, 2, queries + prefix)
+    q = _take(q, queries + prefix)
     # A query's size is put back once the largest logit is gone.
     top = q.abs().amax(-1, keepdim=True).clamp_min(1.0)
-    scores = (q / top / width) @ layout.take(k, 2, keys + prefix).mT
+    scores = (q / top / width) @ _take(k, keys + prefix).mT
     beyond = k.abs().flatten(2).amax(-1) - FAINTEST_LOGIT  # no score comes near it
     scores = torch.minimum(scores, signs.to(q.dtype) * beyond[..., None, None, None])
     # Any lower, and shares would be subnormal numbers, which a CPU takes four times as long over.
     gaps = torch.maximum(scores - scores.amax(-1, keepdim=True), FAINTEST_LOGIT / math.sqrt(width) / top)
-    y = (gaps * top * math.sqrt(width)).softmax(-1) @ layout.take(v, 2, keys + prefix)
+    y = (gaps * top * math.sqrt(width)).softmax(-1) @ _take(v, keys + prefix)
     y = y.flatten(2, 3).index_select(2, places)
     return y if prefix == 0 else torch.cat([v[:, :, :prefix], y], dim=2)
 
@@ -109,6 +108,22 @@ def geometric_series(core: Tensor, summary: Tensor, beta: float) -> Tensor:
     for _ in range(steps):
         total, power = total + power @ total, power @ power
     return total
+
+
+def _tiles(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens of each tile, with repeats past the border; and each token's place among all those."""
+    down, across = (height + TILE - 1) // TILE, (width + TILE - 1) // TILE
+    rows, columns = torch.arange(down * TILE, device=device), torch.arange(across * TILE, device=device)
+    tokens = rows.clamp(max=height - 1).view(down, 1, TILE, 1) * width
+    tokens = tokens + columns.clamp(max=width - 1).view(1, across, 1, TILE)
+    rows, columns = rows[:height, None], columns[:width]
+    places = ((rows // TILE * across + columns // TILE) * TILE + rows % TILE) * TILE + columns % TILE
+    return tokens.flatten(2).flatten(0, 1), places.flatten()
+
+
+def _take(x: Tensor, tokens: Tensor) -> Tensor:
+    """`x[:, :, tokens]`, for `(tiles, count)` tokens. Plain indexing exports with two transposes."""
+    return x.index_select(2, tokens.flatten()).unflatten(2, (tokens.shape[0], tokens.shape[1]))
 
 
 def _around_tiles(settings: Settings, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,0 @@
-"""Recent linear attentions for vision, one in each file, to compare with."""

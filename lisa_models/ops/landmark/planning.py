@@ -1,0 +1,134 @@
+"""Landmark attention's choices for one picture: each head's level, groups and clusters, and their check.
+
+A head's tensors are `(tokens, width)`, in at least fp32, and `q` is scaled. Nothing here is random, so a
+second call chooses the same again.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+PROBES = 32  # the queries on which a head's error is measured
+LEADING, OUTLYING = 16, 32  # exact queries: any class and register tokens, and those far from their group
+KMEANS = 0.93  # the arithmetic of a whole k-means, for one token and centre, in exact keys
+WORTHWHILE = 0.7  # a level that needs more of softmax's arithmetic than this saves no time
+FALL = 0.5  # an error seldom falls further in one level, so levels that would need more are passed over
+
+
+class Level(NamedTuple):
+    groups: int
+    exact_keys: int
+    clusters: int
+
+    def doubled(self) -> "Level":
+        return Level(*(2 * count for count in self))
+
+    def work(self, queries: int, keys: int, attending: int) -> float:
+        """The arithmetic of clustering, and of serving `attending` queries, in exact keys for each query."""
+        clustering = KMEANS * (self.groups * queries + self.clusters * keys)
+        tilting = 1.5 * min(self.groups, attending) * keys
+        return (clustering + tilting + attending * (self.exact_keys + self.clusters)) / queries
+
+    def pays(self, queries: int, keys: int) -> bool:
+        exact_rows = (PROBES + LEADING + OUTLYING) * keys
+        return queries > 0 and self.work(queries, keys, queries) + exact_rows / queries < WORTHWHILE * keys
+
+
+FIRST_LEVEL = Level(64, 128, 32)
+
+
+class Plan(NamedTuple):
+    level: Level
+    groups: Tensor  # of each query
+    centres: Tensor  # each group's mean query
+    clusters: Tensor  # of each key
+
+
+class Choice(NamedTuple):
+    plan: Plan | None  # none for exact softmax
+    error: float
+    work: float  # in exact keys for each query, with the levels that failed
+
+
+class Steps(Protocol):
+    """What a backend's module provides. `portable.py` describes both."""
+
+    def assign(self, x: Tensor, directions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def attend_groups(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor: ...
+
+
+@torch.no_grad()
+def plan_heads(q: Tensor, k: Tensor, v: Tensor, tolerance: float, steps: Steps) -> list[Choice]:
+    """For each head of `(h, tokens, width)`, the first level whose error is within the tolerance."""
+    probes = _scattered(PROBES, q.shape[1], q.device)
+    wanted = exact_softmax(_finite(q[:, probes]), k, v)
+    # Measured against how much the results differ among queries, since what they share is easy to get right.
+    spread = (wanted - wanted.mean(1, keepdim=True)).square().sum((1, 2)).mean().sqrt()
+    spread = spread + 1e-4 * wanted.square().sum((1, 2)).mean().sqrt() + 1e-30  # where they do not differ
+
+    def choose(q: Tensor, k: Tensor, v: Tensor, wanted: Tensor) -> Choice:
+        queries, keys = len(q), len(k)
+        level, work, least_error = FIRST_LEVEL, PROBES * keys / queries, 0.0
+        while level.pays(queries, keys):
+            if least_error <= tolerance:
+                plan = plan_at(level, q, k, steps)
+                got = steps.attend_groups(q[probes], k, v, plan._replace(groups=plan.groups[probes]))
+                least_error = error = ((got - wanted).norm() / spread).item()
+                work += level.work(queries, keys, PROBES)
+                if error <= tolerance:
+                    work += level.work(queries, keys, queries) - level.work(queries, keys, 0)
+                    return Choice(plan, error, work + (LEADING + OUTLYING) * keys / queries)
+            level, least_error = level.doubled(), FALL * least_error
+        return Choice(None, 0.0, work + keys)
+
+    return [choose(_finite(q[head]), k[head], v[head], wanted[head]) for head in range(len(q))]
+
+
+def plan_at(level: Level, q: Tensor, k: Tensor, steps: Steps) -> Plan:
+    groups, centres = kmeans(q, level.groups, steps)
+    return Plan(level, groups, centres, kmeans(k, level.clusters, steps)[0])
+
+
+def kmeans(x: Tensor, count: int, steps: Steps) -> tuple[Tensor, Tensor]:
+    """Each token's centre, and the centres. Steps on a sample move them nearly as well, for less."""
+    centres = x.index_select(0, _scattered(count, x.shape[0], x.device))
+    origin = centres[:1]  # any point among the tokens: distances from it keep their digits
+    for sample in (x[::5], x[1::3], x[2::3], x):
+        # −½ ‖token − centre‖² is token · direction + offset, and a term that is the same for every centre.
+        directions = centres - origin
+        members, sums = steps.assign(sample, directions, -0.5 * (directions * (centres + origin)).sum(1))
+        centres = torch.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], centres)
+    return members, centres
+
+
+def exact_queries(q: Tensor, plan: Plan) -> Tensor:
+    """The queries that see every key."""
+    distances = (q.detach() - plan.centres.index_select(0, plan.groups)).norm(dim=1)
+    outlying = distances[LEADING:].topk(OUTLYING).indices + LEADING
+    return torch.cat([torch.arange(LEADING, device=q.device), outlying])
+
+
+def attend_head(q: Tensor, k: Tensor, v: Tensor, plan: Plan, steps: Steps) -> Tensor:
+    rows = exact_queries(q, plan)
+    return steps.attend_groups(q, k, v, plan).index_copy(
+        0, rows, exact_softmax(q.index_select(0, rows), k, v)
+    )
+
+
+def exact_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For a few queries, which fused attention would leave to one thread."""
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def _scattered(count: int, tokens: int, device: torch.device) -> Tensor:
+    """Places by the golden ratio. Evenly spaced ones can all fall in one column of a picture."""
+    shares = [(0.5 + i * (math.sqrt(5) - 1) / 2) % 1 for i in range(count)]
+    return torch.tensor([int(share * 2**24) for share in shares], device=device) * tokens // 2**24
+
+
+def _finite(q: Tensor) -> Tensor:
+    """A NaN in one query must reach neither its group's mean nor the check."""
+    return q.nan_to_num(0.0, 0.0, 0.0)
