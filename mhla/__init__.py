@@ -6,9 +6,16 @@ After Yau et al., "Learning Linear Attention in Polynomial Time" (arXiv:2410.101
 import importlib
 from typing import TYPE_CHECKING
 
-from .errors import InputError
-
 __all__ = ["MHLA", "Certificate", "Counterexample", "InputError", "MHLARegressor", "certify"]
+
+# Here, because `mhla --help` shows them.
+DEFAULT_MEMORY_LIMIT_GB = 4.5  # admits width 24
+DEFAULT_MAX_STEPS, DEFAULT_MAX_CELLS = 10_000, 1024
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the cause and the remedy."""
+
 
 if TYPE_CHECKING:
     from .certificate import Certificate, Counterexample, certify

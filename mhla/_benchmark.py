@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 from threadpoolctl import threadpool_limits
 
-from ._literal import literal_fit
 from .model import MHLA
 from .regressor import MHLARegressor
 
@@ -17,6 +17,35 @@ _BATCH = 10_000
 _REPEAT_SECONDS = 1.0
 
 Fit = Callable[[np.ndarray, np.ndarray], MHLA]
+
+
+def literal_fit(X: np.ndarray, y: np.ndarray, *, normal_equations: bool = False) -> MHLA:
+    """Algorithm 1 as printed, which shares no code with our solver and is also the tests' oracle.
+
+    It regresses over all of W by an SVD, or faster and less accurately by the normal equations.
+    Its design matrix takes 8 N d⁵ bytes.
+    """
+    (count, _, width), outputs = X.shape, y.shape[1]
+    cubic = np.einsum("njk,nl->njkl", X.transpose(0, 2, 1) @ X, X[:, -1]).reshape(count, -1)
+    blocks = np.zeros((count, outputs, outputs, width**3))
+    for output in range(outputs):
+        blocks[:, output, output] = cubic
+    design = blocks.reshape(count * outputs, -1)
+
+    if normal_equations:
+        gram = design.T @ design
+        gram[np.diag_indices_from(gram)] *= 1 + 1e-11  # columns (j, k) and (k, j) coincide
+        weights = scipy.linalg.cho_solve(
+            scipy.linalg.cho_factor(gram.T, overwrite_a=True), y.ravel() @ design
+        )
+    else:
+        weights = np.linalg.lstsq(design, y.ravel(), rcond=None)[0]
+
+    left, singular, right = np.linalg.svd(weights.reshape(outputs * width, -1), full_matrices=False)
+    root = np.sqrt(singular)[:, None]
+    return MHLA((root * left.T).reshape(-1, outputs, width), (root * right).reshape(-1, width, width))
+
+
 METHODS: dict[str, Fit] = {
     "qr": lambda X, y: MHLARegressor().fit(X, y).model_,
     "gram": lambda X, y: MHLARegressor(solver="gram").fit(X, y).model_,

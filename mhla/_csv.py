@@ -4,19 +4,23 @@ import csv
 import math
 import re
 import unicodedata
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import chain, islice
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.dtypes import StringDType
 
-from ._data_file import Warn
-from .errors import InputError
+from . import InputError
+from ._files import Warn
 
 _DELIMITERS = ",;\t"
 _ROWS_TO_SEARCH = 50  # for the header
+_ROWS_AT_A_TIME = 4096
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
@@ -39,9 +43,11 @@ def name_key(name: str) -> str:
 class Sheet:
     path: Path
     names: list[str]
-    rows: list[list[str]]  # without the empty ones
-    lines: list[int]  # where each is in the file
-    blocks: list[int]  # for each, a number that changes after an empty row
+    cells: (
+        np.ndarray
+    )  # (rows, names), without the empty rows. NumPy's strings take a fifth of Python's memory
+    lines: np.ndarray  # where each row is in the file
+    blocks: np.ndarray  # for each, a number that changes after an empty row
     delimiter: str
 
     def has(self, name: str) -> bool:
@@ -53,11 +59,11 @@ class Sheet:
             raise InputError(f"{self.path} has no column named {name!r}; its header is {self.names}")
         if len(places) > 1:
             raise InputError(f"{self.path} has {len(places)} columns named {name!r}; rename all but one")
-        return [row[places[0]] for row in self.rows]
+        return self.cells[:, places[0]].tolist()
 
     def numbers(self, names: Sequence[str], remedy: str) -> np.ndarray:
         """(rows, names), with NaN where a value is missing."""
-        values = np.empty((len(self.rows), len(names)))
+        values = np.empty((len(self.cells), len(names)))
         for column, name in enumerate(names):
             for row, cell in enumerate(self._numerals(name)):
                 value = math.nan if cell.casefold() in MISSING else number(cell)
@@ -94,11 +100,15 @@ class Sheet:
             )
         return cells
 
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return any(map(_has_decimal_comma, self.cells[np.strings.find(self.cells, ",") >= 0]))
+
     def _sign_of_thousands(self, cells: list[str]) -> str | None:
         """For a column whose every point has three digits after it."""
-        if any(map(_has_decimal_comma, chain(*self.rows))):
+        if self._has_decimal_commas:
             return "in a table with decimal commas"
-        if self.delimiter == "," or any(map(_has_decimal_point, chain(*self.rows))):
+        if self.delimiter == "," or any(map(_has_decimal_point, self.cells.flat)):
             return None
         if self.delimiter == ";" and len(self.names) > 1:
             return "in a table with semicolons"
@@ -123,47 +133,59 @@ def read_sheet(
         _, _, negated_line, _, delimiter, names = max(candidates)
         if keys <= set(map(name_key, names)):  # or else a missing name is the fault to report
             check_header(names)
-        below = [(line, cells) for line, cells in _rows(path, delimiter, strict=True) if line > -negated_line]
+        if not keys and all(number(name) is not None for name in names if name):
+            raise InputError(f"{path} starts with numbers; add a header that names its columns")
+        cells, lines = _read_body(path, delimiter, -negated_line, len(names))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except csv.Error as error:
         raise InputError(f"cannot read {path} as CSV: {error}; check its quotation marks") from None
-    if not keys and all(number(name) is not None for name in names if name):
-        raise InputError(f"{path} starts with numbers; add a header that names its columns")
-    if not (body := list(filter(_is_filled, below))):
+    filled = np.flatnonzero((cells != "").any(axis=1))
+    if not len(filled):
         raise InputError(f"{path} has no rows under its header; add one for each token")
-    for line, cells in body:
-        if any(cells[len(names) :]):
-            raise InputError(
-                f"{path}, line {line}, has {len(cells)} cells, but the header on line {-negated_line} has "
-                f"{len(names)}; name every column, and look for a stray {delimiter!r}"
-            )
-        cells += [""] * (len(names) - len(cells))
-    body = _without_summaries(path, body, warn)
-    lines, rows = [line for line, _ in body], [cells for _, cells in body]
-    blocks = np.searchsorted([row[0] for row in below if not _is_filled(row)], lines)
+    if len(filled) < len(cells):
+        cells, lines = cells[filled], lines[filled]
+    end = _start_of_summaries(path, cells, lines, warn)
+    blocks = filled[:end] - np.arange(end)  # the empty rows above each
     # An empty row after every row, as doubled line ends give, parts nothing.
-    blocks -= np.arange(len(blocks)) * np.diff(blocks).min(initial=len(below))
-    return Sheet(path, names, rows, lines, blocks.tolist(), delimiter)
+    blocks -= np.arange(end) * np.diff(blocks).min(initial=blocks[-1])
+    return Sheet(path, names, cells[:end], lines[:end], blocks, delimiter)
 
 
-def _without_summaries(path: Path, body: list[_Row], warn: Warn) -> list[_Row]:
-    """Leave out the rows at the foot that each bring a word such as "Total", new to its column."""
-    end, words = len(body), {}
-    for row in reversed(range(1, len(body))):
-        if word := _new_word(body, row, _SUMMARIES):
+def _read_body(path: Path, delimiter: str, header_line: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cells below the header, `(rows, width)`, and each row's line."""
+    rows = (row for row in _rows(path, delimiter, strict=True) if row[0] > header_line)
+    parts, lines = [np.empty((0, width), StringDType())], array("q")
+    while some := list(islice(rows, _ROWS_AT_A_TIME)):
+        for line, cells in some:
+            if any(cells[width:]):
+                raise InputError(
+                    f"{path}, line {line}, has {len(cells)} cells, but the header on line {header_line} has "
+                    f"{width}; name every column, and look for a stray {delimiter!r}"
+                )
+            cells[width:] = [""] * (width - len(cells))
+            lines.append(line)
+        parts.append(np.array([cells for _, cells in some], StringDType()))
+    return np.concatenate(parts), np.array(lines)
+
+
+def _start_of_summaries(path: Path, cells: np.ndarray, lines: np.ndarray, warn: Warn) -> int:
+    """They are the rows at the foot that each bring a word such as "Total", new to its column."""
+    end, words = len(cells), {}
+    for row in reversed(range(1, len(cells))):
+        if word := _new_word(cells, row, _SUMMARIES):
             end = row
-        elif not (word := _new_word(body, row, _EXTREMES)):
+        elif not (word := _new_word(cells, row, _EXTREMES)):
             break
         words[row] = word
-    for row, (line, _) in enumerate(body[end:], end):
-        warn(f"left out line {line} of {path}, which says {words[row]!r} and so looks like a summary")
-    return body[:end]
+    for row in range(end, len(cells)):
+        warn(f"left out line {lines[row]} of {path}, which says {words[row]!r} and so looks like a summary")
+    return end
 
 
-def _new_word(body: list[_Row], row: int, among: set[str]) -> str | None:
-    for place, cell in enumerate(body[row][1]):
-        if name_key(cell).rstrip(":") in among and all(cells[place] != cell for _, cells in body[:row]):
+def _new_word(cells: np.ndarray, row: int, among: set[str]) -> str | None:
+    for place, cell in enumerate(cells[row]):
+        if name_key(cell).rstrip(":") in among and cell not in cells[:row, place]:
             return cell
     return None
 

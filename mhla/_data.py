@@ -1,20 +1,58 @@
 """Checks on sequences and labels, and their reduction to sufficient statistics in chunks of bounded size."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .errors import InputError
+from . import InputError
 
-Dataset = np.ndarray | Iterable[ArrayLike]
+
+@dataclass(frozen=True)
+class Spans:
+    """Sequences that are runs of one array's rows, and may overlap. Only a slice of them is ever copied."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: slice) -> np.ndarray | list[np.ndarray]:
+        starts, lengths = self.starts[rows], self.lengths[rows]
+        if lengths.min() == lengths.max():
+            return self.tokens[starts[:, None] + np.arange(lengths[0])]
+        return [self.tokens[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+
+
+Dataset = np.ndarray | Iterable[ArrayLike] | Spans
 Statistics = tuple[np.ndarray, np.ndarray]  # S = Σ z zᵀ (N, d, d) and the last token (N, d)
 
 HALF = np.finfo(np.float16)
 NARROW_TYPES = {2**-7: "bfloat16", 2**-10: "float16", 2**-23: "float32"}  # by their epsilon
+_WORK_MATRICES = 10  # at the peak: two summaries, a scaled copy, and an SVD with its workspace
 _CHUNK_ROWS = 1024
 _CHUNK_NUMBERS = 2**22
+
+
+def feature_count(width: int) -> int:
+    """ψ, the number of non-redundant features."""
+    return width * width * (width + 1) // 2
+
+
+def check_memory(width: int, outputs: int, memory_limit_gb: float, remedy: str) -> None:
+    if not memory_limit_gb > 0:
+        raise InputError(f"the memory limit is {memory_limit_gb} GB; it must be positive")
+    needed_gb = _WORK_MATRICES * 8 * (feature_count(width) + outputs) ** 2 / 1e9
+    if needed_gb > memory_limit_gb:
+        raise InputError(
+            f"width {width} has {feature_count(width):,} features, so the solver would need "
+            f"{needed_gb:,.2f} GB, over the limit of {memory_limit_gb:g} GB. "
+            f"{remedy}, or raise the memory limit"
+        )
 
 
 def chunks(count: int, numbers_per_row: int) -> Iterator[slice]:
@@ -89,8 +127,12 @@ class Sequences:
     """A checked dataset. It refers to the caller's arrays and copies only one chunk at a time."""
 
     def __init__(self, X: Dataset, width: int | None = None) -> None:
-        self.items: np.ndarray | list[np.ndarray]
-        if hasattr(X, "shape") and np.asarray(X).dtype != object:
+        self.items: Any
+        if isinstance(X, Spans):
+            check_sequence(X.tokens, "the table", width)
+            self.items, self.longest, self.width = X, int(X.lengths.max()), X.tokens.shape[1]
+            dtypes = {X.tokens.dtype}
+        elif hasattr(X, "shape") and np.asarray(X).dtype != object:
             self.items = array = _check_array(X, width)
             self.longest, self.width = array.shape[1:]
             dtypes = {array.dtype}

@@ -10,10 +10,7 @@ from functools import cache
 import numpy as np
 import scipy.linalg
 
-
-def feature_count(width: int) -> int:
-    """ψ, the number of non-redundant features."""
-    return width * width * (width + 1) // 2
+from ._data import feature_count
 
 
 @cache

@@ -1,6 +1,7 @@
-"""Reading `.npz` files without pickle, and writing files atomically."""
+"""Reading `.npz` files of models and of sequences without pickle, and writing files atomically."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .errors import InputError
+from . import InputError
+from ._data import Dataset
+
+Warn = Callable[[str], None]
+
+_PADDING_REMEDY = "Add each sequence's number of tokens as an array named lengths, even if X is not padded"
+_LIKE_LENGTHS = re.compile("len|mask|pad", re.IGNORECASE)
 
 
 @contextmanager
@@ -59,3 +66,64 @@ def read_arrays(
             if name not in arrays:
                 on_unread(name)
     return arrays
+
+
+def read_dataset(
+    path: Path, warn: Warn, *, required: Sequence[str] = (), optional: Sequence[str] = ()
+) -> tuple[Dataset, np.ndarray | None]:
+    """`X`, cut to `lengths` where the file has them, and `y` if it is among the arrays asked for."""
+    others: list[str] = []
+    arrays = read_arrays(path, ["X", *required], ["lengths", *optional], others.append)
+    X, lengths = arrays["X"], arrays.get("lengths")
+    if unread := [name for name in others if name != "y"]:
+        message = f"{path} holds {unread}, which mhla does not read; it knows only X, y and lengths"
+        if lengths is None and any(map(_LIKE_LENGTHS.search, unread)):
+            raise InputError(f"{message}. {_PADDING_REMEDY}")
+        warn(message)
+    if X.ndim != 3 or X.size == 0 or X.dtype.kind not in "biuf":  # refused with its cause where it is used
+        return X, arrays.get("y")
+    if lengths is None:
+        if count := np.count_nonzero(_is_zero(X[:, -1])):
+            raise InputError(
+                f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}"
+            )
+        if (filler := _filler(X)) is not None:
+            raise InputError(
+                f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}"
+            )
+        return X, arrays.get("y")
+
+    _check_lengths(lengths, X)
+    padded = lengths < X.shape[1]
+    if padded.any() and _is_zero(X[padded, 0]).all() and not _is_zero(X[padded, -1]).any():
+        raise InputError(
+            "X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end"
+        )
+    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")
+
+
+def _is_zero(tokens: np.ndarray) -> np.ndarray:
+    return np.logical_not(tokens.any(axis=1))
+
+
+def _filler(X: np.ndarray) -> float | None:
+    """A number that fills whole tokens, in runs of different lengths that all reach a sequence's end."""
+    last = X[:, -1]
+    numbers, counts = np.unique(last[last.min(axis=1) == last.max(axis=1), 0], return_counts=True)
+    filler = numbers[counts.argmax()] if len(numbers) else np.nan
+    filled = (np.isnan(X) if np.isnan(filler) else np.equal(X, filler)).all(axis=2)
+    runs = filled.sum(axis=1)
+    only_at_ends = (filled[:, 1:] >= filled[:, :-1]).all()
+    return float(filler) if only_at_ends and runs.min() < runs.max() > 1 else None
+
+
+def _check_lengths(lengths: np.ndarray, X: np.ndarray) -> None:
+    if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iuf":
+        raise InputError(
+            f"lengths must be {len(X)} integers, one a sequence, "
+            f"but it has shape {lengths.shape} and type {lengths.dtype}"
+        )
+    if len(wrong := np.flatnonzero(~np.isin(lengths, np.arange(1, X.shape[1] + 1)))):
+        raise InputError(
+            f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be a whole number from 1 to {X.shape[1]}"
+        )

@@ -13,12 +13,10 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import blas, lapack
 
-from ._data import HALF, Sequences, chunks
-from ._features import feature_count, feature_scales, features, multiplicity
-from .errors import InputError
+from . import InputError
+from ._data import HALF, Sequences, check_memory, chunks, feature_count
+from ._features import feature_scales, features, multiplicity
 
-DEFAULT_MEMORY_LIMIT_GB = 4.5  # admits width 24
-_WORK_MATRICES = 10  # at the peak: two summaries, a scaled copy, and an SVD with its workspace
 _MAX_CANCELLATION = 1e4
 _EPSILON = float(np.finfo(np.float64).eps)
 
@@ -226,15 +224,3 @@ def new_summary(solver: str, width: int, outputs: int, memory_limit_gb: float) -
     remedy = "Check that sequences are (tokens, width), project the tokens to a smaller width"
     check_memory(width, outputs, memory_limit_gb, remedy)
     return SOLVERS[solver](width, outputs)
-
-
-def check_memory(width: int, outputs: int, memory_limit_gb: float, remedy: str) -> None:
-    if not memory_limit_gb > 0:
-        raise InputError(f"the memory limit is {memory_limit_gb} GB; it must be positive")
-    needed_gb = _WORK_MATRICES * 8 * (feature_count(width) + outputs) ** 2 / 1e9
-    if needed_gb > memory_limit_gb:
-        raise InputError(
-            f"width {width} has {feature_count(width):,} features, so the solver would need "
-            f"{needed_gb:,.2f} GB, over the limit of {memory_limit_gb:g} GB. "
-            f"{remedy}, or raise the memory limit"
-        )

@@ -1,23 +1,29 @@
 """Sequences and labels from a table with one row for each token."""
 
 import json
+import math
+import re
 import unicodedata
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from decimal import Decimal
-from itertools import groupby, pairwise
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from dateutil import parser
 
+from . import InputError
 from ._csv import MISSING, Sheet, name_key, number, plain_text, read_sheet
-from ._data_file import Warn
-from ._files import read_arrays
-from ._solver import check_memory
-from ._time_order import check_time_order
-from .errors import InputError
+from ._data import Spans, check_memory
+from ._files import Warn, read_arrays
 
 _SUFFIXES = (".csv", ".tsv", ".txt")
+
+_TIME_NAME = re.compile(r"^t$|\b(date|datetime|time|timestamp|year|month|week|day|hour|step|frame)s?\b")
+_FALLS_PER_RISE = 9  # hours and months start again, so one step in 24 or 12 goes against their order
+_LEAST_FALLS = 10  # of a column that neither its name nor its cells show to be a time
 
 
 def is_table(path: Path) -> bool:
@@ -53,13 +59,13 @@ class Layout:
 class Samples:
     """In the order of their last rows."""
 
-    X: list[np.ndarray]
+    X: Spans
     y: np.ndarray  # NaN where the table gives no label
-    lines: list[int]  # of each last token
+    lines: np.ndarray  # of each last token
     layout: Layout  # with the token's columns spelt out
     rounding: float  # the tokens' last digit, relative to their size, in the coarsest column
 
-    def labelled(self, warn: Warn) -> tuple[list[np.ndarray], np.ndarray]:
+    def labelled(self, warn: Warn) -> tuple[Spans, np.ndarray]:
         known = ~np.isnan(self.y).any(axis=1)
         if not known.any():
             place = f"{self.layout.ahead} rows after" if self.layout.ahead else "in"
@@ -69,7 +75,7 @@ class Samples:
                 f"left out {np.sum(~known)} of {len(known)} sequences for want of a label; "
                 f"the first ends on line {self.lines[known.argmin()]}"
             )
-        return [tokens for tokens, keep in zip(self.X, known, strict=True) if keep], self.y[known]
+        return Spans(self.X.tokens, self.X.starts[known], self.X.lengths[known]), self.y[known]
 
 
 def read_table(
@@ -85,19 +91,25 @@ def read_table(
 
     sheet = read_sheet(path, [*layout.column, *layout.label, *grouping], warn, check_width)
     if predicting and not any(map(sheet.has, layout.label)):
-        labels = np.full((len(sheet.rows), len(layout.label)), np.nan)
+        labels = np.full((len(sheet.cells), len(layout.label)), np.nan)
     else:
         labels = sheet.numbers(layout.label, "")
-    groups = _groups(sheet, layout.sequence)
-    if layout.window:  # an empty row parts two recordings
-        groups = [list(part) for rows in groups for _, part in groupby(rows, sheet.blocks.__getitem__)]
+    series = _series_numbers(sheet, layout.sequence)
+    order = np.argsort(series, kind="stable")  # the rows, with each series in one run
+    parts = [series, sheet.blocks] if layout.window else [series]  # an empty row parts two recordings
+    firsts = np.flatnonzero(np.diff(np.array(parts)[:, order], prepend=-1).any(axis=0))
+    lengths = np.diff(firsts, append=len(order))
+    lasts = firsts + lengths - 1
     layout = replace(layout, column=layout.column or _other_columns(sheet, layout, warn))
     remedy = "" if predicting else ", or choose the token's columns with --column"
     tokens = sheet.numbers(layout.column, remedy)
     if len(missing := np.argwhere(np.isnan(tokens))):
         row, column = missing[0].tolist()
         raise InputError(f"{sheet.where(row, layout.column[column])} has no value; fill it in{remedy}")
-    _check_order(sheet, groups, layout)
+    # Without windows, attention sees only which row is last.
+    places, last_of = np.arange(len(order)), np.repeat(lasts, lengths)
+    steps = np.column_stack([order, order[np.minimum(places + 1, last_of) if layout.window else last_of]])
+    _check_time_order(sheet, steps, layout)
     with np.errstate(over="ignore"):  # such data are refused where they are used
         sizes = np.sqrt(np.mean(tokens**2, axis=0))
     rounding = max(
@@ -106,14 +118,26 @@ def read_table(
     if layout.constant:
         tokens = np.column_stack([tokens, np.ones(len(tokens))])
 
+    labels = labels[order]
     if layout.window:
-        found = list(_windows(sheet, groups, tokens, labels, layout, warn, predicting))
+        _check_window(sheet, lengths, layout.window + (0 if predicting else layout.ahead), warn)
+        has_label = places + layout.ahead <= last_of
+        ends = places[(places - np.repeat(firsts, lengths) >= layout.window - 1) & (has_label | predicting)]
+        lengths = np.full(len(ends), layout.window)
+        labels = np.where(has_label[:, None], np.roll(labels, -layout.ahead, axis=0), np.nan)
     else:
-        found = [(rows[-1], tokens[rows], labels[rows[-1]]) for rows in groups]
-        if any(len(np.unique(part[np.isfinite(part)])) > 1 for rows in groups for part in labels[rows].T):
-            warn("labels change within a sequence, and only its last row's count; --window uses every row's")
-    ends, X, y = zip(*sorted(found, key=lambda sample: sample[0]), strict=True)
-    return Samples(list(X), np.array(y), [sheet.lines[end] for end in ends], layout, rounding)
+        ends = lasts
+        varies = (np.fmin.reduceat(labels, firsts) < np.fmax.reduceat(labels, firsts)).any(axis=1)
+        if varies.any() and not predicting:
+            raise InputError(
+                f"{path} has differing labels in the sequence that ends on line "
+                f"{sheet.lines[order[lasts[varies.argmax()]]]}; keep only each last row's, "
+                "or learn from them all with --window ROWS"
+            )
+    by_line = np.argsort(order[ends])
+    ends, lengths = ends[by_line], lengths[by_line]
+    X = Spans(tokens[order], ends + 1 - lengths, lengths)
+    return Samples(X, labels[ends], sheet.lines[order[ends]], layout, rounding)
 
 
 def _check(layout: Layout, path: Path) -> None:
@@ -129,16 +153,6 @@ def _check(layout: Layout, path: Path) -> None:
             raise InputError(f"{flag} repeats a name, in {names}; give each once")
 
 
-def _check_order(sheet: Sheet, groups: list[list[int]], layout: Layout) -> None:
-    """Without windows, attention sees only which row is last."""
-    if layout.window:
-        steps = [step for rows in groups for step in pairwise(rows)]
-    else:
-        steps = [(row, rows[-1]) for rows in groups for row in rows[:-1]]
-    others = set(map(name_key, [*layout.label, *filter(None, [layout.sequence])]))
-    check_time_order(sheet, np.array(steps, int).reshape(-1, 2), set(map(name_key, layout.column)), others)
-
-
 def _other_names(names: list[str], layout: Layout) -> list[str]:
     """A label that lies ahead is no giveaway, so its column's past is part of the token."""
     taken = set(map(name_key, [layout.sequence or "", *([] if layout.ahead else layout.label), ""]))
@@ -147,21 +161,21 @@ def _other_names(names: list[str], layout: Layout) -> list[str]:
 
 def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
     for place, name in enumerate(sheet.names):
-        if not name and any(row[place] for row in sheet.rows):
+        if not name and any(sheet.cells[:, place]):
             warn(f"left out column {place + 1} of {sheet.path}, which has no name")
     if names := _other_names(sheet.names, layout):
         return names
     raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
 
 
-def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
+def _series_numbers(sheet: Sheet, name: str | None) -> np.ndarray:
+    """For each row, the first row of its series."""
     if not name:
-        return [list(range(len(sheet.rows)))]
-    groups: dict[str, list[int]] = {}
-    for row, cell in enumerate(sheet.text(name)):
-        groups.setdefault(plain_text(cell), []).append(row)
+        return np.zeros(len(sheet.cells), int)
+    firsts: dict[str, int] = {}
+    series = [firsts.setdefault(plain_text(cell), row) for row, cell in enumerate(sheet.text(name))]
     spellings: dict[str | Decimal, str] = {}
-    for spelling, (row, *_) in groups.items():
+    for spelling, row in firsts.items():
         if not spelling:
             raise InputError(f"{sheet.where(row, name)} is empty; name the sequence in every row")
         if spelling.casefold() in MISSING:
@@ -171,10 +185,10 @@ def _groups(sheet: Sheet, name: str | None) -> list[list[int]]:
             )
         if (other := spellings.setdefault(_gist(spelling), spelling)) != spelling:
             raise InputError(
-                f"{sheet.where(row, name)} is {spelling!r}, and on line {sheet.lines[groups[other][0]]} "
+                f"{sheet.where(row, name)} is {spelling!r}, and on line {sheet.lines[firsts[other]]} "
                 f"{other!r}; spell them alike if they are one sequence, or else rename one"
             )
-    return list(groups.values())
+    return np.array(series)
 
 
 def _gist(name: str) -> str | Decimal:
@@ -183,29 +197,83 @@ def _gist(name: str) -> str | Decimal:
     return name_key(visible) if number(visible) is None else Decimal(visible)
 
 
-def _windows(
-    sheet: Sheet,
-    groups: list[list[int]],
-    tokens: np.ndarray,
-    labels: np.ndarray,
-    layout: Layout,
-    warn: Warn,
-    predicting: bool,
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each window's last row, tokens and label."""
-    assert layout.window
-    needed = layout.window + (0 if predicting else layout.ahead)
-    if (longest := max(map(len, groups))) < needed:
+def _check_window(sheet: Sheet, lengths: np.ndarray, needed: int, warn: Warn) -> None:
+    if lengths.max() < needed:
         raise InputError(
-            f"a window needs {needed} rows, but the longest series in {sheet.path} has {longest}; "
+            f"a window needs {needed} rows, but the longest series in {sheet.path} has {lengths.max()}; "
             "add rows, remove empty ones that part a series, or fit a smaller --window"
         )
-    if short := sum(len(rows) < needed for rows in groups):
-        warn(f"left out {short} of {len(groups)} series, which have fewer than {needed} rows")
-    unknown = np.full(labels.shape[1], np.nan)
-    for rows in groups:
-        series = tokens[rows]
-        for start in range(len(rows) - needed + 1):
-            last = start + layout.window - 1
-            label = labels[rows[last + layout.ahead]] if last + layout.ahead < len(rows) else unknown
-            yield rows[last], series[start : last + 1], label
+    if short := np.sum(lengths < needed):
+        warn(f"left out {short} of {len(lengths)} series, which have fewer than {needed} rows")
+
+
+def _check_time_order(sheet: Sheet, steps: np.ndarray, layout: Layout) -> None:
+    """Rows are taken in the file's order. Refuse a table whose own dates or times say otherwise.
+
+    `steps` is (N, 2): rows, each with one that must not be earlier.
+    """
+    tokens = set(map(name_key, layout.column))
+    others = set(map(name_key, [*layout.label, *filter(None, [layout.sequence])]))
+    backward: dict[bool, list[tuple[str, np.ndarray]]] = {True: [], False: []}  # by whether they hold dates
+    in_order = set()
+    for place, name in enumerate(sheet.names):
+        is_named = bool(_TIME_NAME.search(name_key(name).replace("_", " ")))
+        if name_key(name) in others or (name_key(name) in tokens and not is_named):
+            continue
+        is_dated, readings = _times(sheet, place)
+        changes = min(
+            (times[steps[:, 1]] - times[steps[:, 0]] for times in readings), key=lambda some: np.sum(some < 0)
+        )
+        falls, rises = np.sum(changes < 0), np.sum(changes > 0)
+        if falls and (is_dated or (falls > _FALLS_PER_RISE * rises and (is_named or falls >= _LEAST_FALLS))):
+            backward[is_dated].append((name, steps[np.argmax(changes < 0)]))
+        elif rises and not falls and (is_dated or is_named):
+            in_order.add(is_dated)
+    # One column in order is enough, as others may be birthdays or countdowns. Dates outrank numbers.
+    for is_dated in (True, False):
+        if is_dated in in_order:
+            return
+        for name, (first, second) in backward[is_dated]:
+            raise InputError(
+                f"{sheet.where(second, name)} is earlier than on line {sheet.lines[first]}; sort the rows "
+                "with the oldest first, or remove that column if it does not give their order"
+            )
+
+
+def _times(sheet: Sheet, place: int) -> tuple[bool, list[np.ndarray]]:
+    """Whether the column holds dates with years, and its values in each way of reading them."""
+    cells = sheet.cells[:, place].tolist()
+    first = next((cell for cell in cells if cell.casefold() not in MISSING), "")
+    if number(first.replace(",", ".")) is not None:
+        return False, [np.array([number(cell.replace(",", ".")) for cell in cells], float)]
+    if math.isnan(seconds := _seconds(first)):
+        return False, [np.full(len(cells), np.nan)]
+    is_dated = seconds == _seconds(first, year=2004)
+    readings = [
+        np.fromiter((_seconds(cell, day_first) for cell in cells), float) for day_first in (False, True)
+    ]
+    strays = [
+        int(row) for row in np.flatnonzero(np.isnan(readings[0])) if cells[row].casefold() not in MISSING
+    ]
+    if is_dated and 0 < len(strays) < len(cells) / 2:
+        raise InputError(
+            f"{sheet.where(strays[0], sheet.names[place])} is {cells[strays[0]][:40]!r}, among dates; "
+            "correct it, or remove the row if it is a summary or a note"
+        )
+    return is_dated, readings
+
+
+@lru_cache(2**16)  # series often share their dates, which are slow to parse
+def _seconds(cell: str, day_first: bool = False, year: int = 2000) -> float:
+    """NaN for what is no date or time. `year` stands in for a missing one."""
+    with suppress(ValueError, OverflowError):
+        try:
+            moment = datetime.fromisoformat(cell)
+        except ValueError:
+            in_months = re.sub(r"[- ]?Q([1-4])$", r"-0\1", cell)  # quarters, which keep their order
+            is_day_first = day_first and not cell[:4].isdigit()
+            moment = parser.parse(
+                in_months, default=datetime(year, 1, 1), dayfirst=is_day_first, ignoretz=True
+            )
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return math.nan

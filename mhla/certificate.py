@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ._data import HALF, NARROW_TYPES, Dataset, Sequences
-from ._features import feature_count, feature_scales, features
-from ._solver import DEFAULT_MEMORY_LIMIT_GB, Summary, new_summary
-from .errors import InputError
+from . import DEFAULT_MEMORY_LIMIT_GB, InputError
+from ._data import HALF, NARROW_TYPES, Dataset, Sequences, feature_count
+from ._features import feature_scales, features
+from ._solver import Summary, new_summary
 from .model import MHLA
 
 

@@ -1,34 +1,31 @@
-"""The `mhla` command."""
+"""The `mhla` command. SciPy and scikit-learn are imported inside the commands, so that help is quick."""
 
 import csv
 import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from . import _benchmark
+from . import DEFAULT_MAX_CELLS, DEFAULT_MAX_STEPS, DEFAULT_MEMORY_LIMIT_GB, InputError
 from ._data import Dataset, check_labels, dtype_epsilon
-from ._data_file import read_dataset
-from ._files import replacing
-from ._progress import showing_progress
-from ._solver import DEFAULT_MEMORY_LIMIT_GB
+from ._files import read_dataset, replacing
 from ._table import Layout, Samples, is_table, read_table
-from .certificate import Certificate, certify
-from .errors import InputError
-from .experiments._runner import Name, Size, run_experiment
-from .machines._drawing import history_figure, history_text
-from .machines.turing import DEFAULT_MAX_CELLS, DEFAULT_MAX_STEPS, run_turing
-from .model import MHLA
-from .regressor import MHLARegressor
+from .experiments import Name, Size
+
+if TYPE_CHECKING:
+    from .certificate import Certificate
 
 app = typer.Typer(
     help="Learn one layer of multi-head linear attention exactly, certify it, and run machines through it.",
@@ -37,6 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+LOG_SECONDS = 30.0
 # What --compress may change, by the epsilon of float64, float32 and float16 data.
 _TOLERANCES = {2**-52: 1e-9, 2**-23: 1e-5, 2**-10: 2e-3}
 
@@ -93,6 +91,8 @@ def fit(
     constant: Constant = False,
 ) -> None:
     """Fit the best layer to labelled sequences, and certify them."""
+    from .regressor import MHLARegressor
+
     if tolerance is not None and not compress:
         raise InputError("--tolerance applies only to --compress; add that flag")
     _check_output(out, overwrite, inputs=[data])
@@ -141,6 +141,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Give a saved layer's output for each sequence, and its loss if there are labels."""
+    from .model import MHLA
+
     _check_output(out, overwrite, inputs=[model_file, data])
     if out and out.suffix.lower() not in (".npy", ".npz", ".csv"):
         raise InputError(f"--out is {out}; its name must end in .npy, .npz or .csv")
@@ -170,7 +172,7 @@ def predict(
                 np.save(file, predictions)
         _print_report(report | {"out": str(out)}, as_json)
     elif as_json:
-        lines = {"lines": table.lines} if table else {}
+        lines = {"lines": table.lines.tolist()} if table else {}
         _print_report(report | lines | {"predictions": predictions.tolist()}, as_json)
     else:
         sys.stdout.write(_as_csv(predictions, table))
@@ -197,6 +199,8 @@ def certify_file(
     constant: Constant = False,
 ) -> None:
     """Check whether the sequences determine the layer that labels them."""
+    from .certificate import certify
+
     _check_output(counterexample, overwrite, folder=True)
     with showing_progress("certifying"):
         layout = Layout(label or [], column or [], sequence, window, ahead, constant)
@@ -233,6 +237,9 @@ def turing(
     as_json: AsJson = False,
 ) -> None:
     """Run a Turing machine through one attention layer, and draw its tape's history."""
+    from .machines._drawing import history_figure, history_text
+    from .machines.turing import run_turing
+
     _check_output(plot, overwrite)
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot is {plot}; its name must end in .png, .svg or .pdf")
@@ -284,6 +291,8 @@ def experiment(
     overwrite: Overwrite = False,
 ) -> None:
     """Rerun one of the paper's experiments, and write results.json and figure.png."""
+    from .experiments._runner import run_experiment
+
     if paper and quick:
         raise InputError("--paper and --quick are different sizes; choose one")
     if resume and overwrite:
@@ -307,6 +316,8 @@ def benchmark(
     as_json: AsJson = False,
 ) -> None:
     """Time the solver against the literal algorithm, in CPU seconds on one thread."""
+    from . import _benchmark
+
     with showing_progress() as progress:
         timings = list(progress.track(_benchmark.benchmark(full), description="fits"))
     default = {(timing.width, timing.samples): timing.seconds for timing in timings if timing.method == "qr"}
@@ -330,6 +341,29 @@ def main() -> None:
         sys.exit(f"error: out of memory{detail}. Use a smaller width or less data, or allow more memory")
 
 
+@contextmanager
+def showing_progress(activity: str | None = None) -> Iterator[Progress]:
+    """A bar on a terminal, and an occasional line in a log. An `activity` has no steps to count."""
+    console, finished = Console(stderr=True), threading.Event()
+    counts = [] if activity else [MofNCompleteColumn()]
+    columns = (*Progress.get_default_columns()[:2], *counts, TimeElapsedColumn())
+
+    def log() -> None:
+        while not console.is_terminal and not finished.wait(LOG_SECONDS):
+            for task in progress.tasks:
+                done = f"{task.completed:,.0f}/{task.total:,.0f}, " if task.total else ""
+                console.out(f"{task.description}: {done}{task.elapsed or 0:.0f} s so far")
+
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        if activity:
+            progress.add_task(activity, total=None)
+        threading.Thread(target=log, daemon=True).start()
+        try:
+            yield progress
+        finally:
+            finished.set()
+
+
 def _check_output(
     path: Path | None, overwrite: bool, *, folder: bool = False, inputs: Sequence[Path] = ()
 ) -> None:
@@ -351,7 +385,7 @@ def _read_if_table(data: Path, layout: Layout, memory_limit_gb: float) -> Sample
     return None
 
 
-def _certificate_report(certificate: Certificate, table: Samples | None) -> dict[str, Any]:
+def _certificate_report(certificate: "Certificate", table: Samples | None) -> dict[str, Any]:
     report = certificate.to_dict()
     if not table:
         return report

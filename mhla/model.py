@@ -4,18 +4,30 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import ArrayLike
 
-from . import _features
-from ._compression import fewest_heads
-from ._data import Dataset, Sequences, check_sequence, prefix_statistics, real_array, require_finite
+from . import InputError
+from ._data import (
+    Dataset,
+    Sequences,
+    check_sequence,
+    feature_count,
+    prefix_statistics,
+    real_array,
+    require_finite,
+)
+from ._features import coefficients_to_weights, heads_to_weights, weights_to_coefficients, weights_to_heads
 from ._files import read_arrays, replacing
-from .errors import InputError
 
 if TYPE_CHECKING:
     from .nn import LinearAttention
 
 _FORMAT_VERSION = 1
+
+_ROUND = 40  # iterations between checks on progress
+_MAX_ROUNDS = 50
+_STALLED = 0.95  # the search ends with the first round that keeps this share of the error
 
 
 class MHLA:
@@ -56,12 +68,12 @@ class MHLA:
         """A model of at most width² heads with the given function coefficients, (outputs, ψ)."""
         p = real_array(coefficients, "coefficients")
         width = int(np.cbrt(2 * p.shape[1] - 1)) if p.ndim == 2 and p.size else 0
-        if not width or _features.feature_count(width) != p.shape[1]:
+        if not width or feature_count(width) != p.shape[1]:
             raise InputError(
                 f"coefficients has shape {p.shape}; it must be (outputs, d²(d+1)/2) for a width d"
             )
         require_finite(p, "coefficients")
-        return cls(*_features.weights_to_heads(_features.coefficients_to_weights(p, width)))
+        return cls(*weights_to_heads(coefficients_to_weights(p, width)))
 
     @property
     def heads(self) -> int:
@@ -131,7 +143,7 @@ class MHLA:
 
         Column ((j, k), l), for j ≤ k in row-major order, multiplies S[j, k] · z_n[l].
         """
-        return _features.weights_to_coefficients(_features.heads_to_weights(self.V, self.Q))
+        return weights_to_coefficients(heads_to_weights(self.V, self.Q))
 
     def distance(self, other: "MHLA") -> float:
         """The Frobenius distance between the two models' coefficients."""
@@ -158,7 +170,7 @@ class MHLA:
             raise InputError(f"scales is {units}; it must be {self.width} positive numbers")
         pairs = np.outer(units, units)
         unitless = MHLA(self.V * units, self.Q * pairs)
-        heads = fewest_heads(unitless.coefficients(), self.width, limit, tolerance)
+        heads = _fewest_heads(unitless.coefficients(), self.width, limit, tolerance)
         return self if heads is None else MHLA(heads[0] / units, heads[1] / pairs)
 
     def to_torch(self) -> "LinearAttention":
@@ -199,3 +211,46 @@ class MHLA:
         queries = (last @ self.Q.reshape(-1, self.width).T).reshape(-1, self.heads, self.width)
         retrieved = queries @ moments  # S is symmetric
         return (retrieved.transpose(1, 0, 2) @ self.V.transpose(0, 2, 1)).sum(axis=0)
+
+
+def _fewest_heads(
+    coefficients: np.ndarray, width: int, max_heads: int, tolerance: float
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """V and Q for the first head count that comes within `tolerance`. None proves nothing.
+
+    A function fixes only the part of W that is symmetric in (j, k), and the number of heads is the rank of W.
+    So we alternate between the nearest matrix of low rank and the nearest one with the right symmetric part.
+    """
+    symmetric = coefficients_to_weights(coefficients, width)
+    for heads in range(1, min(max_heads, width * width, len(coefficients) * width) + 1):
+        V, Q = _search(symmetric, heads)
+        error = np.linalg.norm(weights_to_coefficients(heads_to_weights(V, Q)) - coefficients)
+        if error <= tolerance * np.linalg.norm(coefficients):
+            return V, Q
+    return None
+
+
+def _search(symmetric: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
+    free = previous = np.zeros_like(symmetric)  # the antisymmetric part of W
+    error = error_before_round = np.inf
+    run = 0
+    for _ in range(_MAX_ROUNDS):
+        for _ in range(_ROUND):
+            # Nesterov's momentum, restarted whenever the error rises.
+            V, Q = _truncate(symmetric + free + run / (run + 3) * (free - previous), heads)
+            low_rank = heads_to_weights(V, Q)
+            previous, free = free, (low_rank - low_rank.swapaxes(1, 2)) / 2
+            error, last_error = float(np.linalg.norm(low_rank - free - symmetric)), error
+            run = run + 1 if error < last_error else 0
+        if error >= _STALLED * error_before_round:
+            break
+        error_before_round = error
+    return V, Q
+
+
+def _truncate(weights: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
+    outputs, width = weights.shape[:2]
+    left, singular, right = scipy.linalg.svd(weights.reshape(outputs * width, -1), full_matrices=False)
+    root = np.sqrt(singular[:heads, None])
+    V, Q = root * left.T[:heads], root * right[:heads]
+    return V.reshape(heads, outputs, width), Q.reshape(heads, width, width)

@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from . import DEFAULT_MEMORY_LIMIT_GB, InputError
 from ._data import Dataset, Sequences, check_labels
-from ._solver import DEFAULT_MEMORY_LIMIT_GB, Summary, new_summary
+from ._solver import Summary, new_summary
 from .certificate import Certificate
-from .errors import InputError
 from .model import MHLA
 
 

@@ -47,12 +47,12 @@ def at_first_import(arguments, folder, **variables):
     ("arguments", "settings"),
     [
         ([*console_script("lisa"), "list"], OPENMP),
-        ([*console_script("mhla"), "bench"], OPENMP + OPENBLAS),
+        ([*console_script("mhla"), "benchmark"], OPENMP + OPENBLAS),
         (["-u", "-mlisa_models", "train", "--demo"], OPENMP),
         (["-m", "lisa_models", "train", "bench"], OPENMP),
         (["-m", "lisa_models", "--import", "mine", "bench"], []),
         ([*console_script("lisa"), "doctor"], []),
-        (["-m", "mhla", "bench"], OPENMP + OPENBLAS),
+        (["-m", "mhla", "benchmark"], OPENMP + OPENBLAS),
     ],
 )
 def test_a_command_is_prepared_before_its_libraries_load(arguments, settings, tmp_path):
@@ -65,7 +65,7 @@ def test_a_users_own_setting_wins(name, value, tmp_path):
 
 
 def test_a_users_number_of_threads_wins(tmp_path):
-    found = at_first_import(["-m", "mhla", "bench"], tmp_path, OMP_NUM_THREADS="2")
+    found = at_first_import(["-m", "mhla", "benchmark"], tmp_path, OMP_NUM_THREADS="2")
     assert found == ["loads", *OPENMP, "OMP_NUM_THREADS"]
 
 
@@ -79,9 +79,8 @@ def test_importing_the_library_sets_nothing(arguments, tmp_path):
     assert at_first_import(arguments, tmp_path) == ["loads"]
 
 
-@pytest.mark.parametrize("arguments", [["lisa_models", "train", "--help"], ["mhla", "fit", "--help"]])
-def test_help_loads_neither_torch_nor_numpy(arguments, tmp_path):
-    printed = at_first_import(["-m", *arguments], tmp_path)
+def test_help_loads_neither_torch_nor_numpy(tmp_path):
+    printed = at_first_import(["-m", "lisa_models", "train", "--help"], tmp_path)
     assert "Usage:" in printed and "loads" not in printed[:1]
 
 

@@ -15,7 +15,7 @@ from .._features import features
 from ..certificate import certify
 from ..model import MHLA
 from ..regressor import MHLARegressor
-from ._rows import Row, column, group, medians, select
+from ._runner import Row, column, group, medians, select
 from ._training import Descent, one_thread, training_device, warmup_cosine
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import softmax
 
-from .._features import feature_count
+from .._data import feature_count
 from ..model import MHLA
 from ..regressor import MHLARegressor
-from ._rows import Row, column, group, plot_rows, select
+from ._runner import Row, column, group, plot_rows, select
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from .._data import Sequences
-from .._features import feature_count, features
+from .._data import Sequences, feature_count
+from .._features import features
 from .._solver import GramSummary
 from ..certificate import Certificate
 from ..machines import DFA, Rule, TuringMachine, UniversalDFA, UniversalTuringMachine
 from ..model import MHLA
-from ._rows import Row, group, medians, plot_rows, select
+from ._runner import Row, group, medians, plot_rows, select
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .._data import prefix_statistics
 from .._solver import QRSummary
 from ..model import MHLA
 from ..nn import LinearAttention
-from ._rows import Row, column, group, medians, plot_band, select
+from ._runner import Row, column, group, medians, plot_band, select
 from ._training import Descent, one_thread, training_device, warmup_cosine
 
 

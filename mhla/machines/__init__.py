@@ -1,8 +1,7 @@
 """Single layers of linear attention that run any Turing machine or DFA, given as a prompt."""
 
 from .dfa import DFA, UniversalDFA
-from .rules import Rule, TuringMachine
-from .turing import Run, Step, UniversalTuringMachine, run_turing
+from .turing import Rule, Run, Step, TuringMachine, UniversalTuringMachine, run_turing
 
 __all__ = [
     "DFA",

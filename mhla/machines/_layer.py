@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..errors import InputError
+from .. import InputError
 from ..model import MHLA
 
 MAX_WIDTH = 16_384  # the prompt and the recurrent state then take about 2 GB together

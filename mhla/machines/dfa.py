@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import InputError
 from .._data import real_array
-from ..errors import InputError
 from ._layer import Fields, Head, SparseLayer, pair_heads, shift, split_pair
 
 

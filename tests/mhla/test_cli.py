@@ -10,7 +10,7 @@ from matplotlib.image import imread
 from numpy.testing import assert_allclose
 
 from mhla import MHLA
-from mhla._progress import showing_progress
+from mhla.cli import showing_progress
 from tests.mhla.oracles import label
 
 TEACHER = MHLA.random(3, 2, seed=0)
@@ -142,13 +142,13 @@ def test_a_lack_of_memory_gets_one_line(rng, tmp_path):
         ["sh", "-c", capped, sys.executable, tmp_path / "data.npz"], capture_output=True, text=True
     )
     assert result.returncode == 1
-    *progress, last = result.stderr.splitlines()  # a busy machine has time for signs of life
+    *progress, last = result.stderr.splitlines()  # a busy machine has time for a line of progress
     assert last.startswith("error: out of memory")
-    assert all(line.startswith(("Still working", "fitting: ")) for line in progress)
+    assert all(line.startswith("fitting: ") for line in progress)
 
 
 def test_a_log_hears_from_long_work(monkeypatch, capsys):
-    monkeypatch.setattr("mhla._progress.LOG_INTERVAL", 0.01)
+    monkeypatch.setattr("mhla.cli.LOG_SECONDS", 0.01)
     heard = ""
     with showing_progress() as progress:
         progress.advance(progress.add_task("fits", total=5), 2)
@@ -156,7 +156,7 @@ def test_a_log_hears_from_long_work(monkeypatch, capsys):
             if heard := capsys.readouterr().err:
                 break
             time.sleep(0.01)
-    assert heard.startswith("fits: 2 of 5")
+    assert heard.startswith("fits: 2/5")
 
 
 def test_certify_writes_a_counterexample(mhla, rng):
@@ -247,7 +247,9 @@ def test_an_experiment_is_not_overwritten_unasked(mhla):
     assert results["settings"]["seeds"] == [5, 6]
 
 
-def test_the_command_starts_without_heavy_packages():
-    script = "import sys, mhla.cli; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "lisa_models", "matplotlib", "transformers"} & set(loaded.split())
+def test_the_library_and_its_help_load_no_heavy_packages():
+    script = "import sys, mhla.cli; print(*sys.modules); from mhla import *; print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    for_help, for_library = (set(line.split()) for line in printed.splitlines())
+    assert not {"scipy", "sklearn"} & for_help
+    assert not {"torch", "lisa_models", "matplotlib", "transformers"} & for_library

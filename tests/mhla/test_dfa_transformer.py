@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mhla.experiments import dfa_transformer
-from mhla.experiments._dfa_task import FIRST_STATE, Task
+from mhla.experiments.dfa_transformer import FIRST_STATE, Task
 
 
 @pytest.mark.parametrize("parentheses", [True, False])

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from mhla import MHLA, InputError, MHLARegressor
-from mhla._literal import literal_fit
+from mhla._benchmark import literal_fit
 from tests.mhla.oracles import label, relative_error, weights
 
 each_solver = pytest.mark.parametrize("solver", ["qr", "gram"])

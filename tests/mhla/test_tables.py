@@ -1,6 +1,7 @@
 import datetime
 import json
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -89,11 +90,13 @@ def test_what_is_left_out_is_named(mhla, rows):
     write([[index, *row] for index, row in enumerate(rows)], ",id,a,b,y")
     assert json.loads(mhla(*FIT, "--json"))["columns"] == ["a", "b"]
     assert "column 1 of data.csv, which has no name" in mhla.stderr
-    rows[1][-1], rows[2][-1] = "NA", 7
+    rows[1][-1] = "NA"
     write(rows)
     assert json.loads(mhla(*FIT, "--json"))["relative_train_loss"] < 1e-20
     assert "1 of 20 sequences for want of a label; the first ends on line 3" in mhla.stderr
-    assert "labels change within a sequence" in mhla.stderr
+    rows[2][-1] = 7
+    write(rows)
+    assert "differing labels in the sequence that ends on line 6" in mhla(*FIT)
     mhla(*FIT, "--window", "3")
     assert "7 of 20 series" in mhla.stderr
 
@@ -242,6 +245,16 @@ def test_a_rank_that_rests_on_rounding_is_doubted(mhla, rng, digits):
 def test_bad_tables_get_one_line(mhla, text, message):
     Path("data.csv").write_bytes(text.encode("latin-1"))
     assert message in mhla(*FIT)
+
+
+def test_a_long_table_takes_a_few_times_its_size_in_memory(mhla, rng):
+    np.savetxt("data.csv", rng.standard_normal((30_000, 4)), "%.6f", ",", header="a,b,c,y", comments="")
+    mhla(*FIT[:4], "--window", "1")  # loads the libraries
+    tracemalloc.start()
+    mhla(*FIT[:4], "--window", "16")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 12 * Path("data.csv").stat().st_size
 
 
 def test_bad_options(mhla, rows):

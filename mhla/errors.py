@@ -1,2 +1,0 @@
-class InputError(ValueError):
-    """Input that cannot be used. The message names the cause and the remedy."""
