@@ -97,10 +97,9 @@ class Ablation:
         model = self.start(variant, 0).eval()
         pictures = torch.randn(2, 1, model.in_chans, *model.img_size)
         if torch.equal(*map(model, pictures)):
-            print(
-                f"Warning: {variant} cannot learn, as its class token sees no patch. "
-                "Add --model-kwargs global_pool=avg.",
-                file=sys.stderr,
+            raise InputError(
+                f"{variant} cannot learn, as its class token sees no patch. "
+                "Add --model-kwargs global_pool=avg, or leave it out of --variants."
             )
 
     def train(self, variant: str, seed: int) -> Trial:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import statistics
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -71,7 +70,7 @@ class Probe:
     def student(self, variant: str) -> Any:
         attention, options = trials.attention_of(variant)
         plan = replace(self.plan, attention=attention, model_kwargs=options)
-        return build_student(self.teacher, plan, lambda text: print(text, file=sys.stderr))
+        return build_student(self.teacher, plan, Reporter().say)
 
     def fit(self, variant: str, block: int) -> Trial:
         inputs, held_out = self.streams(block)

@@ -14,7 +14,7 @@ from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
 from lisa_models.mm.runs import load_run
 from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images, mirrored_pictures
 from lisa_models.pictures.picture import for_display
-from lisa_models.pictures.survey import survey_alongside, warn_of
+from lisa_models.pictures.survey import survey_alongside
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.printing import Result, print_results
@@ -64,7 +64,7 @@ def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -
 
     paths = [path for path, _ in jobs]
     watched = survey_alongside(
-        results(), paths, lambda glances: warn_of(glances, predictor.pixel_range, reporter.say), reporter.say
+        results(), paths, predictor.pixel_range, reporter.say, is_saved=not request.pixel_range
     )
     return print_results(paths, watched, request.as_json, reporter)
 

@@ -265,5 +265,5 @@ def extract_features(
         return extractor.extract("the picture", to_rgb(upright(picture)))
     path = Path(picture)
     extractor.check_file(path)
-    survey([path], extractor.pixel_range, warnings.warn, options.pixel_range_hint)
+    survey([path], extractor.pixel_range, warnings.warn, options.pixel_range_hint, is_saved=not pixel_range)
     return extractor.extract(str(path), extractor.read(path))

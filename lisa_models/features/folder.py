@@ -208,7 +208,8 @@ class _Worker:
                 patches = self._check(job)
                 if patches:
                     waiting.append((job, patches))
-        survey([job.picture for job, _ in waiting], self._extractor.pixel_range, self._errors.say)
+        pictures, is_saved = [job.picture for job, _ in waiting], not self._extractor.options.pixel_range
+        survey(pictures, self._extractor.pixel_range, self._errors.say, is_saved=is_saved)
         for place, (job, patches) in enumerate(self._reporter.track(waiting, "Pictures", len(waiting)), 1):
             with self._skipping_failure(job):
                 # Where file names ignore letter case, an earlier picture may have taken this one's place.

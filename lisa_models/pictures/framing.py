@@ -15,7 +15,7 @@ from torchvision.transforms.functional import normalize
 from lisa_models.pictures.picture import AnyImage, DeepImage, paste, to_tensor
 from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
-from lisa_models.pictures.survey import Glance
+from lisa_models.pictures.survey import PictureStats
 
 MUCH = 1 / 3  # of a picture's area
 SIMILAR_SHAPES = 0.9  # the ratio of two aspect ratios, above which a change of shape would gain little
@@ -91,15 +91,15 @@ def share_cropped(preprocessing: dict[str, Any], size: tuple[int, int]) -> float
     return 1 - min(1, width / resized[0]) * min(1, height / resized[1])
 
 
-def crop_note(preprocessing: dict[str, Any], glances: Sequence[Glance], step: int) -> str | None:
+def crop_note(preprocessing: dict[str, Any], sample: Sequence[PictureStats], step: int) -> str | None:
     """On a typical one of the pictures that lose much. The size that it suggests is in whole `step`s."""
     _, height, width = preprocessing["input_size"]
 
-    def loses_much(glance: Glance) -> bool:
-        ratio = glance.size[0] * height / (glance.size[1] * width)
-        return min(ratio, 1 / ratio) < SIMILAR_SHAPES and share_cropped(preprocessing, glance.size) > MUCH
+    def loses_much(one: PictureStats) -> bool:
+        ratio = one.size[0] * height / (one.size[1] * width)
+        return min(ratio, 1 / ratio) < SIMILAR_SHAPES and share_cropped(preprocessing, one.size) > MUCH
 
-    cropped = sorted(filter(loses_much, glances), key=lambda glance: glance.size[0] / glance.size[1])
+    cropped = sorted(filter(loses_much, sample), key=lambda one: one.size[0] / one.size[1])
     if not cropped or preprocessing["crop_mode"] != "center":
         return None
     typical = cropped[len(cropped) // 2]

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,7 +44,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Glance:
+class PictureStats:
     path: Path
     size: tuple[int, int]  # width and height, once upright
     declared: tuple[int, int] | None
@@ -53,62 +54,56 @@ class Glance:
 
 
 def survey(
-    paths: Sequence[str | Path], pixel_range: Sequence[float] | None, say: Say, option: str = OPTION
+    paths: Sequence[str | Path],
+    pixel_range: Sequence[float] | None,
+    say: Say,
+    option: str = OPTION,
+    *,
+    is_saved: bool = False,
 ) -> None:
-    """Refuse pictures that need a range, with one for all, and name those that lose a part or look blank.
+    """Refuse pictures that need a range or another one, and name those that lose a part or look blank.
 
-    Unreadable files are passed over.
+    `is_saved` says that the range came with a model, and not from the user. Unreadable files are passed over.
     """
-    glances = list(glance_at_sample(paths))
-    if not pixel_range and (refusal := _missing_range(glances, option)):
+    sample = list(_sample(paths))
+    if pixel_range:
+        _check_range(sample, pixel_range, say, option, is_saved)
+    elif refusal := _missing_range(sample, option):
         raise InputError(refusal)
     _name_partly_read({path: _unread_parts(path) for path in paths}, say)
-    warn_of(glances, pixel_range, say, option)
+    _name_blank(sample, say)
 
 
 def survey_alongside(
-    results: Iterable[Item], paths: Sequence[str | Path], conclude: Callable[[list[Glance]], None], say: Say
+    results: Iterable[Item],
+    paths: Sequence[str | Path],
+    pixel_range: Sequence[float] | None,
+    say: Say,
+    *,
+    is_saved: bool = False,
+    note: Callable[[list[PictureStats]], str | None] = lambda sample: None,
 ) -> Iterator[Item]:
-    """Yield a result for each path, with one glance after each, so that none waits for the whole sample."""
-    sample, unread = glance_at_sample(paths), {}
-    glances: list[Glance] | None = []
+    """Yield a result for each path, and `survey` in between, so that none waits for the whole sample.
+
+    Only a range is checked first. Without one, each file that needs it is refused as it is read.
+    """
+    waiting, unread = _sample(paths), {}
+    sample = list(waiting) if pixel_range else []
+    if pixel_range:
+        _check_range(sample, pixel_range, say, OPTION, is_saved)
     for result, path in zip(results, paths, strict=True):
         yield result
         unread[path] = _unread_parts(path)
-        if glances is not None:
-            if glance := next(sample, None):
-                glances.append(glance)
-            else:
-                conclude(glances)
-                glances = None
-    if glances is not None:
-        conclude(glances)
+        sample += islice(waiting, 1)
+    if not pixel_range and len(sample) > 1 and (refusal := _missing_range(sample, OPTION)):
+        say(f"error: {refusal}")  # with one range for them all
     _name_partly_read(unread, say)
+    _name_blank(sample, say)
+    if message := note(sample):
+        say(message)
 
 
-def warn_of(
-    glances: Sequence[Glance], pixel_range: Sequence[float] | None, say: Say, option: str = OPTION
-) -> None:
-    groups = _by_depth(glances)
-    if not pixel_range and len(glances) > 1 and (refusal := _missing_range(glances, option)):
-        say(f"Warning: {refusal}")
-    for declared, group in groups.items():
-        if declared == EIGHT_BITS:
-            warning = _blank(group)
-        else:
-            warning = _unsuited(group, pixel_range, option) if pixel_range else None
-        if warning:
-            say(f"Warning: {warning}")
-    if pixel_range and list(groups) == [EIGHT_BITS]:
-        say(f"{spelled(option, pixel_range)} applies to deeper pictures only, and those checked have 8 bits.")
-    if spectra := [glance.path for glance in glances if glance.skips_alpha]:
-        say(
-            f"Note: in {len(spectra)} of the {len(glances)} files checked, such as {spectra[0]}, the band "
-            "tagged as alpha is seldom opaque. It is taken for data, such as infrared, and not read."
-        )
-
-
-def glance_at_sample(paths: Sequence[str | Path]) -> Iterator[Glance]:
+def _sample(paths: Sequence[str | Path]) -> Iterator[PictureStats]:
     """By extension, so that a few TIFFs among many JPEGs are seen."""
     by_extension: dict[str, list[str | Path]] = {}
     for path in paths:
@@ -117,7 +112,7 @@ def glance_at_sample(paths: Sequence[str | Path]) -> Iterator[Glance]:
         for path in random.Random(0).sample(group, min(SAMPLE, len(group))):
             with suppress(InputError):
                 if Path(path).is_file():  # a pipe can be read only once
-                    yield _glance(Path(path))
+                    yield _measure(Path(path))
 
 
 def _unread_parts(path: str | Path) -> list[str]:
@@ -135,51 +130,66 @@ def _name_partly_read(unread: dict[str | Path, list[str]], say: Say) -> None:
             say(f"Warning: found {counted(len(names), 'file')} with {part}. {which}.")
 
 
-def _by_depth(glances: Sequence[Glance]) -> dict[tuple[int, int] | None, list[Glance]]:
-    groups: dict[tuple[int, int] | None, list[Glance]] = {}
-    for glance in glances:
-        groups.setdefault(glance.declared, []).append(glance)
+def _by_depth(sample: Sequence[PictureStats]) -> dict[tuple[int, int] | None, list[PictureStats]]:
+    groups: dict[tuple[int, int] | None, list[PictureStats]] = {}
+    for one in sample:
+        groups.setdefault(one.declared, []).append(one)
     return groups
 
 
-def _missing_range(glances: Sequence[Glance], option: str) -> str | None:
-    for declared, group in _by_depth(glances).items():
-        if refused := [glance for glance in group if needs_range(declared, glance.extent)]:
-            others = f" and {len(refused) - 1} more of the {len(glances)} checked" if refused[1:] else ""
+def _missing_range(sample: Sequence[PictureStats], option: str) -> str | None:
+    for declared, group in _by_depth(sample).items():
+        if refused := [one for one in group if needs_range(declared, one.extent)]:
+            others = f" and {len(refused) - 1} more of the {len(sample)} checked" if refused[1:] else ""
             cause = why_range_is_needed(declared, _together(refused), option, _together(group))
             return f"cannot read {refused[0].path}{others}: {cause}"
     return None
 
 
-def _unsuited(group: list[Glance], pixel_range: Sequence[float], option: str) -> str | None:
-    """Deep pictures, under the range that the user or the model gave."""
-    extent, (black, white) = _together(group), pixel_range
-    if not extent or extent.low == extent.high:
-        return None
-    if sum(glance.median > white for glance in group) > len(group) / 2:
-        look = "mostly white"
-    elif extent._replace(shared_high=extent.high).is_faint(pixel_range):
-        look = f"nearly {_shade(extent, pixel_range)}"
-    else:
-        return None
-    return (
-        f"the pictures come out {look}: their values run from {number(extent.low)} to {number(extent.high)}, "
-        f"and {number(black)} to {number(white)} is read as black to white. "
-        f"Give your camera's range, or {advice(extent, option)}"
-    )
+def _check_range(
+    sample: list[PictureStats], pixel_range: Sequence[float], say: Say, option: str, is_saved: bool
+) -> None:
+    """Clipped pictures are always refused. Faint ones lose nothing, so the user may vouch for them."""
+    deep = [group for declared, group in _by_depth(sample).items() if declared != EIGHT_BITS]
+    (black, white), same = pixel_range, spelled(option, pixel_range)
+    if sample and not deep and not is_saved:
+        say(f"{same} applies to deeper pictures only, and those checked have 8 bits.")
+    for group in deep:
+        if not (extent := _together(group)) or black <= extent.low == extent.high <= white:
+            continue
+        found = (
+            f"their values run from {number(extent.low)} to {number(extent.high)}, and {number(black)} to "
+            f"{number(white)} is read as black to white. "
+            f"Give your camera's range, or {advice(extent, option)}"
+        )
+        is_white = sum(one.median > white for one in group) > len(group) / 2
+        if is_white or extent.high <= black:
+            raise InputError(f"the pictures come out {'mostly white' if is_white else 'black'}: {found}")
+        if extent._replace(shared_high=extent.high).is_faint(pixel_range):
+            faint = f"the pictures come out nearly {_shade(extent, pixel_range)}"
+            if is_saved:
+                raise InputError(
+                    f"{faint} under the model's range: {found}, or {same} if they should look so"
+                )
+            say(f"Note: {faint}: {found}")
 
 
-def _blank(group: list[Glance]) -> str | None:
-    """8-bit pictures, which may be masks or wholly transparent."""
+def _name_blank(sample: list[PictureStats], say: Say) -> None:
+    """8-bit pictures that may be masks or wholly transparent, and those whose alpha is taken for data."""
+    group = _by_depth(sample).get(EIGHT_BITS, [])
     blank = [one for one in group if one.extent and one.extent.high - one.extent.low <= FLAT * 255]
     extent = _together(blank)
-    if not extent or len(blank) < MANY * len(group) or (shade := _shade(extent, EIGHT_BITS)) == "flat":
-        return None
-    return (
-        f"{len(blank)} of the {len(group)} pictures checked, such as {blank[0].path}, come out nearly "
-        f"{shade}: their values run from {number(extent.low)} to {number(extent.high)}, out of 255. "
-        "If they should show more, save them again on that scale, with no transparency."
-    )
+    if extent and len(blank) >= MANY * len(group) and (shade := _shade(extent, EIGHT_BITS)) != "flat":
+        say(
+            f"Note: {len(blank)} of the {len(group)} pictures checked, such as {blank[0].path}, are nearly "
+            f"{shade}: their values run from {number(extent.low)} to {number(extent.high)}, out of 255. "
+            "If they should show more, save them again on that scale, with no transparency."
+        )
+    if spectra := [one.path for one in sample if one.skips_alpha]:
+        say(
+            f"Note: in {len(spectra)} of the {len(sample)} files checked, such as {spectra[0]}, the band "
+            "tagged as alpha is seldom opaque. It is taken for data, such as infrared, and not read."
+        )
 
 
 def _shade(extent: Extent, pixel_range: Sequence[float]) -> str:
@@ -188,27 +198,29 @@ def _shade(extent: Extent, pixel_range: Sequence[float]) -> str:
     return "black" if extent.high <= black + margin else "white" if extent.low >= white - margin else "flat"
 
 
-def _together(group: list[Glance]) -> Extent | None:
-    if not (extents := [glance.extent for glance in group if glance.extent]):
+def _together(group: list[PictureStats]) -> Extent | None:
+    if not (extents := [one.extent for one in group if one.extent]):
         return None
     lows, highs, shared_highs = zip(*extents, strict=True)
     return Extent(min(lows), max(highs), max(shared_highs))
 
 
-def _glance(path: Path) -> Glance:
+def _measure(path: Path) -> PictureStats:
     with open_image(path) as stored:
         full_size, raster = stored.size, raster_of(stored)
         if raster and raster.is_deep:
             rows = _some_rows(raster)
             some = raster.values[rows][raster.measured(rows)]
             median = float(np.median(some)) if some.size else 0
-            return Glance(path, raster.size, raster.declared, raster.extent(), median, raster.skips_alpha)
+            return PictureStats(
+                path, raster.size, raster.declared, raster.extent(), median, raster.skips_alpha
+            )
         image = raster.rows(_some_rows(raster), raster.declared or EIGHT_BITS) if raster else _small(stored)
         some = np.asarray(image).ravel()
         some = some[:: some.size // 2**18 | 1]
         low, median, high = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
         size = turned_size(full_size, orientation(stored))
-    return Glance(
+    return PictureStats(
         path, size, EIGHT_BITS, Extent(low, high, high), median, bool(raster and raster.skips_alpha)
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from lisa_models.models.folder import load_model_folder, preprocessing_of, proba
 from lisa_models.pictures.class_folders import read_evaluation_set
 from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
-from lisa_models.pictures.survey import Glance, survey, survey_alongside, warn_of
+from lisa_models.pictures.survey import survey, survey_alongside
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
 from lisa_models.training.classifier import place_on_device
@@ -32,6 +33,7 @@ class SavedClassifier:
     preprocessing: Preprocessing
     class_names: list[str] | None
     hardware: Hardware
+    range_is_saved: bool
 
     @classmethod
     def load(
@@ -46,7 +48,9 @@ class SavedClassifier:
         if pixel_range:
             preprocessing["pixel_range"] = pixel_range
         place_on_device(model, preprocessing, hardware)
-        return cls(folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware)
+        return cls(
+            folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware, not pixel_range
+        )
 
     @property
     def is_regressor(self) -> bool:
@@ -62,7 +66,9 @@ class SavedClassifier:
         self._require_one_class_per_image()
         seen = frozenset() if include_trained else seen_before_scoring(self.model, self.folder, data)
         images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say, seen)
-        survey(images.paths, self.preprocessing.get("pixel_range"), reporter.say)
+        survey(
+            images.paths, self.preprocessing.get("pixel_range"), reporter.say, is_saved=self.range_is_saved
+        )
         dataset = evaluation_dataset(images, self.preprocessing)
         scores = evaluate(self.model, dataset, batch_size or self._batch_size(), self.hardware, reporter)
         require_finite(torch.tensor(scores.loss))
@@ -90,14 +96,10 @@ class SavedClassifier:
         self, results: Iterable[Item], paths: Sequence[Path], say: Callable[[str], None]
     ) -> Iterator[Item]:
         """The results for `paths`. Meanwhile, `say` is told of pictures that lose much on the way in."""
-
-        def conclude(glances: list[Glance]) -> None:
-            warn_of(glances, self.preprocessing.get("pixel_range"), say)
-            step = getattr(self.model, "reductions", [USUAL_STRIDE])[-1]
-            if note := crop_note(self.preprocessing, glances, step):
-                say(note)
-
-        return survey_alongside(results, paths, conclude, say)
+        step = getattr(self.model, "reductions", [USUAL_STRIDE])[-1]
+        note = partial(crop_note, self.preprocessing, step=step)
+        pixel_range = self.preprocessing.get("pixel_range")
+        return survey_alongside(results, paths, pixel_range, say, is_saved=self.range_is_saved, note=note)
 
     def _require_one_class_per_image(self) -> None:
         """Top-1 means nothing for any other head: a single output would always score 100%."""

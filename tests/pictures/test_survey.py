@@ -2,10 +2,11 @@ import re
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.reading import read_image
+from lisa_models.pictures.reading import read_image, read_picture
 from lisa_models.pictures.survey import survey, survey_alongside
 from tests.pictures.forms import as_rgb, write_png, write_tiff
 
@@ -22,9 +23,9 @@ def said_of(paths, pixel_range=None):
     return "\n".join(messages)
 
 
-def refusal_of(paths):
+def refusal_of(paths, pixel_range=None, **options):
     with pytest.raises(InputError) as refusal:
-        said_of(paths)
+        survey(paths, pixel_range, print, **options)
     return str(refusal.value)
 
 
@@ -110,15 +111,33 @@ def test_eight_bit_pictures_that_come_out_blank_are_named(tmp_path):
     assert "nearly white" in said_of([write_png(tmp_path / "transparent.png", unseen, 8)])
 
 
-def test_a_range_that_does_not_suit_the_pictures_is_named(tmp_path):
+def test_a_range_that_does_not_suit_the_pictures_is_refused(tmp_path):
     deep, shallow = (
         write_png(tmp_path / "a.png", ramp(0, 4095)),
         write_png(tmp_path / "b.png", ramp(0, 255), 8),
     )
-    assert "mostly white" in said_of([deep], (0, 255))
+    assert advice_in(refusal_of([deep], (0, 255))) == advice_in(refusal_of([deep], (5000, 9000))) == [0, 4095]
+    assert "or --pixel-range 0,60000 if they should" in refusal_of([deep], (0, 60000), is_saved=True)
     assert "nearly black" in said_of([deep], (0, 60000))
     assert "deeper pictures only" in said_of([shallow], (0, 4095))
     assert said_of([deep, shallow], (0, 4095)) == ""
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_what_a_mask_page_hides_is_black_and_no_part_of_the_range(tmp_path, dtype):
+    """GDAL writes such a page for a mosaic's edges, with one more for each preview."""
+    values, valid = ramp(160, 240, dtype), RAMP > 0.3
+    values[~valid] = 255
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        file.write(values, metadata=None, extratags=[(274, "H", 1, 3)])  # upside down
+        file.write(values[::2, ::2], subfiletype=1, metadata=None)
+        file.write(~valid[::2, ::2], subfiletype=5, photometric="mask", metadata=None)
+        file.write(valid, subfiletype=4, photometric="mask", metadata=None)
+    for read in (read_image, read_picture):
+        shown = np.asarray(read(path, pixel_range=(0, 255)))[::-1, ::-1, 0]
+        np.testing.assert_allclose(shown, values * valid, atol=1e-3)
+    if dtype == "u2":
+        assert "run from 184 to 240" in refusal_of([path])
 
 
 def test_signed_pictures_get_one_range_for_all(tmp_path):
@@ -139,7 +158,7 @@ def test_every_stack_is_named_however_many_files_there_are(tmp_path):
     for index, path in enumerate(paths):
         page.save(path, save_all=True, append_images=[page] * (index % 8 == 0))
     alongside = []
-    assert list(survey_alongside(range(120), paths, len, alongside.append)) == list(range(120))
+    assert list(survey_alongside(range(120), paths, None, alongside.append)) == list(range(120))
     for said in (said_of(paths), *alongside):
         assert sorted(map(int, re.findall(r"(\d+)\.tif", said))) == list(range(0, 120, 8))
     assert len(alongside) == 1

@@ -108,3 +108,9 @@ def test_a_variant_that_cannot_work_stops_all_before_any_run(colours, tmp_path):
     with pytest.raises(SystemExit, match="truncation"):
         run(colours, tmp_path, "lisa flatten+truncation=2")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_variant_whose_class_token_sees_no_patch_is_refused(colours, tmp_path):
+    options = ["--model=lisa_deit_tiny", "--img-size=32", "--model-kwargs=depth=1", f"--output={tmp_path}"]
+    with pytest.raises(SystemExit, match="local-only cannot learn"):
+        ablate.main([str(colours), *options, "--variants", "lisa", "local-only"])

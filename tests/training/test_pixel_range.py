@@ -40,7 +40,7 @@ def trained(whole, tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained_deep(deep, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained-deep")
-    assert "Warning" not in lisa("train", deep, *TINY, RANGE, "--output", run).err
+    assert "come out" not in lisa("train", deep, *TINY, RANGE, "--output", run).err
     return run
 
 
@@ -72,6 +72,21 @@ def test_scoring_takes_the_saved_range_or_a_given_one(command, trained, trained_
     assert answers(command, trained_deep, deep / "val") == expected
     assert answers(command, trained_deep, plain) == answers(command, trained, plain)
     assert answers(command, trained, deep / "val", RANGE) == expected
+
+
+@pytest.mark.parametrize("factor", [1, 257])
+def test_pictures_that_the_saved_range_does_not_suit_get_no_result(trained_deep, colours, tmp_path, factor):
+    other = deepened(colours, tmp_path / "data", factor)
+    for arguments in (
+        ("eval", trained_deep, other),
+        ("predict", trained_deep, other),
+        ("features", trained_deep, other, "--output", tmp_path / "features"),
+        ("train", other, "--init", trained_deep, "--output", tmp_path / "run"),
+    ):
+        status, out, _ = run_lisa(*arguments)
+        assert "0 to 1020 is read as black to white" in status and not out
+    assert bool(run_lisa("predict", trained_deep, other, RANGE).out) == (factor == 1)  # dark, but not clipped
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_show_takes_the_saved_range(trained, trained_deep, whole, deep, tmp_path):

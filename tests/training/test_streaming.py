@@ -16,8 +16,8 @@ from tests.training.commands import lisa, run_lisa
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
 def test_results_come_before_later_batches_and_the_survey(trained, colours, monkeypatch, form):
-    printed = {"_logits": [], "_glance": []}
-    for module, name in ((inference, "_logits"), (survey, "_glance")):
+    printed = {"_logits": [], "_measure": []}
+    for module, name in ((inference, "_logits"), (survey, "_measure")):
 
         def counting(*arguments, name=name, original=getattr(module, name)):  # noqa: B008
             printed[name].append(sys.stdout.getvalue().count(".png"))
@@ -25,7 +25,7 @@ def test_results_come_before_later_batches_and_the_survey(trained, colours, monk
 
         monkeypatch.setattr(module, name, counting)
     out = lisa("predict", trained, colours / "val", "--batch-size=4", *form).out
-    assert printed == {"_logits": [0, 4, 8], "_glance": list(range(1, 10))}
+    assert printed == {"_logits": [0, 4, 8], "_measure": list(range(1, 10))}
     assert not form or out == json.dumps(json.loads(out), indent=2) + "\n"
 
 

@@ -75,7 +75,7 @@ def command(
     network = load_model_folder(model).to(choose_hardware(device).device)
     find_sites(network, layer or None)  # refuses a model with nothing to show
     photo, full_size = read_photo(image, network, size, levels)
-    survey([image], levels, Reporter().say)
+    survey([image], levels, Reporter().say, is_saved=not pixel_range)
     output = _checked_output(output, image, ".html" if html else ".png", overwrite)
     request = Request(layer or [], _parse_point(point, full_size), head, hops, size, full_size)
     if html:
