@@ -29,7 +29,7 @@ from lisa_models.convert.student import build_student
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import is_pyramid
-from lisa_models.loading.teacher import load_teacher
+from lisa_models.loading.opening import open_model
 from lisa_models.pictures.batches import Loader
 from lisa_models.pictures.sizes import check_sizes
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
@@ -54,7 +54,7 @@ class OneBlock(Chain):
 class Probe:
     def __init__(self, plan: Plan, held_out: int, hardware: Hardware) -> None:
         self.plan, self.hardware, reporter = plan, hardware, Reporter()
-        self.teacher, self.size = load_teacher(plan.teacher, reporter.say), plan.img_size[0]
+        self.teacher, self.size = open_model(plan.teacher, "teacher", reporter.say), plan.img_size[0]
         self.model: Any = self.teacher.model.to(hardware.device)
         if is_pyramid(self.model):
             raise InputError(f"{plan.teacher} is a pyramid. Name a ViT, such as facebook/dinov2-small.")

@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,11 +13,9 @@ from lisa_models.runtime.settings import Precision
 
 HARDWARE = "Hardware"
 SIZE_HELP = "Input pixels: a side, or height and width, as in 224 or 336x448"
+MODEL_HELP = "A model's folder, a name on Hugging Face such as OWNER/NAME, or one from lisa list or of timm's"
 
-SavedModel = Annotated[
-    Path,
-    typer.Argument(help="A saved model's folder, such as the --output of lisa train, or hf-hub:OWNER/NAME."),
-]
+SavedModel = Annotated[str, typer.Argument(help=f"{MODEL_HELP}.")]
 ImageSize = Annotated[
     str | None,
     typer.Option(metavar="N|HxW", help=f"{SIZE_HELP}.", show_default="the model's"),

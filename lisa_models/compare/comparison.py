@@ -14,6 +14,7 @@ from lisa_models.compare.likeness import Likeness
 from lisa_models.compare.report import Measured, Panels, Report, Row, RowSize
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import Encoder, Features, is_pyramid
+from lisa_models.loading.names import recorded_name
 from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.pictures.picture import principal_colours
 from lisa_models.pictures.sizes import (
@@ -29,7 +30,6 @@ from lisa_models.pictures.sizes import (
     size_text,
 )
 from lisa_models.runtime.hardware import Hardware, timed
-from lisa_models.storage.folder_config import recorded_name
 
 PATCHES_PER_SIZE = 12800  # so that a report takes a minute or two on a CPU
 MIN_IMAGES_PER_SIZE = 3

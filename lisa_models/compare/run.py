@@ -1,5 +1,6 @@
 """`lisa compare`: from a teacher's name, a student and a folder of pictures to a report."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,17 +11,17 @@ from lisa_models.compare.likeness import ClassMeans
 from lisa_models.compare.report import Report, RowSize, drawn
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
-from lisa_models.loading.any_teacher import open_any_teacher, with_landmarks
-from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid
-from lisa_models.loading.teacher import load_teacher
-from lisa_models.models.folder import CONFIG_FILE, load_model_folder, read_model_config
+from lisa_models.loading.encoder import Encoder, is_pyramid
+from lisa_models.loading.names import resolve
+from lisa_models.loading.opening import open_model
+from lisa_models.models.folder import CONFIG_FILE
 from lisa_models.pictures.batches import Loader, find_pictures, shuffled
 from lisa_models.pictures.sizes import Size, by_area, check_sizes, model_size
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.storage.repository import repository_of
 from lisa_models.storage.stored import trained_on
+from lisa_models.swap.linearize import linearize
 
 LANDMARK = "landmark"
 UNFITTED_PATCHES_PER_SIDE = (64, 100)  # a student that was never fitted is meant for large pictures
@@ -107,25 +108,32 @@ def _landmark_pair(request: Request, say: Callable[[str], None]) -> _Pair:
         AttentionFactory(LANDMARK, request.model_kwargs)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
-    teacher, preprocessing = open_any_teacher(request.teacher, say)
-    student = with_landmarks(teacher, request.blocks, request.model_kwargs)
-    return _Pair(teacher, student, LANDMARK, preprocessing, [])
+    source = resolve(request.teacher)
+    opened = open_model(source, "teacher" if source.is_ours else "native", say)
+    teacher = opened.encoder()
+    # The student shares its teacher's weights, so it takes no more memory.
+    twin = copy.deepcopy(teacher.model, {id(tensor): tensor for tensor in teacher.model.parameters()})
+    try:
+        student = teacher.around(linearize(twin, LANDMARK, blocks=request.blocks, **request.model_kwargs))
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+    return _Pair(teacher, student, LANDMARK, opened.preprocessing, [])
 
 
 def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
     folder = request.student
-    if not repository_of(folder).may_hold_files:
-        raise InputError(
-            f"{folder} is not a model folder. Name the --output of lisa linearize, or `landmark`."
-        )
+    try:
+        source = resolve(folder)
+    except InputError as error:
+        raise InputError(f"{error} The student is the --output of lisa linearize, or `landmark`.") from None
     if request.model_kwargs or request.blocks:
         raise InputError(
             f"the model in {folder} has its options saved with it. Leave out --model-kwargs and --blocks."
         )
     if folder == LANDMARK:
         say(f"The student is the model in {Path(folder).resolve()}, as there is a folder of that name.")
-    config, student = read_model_config(folder), load_model_folder(folder)
-    teacher, extra = load_teacher(request.teacher, say), config.get("extra", {})
+    config, student = source.config, open_model(source, "ours", say).model
+    teacher, extra = open_model(request.teacher, "teacher", say), config.get("extra", {})
     for name in _SHARED_BY_PYRAMIDS if is_pyramid(teacher.model) else _SHARED:
         if (own := getattr(student, name, None)) != (wanted := getattr(teacher.model, name)):
             raise InputError(
@@ -135,7 +143,7 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
     recorded = extra.get("teacher", {})  # a run from published weights records only their name
     if "sha256" in recorded and recorded["sha256"] != teacher.fingerprint():
         say(f"{folder} was converted from {recorded['name']}, whose weights are not {teacher.name}'s.")
-    original = encoder_of(teacher.model, teacher.multi_label)
+    original = teacher.encoder()
     # Once trained on other classes, a student's labels mean something else.
     names = config.get("label_names") or teacher.class_names
     original.classifies = student.num_classes == teacher.model.num_classes and names == teacher.class_names

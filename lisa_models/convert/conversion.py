@@ -20,8 +20,9 @@ from lisa_models.convert.plan import FOR_PYRAMIDS, FOR_VITS, GENTLE_LR, Plan
 from lisa_models.convert.student import build_student, choose_attention
 from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
-from lisa_models.loading.encoder import encoder_of, is_pyramid
-from lisa_models.loading.teacher import load_teacher
+from lisa_models.loading.encoder import is_pyramid
+from lisa_models.loading.names import recorded_name
+from lisa_models.loading.opening import open_model
 from lisa_models.models.folder import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -46,7 +47,6 @@ from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware, Precision, join_processes
 from lisa_models.runtime.output_folder import RunFolder
 from lisa_models.runtime.progress import Reporter, format_duration
-from lisa_models.storage.folder_config import recorded_name
 from lisa_models.storage.repository import Repository
 from lisa_models.training.classifier import describe_classifier
 
@@ -122,8 +122,8 @@ class Conversion:
         if is_resumed:
             hardware.on_primary(lambda: run.refuse_edited(saved.results))
         self.pictures = self._find_pictures(plan, saved.images if has_begun else None)
-        self.teacher = load_teacher(plan.teacher, reporter.say)
-        self.original = encoder_of(self.teacher.model, self.teacher.multi_label)
+        self.teacher = open_model(plan.teacher, "teacher", reporter.say)
+        self.original = self.teacher.encoder()
         self.method = FOR_PYRAMIDS if is_pyramid(self.teacher.model) else FOR_VITS
         self.plan = self._settled(plan)
         images = self.pictures.fingerprint if self.pictures else ""

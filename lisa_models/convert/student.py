@@ -14,14 +14,14 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.position import resize_table
 from lisa_models.loading.encoder import is_pyramid
-from lisa_models.loading.opening import create_model
-from lisa_models.loading.teacher import Teacher
+from lisa_models.loading.names import recorded_name
+from lisa_models.loading.opening import Opened, create_model
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_pvt import ReducedAttention
 from lisa_models.models.lisa_swin import PUBLISHED_WINDOW
 from lisa_models.pictures.sizes import size_text
-from lisa_models.storage.folder_config import UNKNOWN_LICENCE, recorded_name
+from lisa_models.storage.folder_config import UNKNOWN_LICENCE
 
 NOTABLE_GROWTH = 1.25
 PYRAMID_FOCUS_POWER = 1  # which fitted a block of Swin-T more closely than 2, or the paper's 3
@@ -43,7 +43,7 @@ def choose_attention(name: str, options: dict[str, Any]) -> AttentionFactory:
     return factory
 
 
-def build_student(teacher: Teacher, plan: Plan, say: Callable[[str], None]) -> Backbone:
+def build_student(teacher: Opened, plan: Plan, say: Callable[[str], None]) -> Backbone:
     name = teacher.model.pretrained_cfg["architecture"]
     attention = choose_attention(plan.attention, plan.model_kwargs)
     options = attention.options

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.features.maps import Cuts, Mosaic, cut, open_model
+from lisa_models.features.maps import Cuts, Mosaic, cut, open_network
 from lisa_models.features.options import DTYPES, MAX_PATCHES, Options
 from lisa_models.pictures.opening import MAX_PIXELS, open_image, upright
 from lisa_models.pictures.picture import AnyImage, check_channels, to_array, to_rgb
@@ -32,7 +32,7 @@ Record = dict[str, Any]
 class Extractor:
     def __init__(self, model: str, options: Options, hardware: Hardware, say: Callable[[str], None]) -> None:
         self.options = options
-        self._network, self._preprocessing, description = open_model(model, options, say)
+        self._network, self._preprocessing, description = open_network(model, options, say)
         self._network.encoder.to(hardware)
         check_channels(self._preprocessing["input_size"][0])
         self._stride = self._network.strides[-1]

@@ -9,43 +9,31 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-import timm
 import torch
 from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.features.options import ATTENTIONS, Options
 from lisa_models.layers.factory import ATTENTION_OPTIONS
-from lisa_models.loading.any_teacher import open_any_teacher
-from lisa_models.loading.encoder import Encoder, encoder_of
-from lisa_models.loading.opening import is_our_name
-from lisa_models.loading.teacher import load_teacher, locate
+from lisa_models.loading.encoder import Encoder, layers_of
+from lisa_models.loading.names import recorded_name, resolve
+from lisa_models.loading.opening import Opened, open_model
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
-from lisa_models.models.folder import load_model_folder, options_of, preprocessing_of
+from lisa_models.models.folder import options_of
 from lisa_models.models.lisa_deit import VisionTransformer
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.storage.folder_config import is_ours, read_model_config, recorded_name
 from lisa_models.storage.transformers_format import UnlikeOurViT
 from lisa_models.swap.linearize import linearize
-from lisa_models.swap.towers import as_tower
 
 
 class Network:
     """Its layers are a ViT's blocks or a pyramid's stages, and each has a stride in pixels."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, model = encoder, encoder.model
-        if isinstance(model, Backbone):
-            self._layers, self._prefix = list(model.levels()), model.num_prefix_tokens
-            self.strides = model.reductions
-        elif tower := next(filter(None, map(as_tower, model.modules())), None):
-            self._layers, self._prefix = list(tower.blocks), tower.num_prefix_tokens
-            self.strides = [encoder.patch_size] * len(self._layers)
-        else:
-            raise InputError(
-                f"the order of a {type(model).__name__}'s tokens is unknown. Choose a plain ViT."
-            )
+        self.encoder = encoder
+        self._layers, self._prefix = layers_of(encoder.model)
+        self.strides = getattr(encoder.model, "reductions", [encoder.patch_size] * len(self._layers))
 
     @property
     def patch_size(self) -> int:
@@ -92,8 +80,9 @@ class OpenedModel(NamedTuple):
     description: dict[str, Any]  # for the files' metadata
 
 
-def open_model(name: str, options: Options, say: Callable[[str], None]) -> OpenedModel:
-    encoder, preprocessing = _load(name, options, say)
+def open_network(name: str, options: Options, say: Callable[[str], None]) -> OpenedModel:
+    opened = _open(name, options, say)
+    encoder, preprocessing = opened.encoder(), opened.preprocessing
     fingerprint = _fingerprint(encoder.model)
     if isinstance(encoder.model, Backbone):
         attention, settings = _set_own_attention(name, encoder.model, options)
@@ -110,28 +99,18 @@ def open_model(name: str, options: Options, say: Callable[[str], None]) -> Opene
     return OpenedModel(Network(encoder), preprocessing, description | {"attention_options": settings})
 
 
-def _load(name: str, options: Options, say: Callable[[str], None]) -> tuple[Encoder, dict[str, Any]]:
-    source, is_timms = locate(name, "model")
-    is_timm_name = isinstance(source, str)
-    if is_timm_name and not timm.is_model_pretrained(name.partition(".")[0]):
-        raise InputError(
-            f"{name} has no pretrained weights, so its features would be random. Name a trained "
-            "model's folder, or a model that has weights, such as lisa_vit_small_patch14_dinov2."
-        )
-    is_own = is_our_name(name) if is_timm_name else is_timms and is_ours(read_model_config(source))
-    if options.constructor_options and (is_own or not is_timms):
+def _open(name: str, options: Options, say: Callable[[str], None]) -> Opened:
+    source = resolve(name)
+    is_timms = source.kind in ("registered", "timm") and not source.is_ours
+    if options.constructor_options and not is_timms:
         raise InputError(
             f"{options.named('model_kwargs')} takes landmarks, window and exact_below, and other options "
             f"only for timm's own models. Leave out {', '.join(options.constructor_options)}."
         )
-    if not is_timms:
+    if not is_timms and source.kind != "timm":
         with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
-            teacher = load_teacher(name, say)
-            return encoder_of(teacher.model), teacher.preprocessing
-    elif is_own and not is_timm_name:
-        model = load_model_folder(source)
-        return encoder_of(model), preprocessing_of(model, model.pretrained_cfg)
-    return open_any_teacher(name, say, **options.constructor_options)
+            return open_model(source, "teacher", say)
+    return open_model(source, "native", say, **options.constructor_options)
 
 
 def _set_own_attention(name: str, model: Any, options: Options) -> tuple[str, dict[str, Any]]:

@@ -1,15 +1,28 @@
 """Any ViT or pyramid as a function from pictures to features, whichever library it comes from."""
 
 import copy
+import inspect
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from timm.layers import HybridEmbed, PatchEmbed, to_2tuple
+from timm.models import Eva, VisionTransformer
+from torch import Tensor, nn
 
+from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone, pool
 from lisa_models.models.blocks import to_tokens
 from lisa_models.runtime.hardware import Hardware
+
+# transformers' ViTs that give their prefix tokens and then their patches row by row, by the class of their
+# `embeddings`. Another order would give wrong maps and no error, so no model is taken by its looks.
+_FAMILIES = (
+    *("ViT", "DeiT", "ViTMAE", "ViTMSN", "IJepa", "Dinov2", "Dinov2WithRegisters", "DPTViT", "DINOv3ViT"),
+    *("CLIPVision", "SiglipVision", "OwlViTVision", "Owlv2Vision"),
+)
+_PREFIX_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+_BLOCKS = ("layers", "encoder.layers", "encoder.layer", "model.layer", "layer")
 
 
 class Features(NamedTuple):
@@ -70,10 +83,62 @@ class PyramidEncoder(Encoder):
         return summary(model, final), patches_of(model, final), _logits(model, final), *stages[:-1]
 
 
-def encoder_of(model: Backbone, multi_label: bool = False) -> Encoder:
-    finest, coarsest = model.reductions[0], model.reductions[-1]
-    kind = PyramidEncoder if is_pyramid(model) else Encoder
-    return kind(model, min(4 * finest, coarsest), multi_label)
+class _TransformersEncoder(Encoder):
+    """A vision tower, or a classifier that holds one."""
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        tower = vision_tower(self.model)[1]
+        count = (images.shape[2] // self.patch_size) * (images.shape[3] // self.patch_size)
+        in_order = torch.arange(count, dtype=torch.float32, device=images.device).expand(len(images), -1)
+        offered = {"interpolate_pos_encoding": True, "noise": in_order}  # MAE shuffles its patches by `noise`
+        taken = inspect.signature(tower.forward).parameters
+        caught: list[Any] = []
+        with tower.register_forward_hook(lambda module, inputs, output: caught.append(output)):
+            answer = self.model(images, **{name: offered[name] for name in offered if name in taken})
+        output = caught[0]
+        tokens = output["last_hidden_state"] if "last_hidden_state" in output else output.feature_maps[-1]
+        # A dense pooler is a head, and is random in a model that was saved without one.
+        if "pooler_output" in output and getattr(tower, "pooler", None) is None:
+            summary = output.pooler_output
+        else:
+            summary = tokens[:, 0] if tokens.shape[1] > count else tokens.mean(1)
+        return summary, tokens[:, -count:], answer.get("logits")
+
+
+def encoder_of(model: Any, multi_label: bool = False) -> Encoder:
+    if isinstance(model, Backbone):
+        kind = PyramidEncoder if is_pyramid(model) else Encoder
+        return kind(model, min(4 * model.reductions[0], model.reductions[-1]), multi_label)
+    if _is_timms_vit(model):
+        return Encoder(model, model.feature_info[-1]["reduction"], multi_label)
+    return _TransformersEncoder(model, to_2tuple(vision_tower(model)[1].config.patch_size)[0], multi_label)
+
+
+def layers_of(model: Any) -> tuple[list[nn.Module], int]:
+    """A ViT's blocks or a pyramid's stages, and the number of tokens ahead of the patches."""
+    if isinstance(model, Backbone) or _is_timms_vit(model):
+        return list(model.levels() if isinstance(model, Backbone) else model.blocks), model.num_prefix_tokens
+    tower = vision_tower(model)[1]
+    blocks = next(module for path, module in tower.named_modules() if path in _BLOCKS)
+    tokens = [getattr(tower.embeddings, name, None) for name in _PREFIX_TOKENS]
+    return list(blocks), sum(token.numel() // token.shape[-1] for token in tokens if token is not None)
+
+
+def vision_tower(model: nn.Module) -> tuple[str, Any]:
+    """Of transformers' models inside `model`, the one that goes from pixels to tokens, and its name."""
+    for name, module in model.named_modules():
+        if type(module._modules.get("embeddings")).__name__.removesuffix("Embeddings") in _FAMILIES:
+            return name, module
+    raise InputError(
+        f"a {type(model).__name__} holds no ViT whose order of tokens is known. "
+        "Choose one that attends over one grid of patches, such as facebook/dinov2-small."
+    )
+
+
+def _is_timms_vit(model: Any) -> bool:
+    return isinstance(model, VisionTransformer | Eva) and isinstance(
+        model.patch_embed, PatchEmbed | HybridEmbed
+    )
 
 
 def is_pyramid(model: Any) -> bool:

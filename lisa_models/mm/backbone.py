@@ -1,11 +1,7 @@
 """The one adapter from our models, and from timm's ViTs, to mmseg and mmdet."""
 
 import inspect
-import logging
-import re
-import sys
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, Self
 
 import mmdet.registry
@@ -22,21 +18,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTION_OPTIONS, attention_class
+from lisa_models.loading.names import resolve
+from lisa_models.loading.opening import read_weights
 from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.build import making_weights, require_ours
-from lisa_models.models.checkpoint import load_weights, other_options
-from lisa_models.models.folder import amended_options, read_model_config
+from lisa_models.models.build import making_weights
+from lisa_models.models.checkpoint import load_stored, other_options
+from lisa_models.models.folder import amended_options
 from lisa_models.storage.folder_config import is_ours
-from lisa_models.storage.repository import FOLDER_PREFIX, repository_of
-from lisa_models.storage.state_dicts import find_state_dict
-from lisa_models.storage.stored import read_stored
+from lisa_models.storage.stored import Stored
 from lisa_models.swap.linearize import linearize
 
 CHECKPOINT_SETTING = "model.backbone.init_cfg.checkpoint"
 _NAME_THE_FOLDER = "set model_name in the template, or --cfg-options model.backbone.model_name={}"
 _TIMM_OPTIONS = {name for kind in (VisionTransformer, Eva) for name in inspect.signature(kind).parameters}
-_AFTER_THE_BLOCKS = ("norm.", "fc_norm.", "attn_pool.", "head.", "head_dist.")
 
 
 @mmseg.registry.MODELS.register_module()
@@ -45,8 +40,8 @@ class LiSABackbone(BaseModule):
     """A `lisa_*` model or a timm ViT, with any attention, that returns maps `(batch, C, H, W)`.
 
     Args:
-        model_name: a name from `lisa list`, or a saved model's folder or `hf-hub:NAME` for its options and
-            weights.
+        model_name: a name from `lisa list` or of timm's, or a model's folder or name on Hugging Face for its
+            options and weights.
         out_indices: the stages to return, or a ViT's blocks. By default the last four.
         frozen_stages: -1 freezes nothing, 0 the stem, and k the stem and the first k stages or blocks.
         with_cp: recompute each block in the backward pass, which saves memory.
@@ -85,18 +80,21 @@ class LiSABackbone(BaseModule):
             model_options["attention"] = "landmark"
         self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
         own_weights: dict[str, str] = {}  # those that the name brings
-        repository = repository_of(str(model_name))
-        saved = read_model_config(repository) if is_saved(str(model_name)) else {}
-        if saved and (repository.is_folder or is_ours(saved)):  # timm fetches its own from the Hub
-            model_name, self.folder_settings = saved["architecture"], saved["pretrained_cfg"]
-            options = saved.get("model_args", {})
-            if model_name.startswith("lisa_"):
-                model_options = amended_options(model_name, options, model_options)
+        source = resolve(model_name, registered_first=True)
+        if source.kind == "file":
+            raise InputError(
+                f"{model_name} is a file. Name its architecture, and the file in {CHECKPOINT_SETTING}"
+            )
+        model_name = source.architecture
+        if source.kind != "registered":
+            self.folder_settings = source.config["pretrained_cfg"]
+            if is_ours(model_name):
+                model_options = amended_options(model_name, source.config["model_args"], model_options)
             else:
-                model_options = options | model_options
+                model_options = source.config["model_args"] | model_options
             model_options.pop("num_classes", None)
             if pretrained is not False:
-                own_weights = {"checkpoint": repository.absolute()}
+                own_weights = {"checkpoint": source.repository.absolute()}
         elif pretrained:
             own_weights = {"model": model_name}
         self._is_pretrained = "model" in own_weights and not self._sources()
@@ -171,12 +169,11 @@ class LiSABackbone(BaseModule):
 
     def standalone_settings(self) -> dict[str, Any]:
         """Arguments that build this backbone with no folder and no download, which only a new run needs."""
-        name, options = self._model_name, self._model_options
-        if not repository_of(name).is_folder:
-            saved = read_model_config(name)
-            name, options = saved["architecture"], saved["model_args"] | options
-            options.pop("num_classes", None)
-        return {**options, "model_name": name, "pretrained": None, "init_cfg": self.init_cfg}
+        return self._model_options | {
+            "model_name": self._model_name,
+            "pretrained": None,
+            "init_cfg": self.init_cfg,
+        }
 
     def forgotten_options(self, trained_with: dict[str, Any]) -> list[str]:
         """As `name=value`, the settings of an earlier run that this backbone lacks without saying so."""
@@ -225,23 +222,21 @@ class LiSABackbone(BaseModule):
         self.folder_settings = published.pretrained_cfg
 
     def _load(self, checkpoint: str, prefix: str, use_ema: bool) -> None:
-        logger, repository = MMLogger.get_current_instance(), repository_of(checkpoint)
-        source = CheckpointLoader.load_checkpoint(checkpoint, "cpu") if "://" in checkpoint else checkpoint
-        options: dict[str, Any] = {"use_ema": use_ema, "prefix": prefix, "logger": logger}
+        logger = MMLogger.get_current_instance()
         with checkpoint_globals():
-            if isinstance(self.model, Backbone):
-                others = load_weights(self.model, source, **options).other_options
-                is_warm_start = any(option.startswith("attention=") for option in others)
-                if not is_warm_start and (forgotten := self._left_to_default(others)):
-                    raise InputError(
-                        f"{checkpoint} was trained with {', '.join(forgotten)}, which the config leaves out. "
-                        f"Set model.backbone.model_name={checkpoint}, which brings its options and weights"
-                    )
+            if "://" in checkpoint:
+                stored = Stored("the downloaded weights", CheckpointLoader.load_checkpoint(checkpoint, "cpu"))
             else:
-                load_timm_weights(self.model, source, self._added, **options)
-        if repository.may_hold_files:
-            with suppress(InputError):  # transformers' folders keep their preprocessing elsewhere
-                self.folder_settings = read_model_config(repository)["pretrained_cfg"]
+                stored = read_weights(source := resolve(checkpoint))
+                if source.kind != "file":
+                    self.folder_settings = source.config["pretrained_cfg"]
+        others = load_stored(self.model, stored, use_ema, prefix, logger, self._added).other_options
+        is_warm_start = any(option.startswith("attention=") for option in others)
+        if not is_warm_start and (forgotten := self._left_to_default(others)):
+            raise InputError(
+                f"{checkpoint} was trained with {', '.join(forgotten)}, which the config leaves out. "
+                f"Set model.backbone.model_name={checkpoint}, which brings its options and weights"
+            )
         if prefix and self.out_norms.state_dict():
             logger.warning(
                 f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
@@ -249,16 +244,9 @@ class LiSABackbone(BaseModule):
             )
 
 
-def is_saved(name: str) -> bool:
-    """Whether `name` is a folder or is on the Hub. A registered name wins over a folder that shares it."""
-    if name.startswith(FOLDER_PREFIX) or "/" in name:
-        return True
-    return not timm.is_model(name) and repository_of(name).may_hold_files
-
-
 def _making_weights(name: str) -> str:
     from_checkpoint = f"A classifier's checkpoint goes in {CHECKPOINT_SETTING}"
-    if not name.startswith("lisa_"):
+    if not is_ours(name):
         return from_checkpoint
     return f"{making_weights(name, _NAME_THE_FOLDER)}. {from_checkpoint}"
 
@@ -274,30 +262,20 @@ def _with_source(steps: list[dict], source: dict[str, str]) -> dict | list[dict]
     return [*others, step] if others else step
 
 
-def _create(name: str, pretrained: bool, linearize: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
-    """The model, and the tensors in it that are foreign to timm's."""
-    name = str(name)
-    if not name.startswith("lisa_") and (not repository_of(name).is_folder or timm.is_model(name)):
-        if not linearize:
-            raise InputError(
-                f"{name} is not one of our models. For one of timm's ViTs, set linearize=True, "
-                "and with it attention='softmax' to keep its own attention"
-            )
-        _require_published(name, pretrained, options)
-        return create_linearized(name, pretrained, options)
-    require_ours(name)
-    _require_published(name, pretrained, options)
-    return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), set()
-
-
-def _require_published(name: str, pretrained: bool, options: dict[str, Any]) -> None:
-    has_source = ":" in name or not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
+def _create(
+    name: str, pretrained: bool, is_linearized: bool, options: dict[str, Any]
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the tensors that a new attention has added to one of timm's."""
+    if not (is_ours(name) or is_linearized):
+        raise InputError(
+            f"{name} is not one of our models. For one of timm's ViTs, set linearize=True, "
+            "and with it attention='softmax' to keep its own attention"
+        )
+    has_source = not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
     if pretrained and not (has_source or timm.is_model_pretrained(name)):
         raise InputError(f"{name} has no published weights, so leave out pretrained. {_making_weights(name)}")
-
-
-def create_linearized(name: str, pretrained: bool, options: dict[str, Any]) -> tuple[Any, set[str]]:
-    """The model, and the names of the tensors that its new attention has added."""
+    if is_ours(name):
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), set()
     options = {"dynamic_img_size": True, "dynamic_img_pad": True, **options}  # a pipeline gives any size
     attention = options.pop("attention", None) or "landmark"
     attention_class(attention)  # an entry point's options are known only once it is loaded
@@ -313,53 +291,3 @@ def create_linearized(name: str, pretrained: bool, options: dict[str, Any]) -> t
         raise not_a_vit
     own = set(model.state_dict())
     return linearize(model, attention, **swap), model.state_dict().keys() - own
-
-
-def load_timm_weights(
-    model: Any,
-    source: str | Mapping[str, Any],
-    added: Collection[str],
-    *,
-    use_ema: bool,
-    prefix: str,
-    logger: logging.Logger,
-) -> None:
-    """Load all of the ViT or nothing. The `added` tensors stay fresh if the checkpoint has none of them."""
-    label = source if isinstance(source, str) else "the given weights"
-    content = read_stored(source).content if isinstance(source, str) else source
-    state, _ = find_state_dict(content, use_ema, prefix, label)
-    target = model.state_dict()
-    if any(name not in state or state[name].shape != target[name].shape for name in target):
-        # timm's filter knows the publishers' key names, and resizes the position table.
-        family = Eva if isinstance(model, Eva) else VisionTransformer
-        try:
-            state = sys.modules[family.__module__].checkpoint_filter_fn(state, model)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise InputError(f"cannot load {label} into this {family.__name__}: {error}") from None
-    state = {name: tensor for name, tensor in state.items() if not _was_pruned(name, model)}
-    fresh = target.keys() & added if state.keys().isdisjoint(added) else set()
-    faults = {
-        "it lacks": target.keys() - state - fresh,
-        "it has another shape for": {n for n in target.keys() & state if state[n].shape != target[n].shape},
-        "the model has no place for": state.keys() - target,
-    }
-    for fault, names in faults.items():
-        if names:
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise InputError(
-                f"cannot load {label} into this {type(model).__name__}: {fault} {min(names)}{others}. "
-                "Use a checkpoint of the same timm model and attention"
-            )
-    model.load_state_dict(target | state)
-    report = f"Loaded {len(state)} of {len(target)} tensors from {label}"
-    if fresh:
-        logger.warning(f"{report}; the attention's own {len(fresh)} are fresh")
-    else:
-        logger.info(report)
-
-
-def _was_pruned(name: str, model: Any) -> bool:
-    block = re.match(r"blocks\.(\d+)\.", name)
-    if block is None:
-        return name.startswith(_AFTER_THE_BLOCKS)
-    return len(model.blocks) <= int(block[1]) < len(model.feature_info)  # which keeps every block's entry

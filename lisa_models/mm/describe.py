@@ -1,22 +1,19 @@
 """What a config must know of its backbone, from the model's name or folder alone."""
 
-import difflib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from timm.data import resolve_data_config
 from torch import nn
 
 from lisa_models.errors import InputError
+from lisa_models.loading.names import resolve
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.models.build import making_weights
 from lisa_models.models.lisa_pvt import PyramidVisionTransformer
-from lisa_models.storage.folder_config import is_ours, read_model_config
-from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, repository_of
-from lisa_models.storage.transformers_format import import_transformers, read_processor
+from lisa_models.storage.repository import FOLDER_PREFIX
 
 _KINDS = "Name a model from `lisa list`, a ViT of timm's or of Hugging Face, or a saved model's folder"
 
@@ -70,45 +67,25 @@ def describe_vit(name: str | Path, **options: Any) -> dict[str, Any]:
 
 def _outline(name: str, options: dict[str, Any]) -> tuple[dict[str, Any], Any, dict[str, list[float]]]:
     """The backbone's settings, its model without weights, and its statistics for pixels of 0 to 255."""
-    settings, preprocessing = _locate(name)
+    source = resolve(name, registered_first=True)
+    preprocessing = source.config["pretrained_cfg"]  # here, as weights cannot be read on the meta device
+    settings: dict[str, Any] = {"model_name": name}
+    if source.kind != "registered":
+        settings["model_name"] = FOLDER_PREFIX * source.repository.is_folder + source.repository.absolute()
+    if source.has_weights:
+        settings |= {"pretrained": True, "linearize": not source.is_ours}
+    elif not source.is_ours:
+        raise InputError(f"{name} has no published weights. {_KINDS}")
     settings |= options
-    unloaded: dict[str, Any] = settings | {"pretrained": False}
+    unloaded: dict[str, Any] = settings | {"model_name": source, "pretrained": False}
     with torch.device("meta"):
         model = LiSABackbone(**unloaded).model
     if next(module for module in model.modules() if isinstance(module, nn.Conv2d)).in_channels != 3:
         raise InputError(f"{name} does not take RGB pictures, which the toolboxes give. {_KINDS}")
-    found = resolve_data_config(pretrained_cfg=preprocessing or model.pretrained_cfg)
+    found = resolve_data_config(pretrained_cfg=preprocessing)
     statistics = {key: [round(255 * value, 3) for value in found[key]] for key in ("mean", "std")}
     return {"type": "LiSABackbone", **settings}, model, statistics
 
 
 def _is_vit(model: Any) -> bool:
     return len({level["reduction"] for level in model.feature_info}) == 1
-
-
-def _locate(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The backbone's settings, and the preprocessing of a model that is not registered."""
-    if ":" not in name and "/" not in name and timm.is_model(name):
-        if timm.is_model_pretrained(name):
-            return {"model_name": name, "pretrained": True, "linearize": not name.startswith("lisa_")}, {}
-        if not name.startswith("lisa_"):
-            raise InputError(f"{name} has no published weights. {_KINDS}")
-        return {"model_name": name}, {}
-    repository = repository_of(name, bare_names=True)
-    if not repository.may_hold_files:
-        names = [*timm.list_models("lisa_*"), *timm.list_models(pretrained=True)]
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f"Did you mean {close[0].rstrip('.')}? " if close else ""
-        raise InputError(f"{name!r} is no model, and no folder here. {hint}{_KINDS}")
-
-    config, source = repository.read_json(CONFIG_FILE), repository.absolute()
-    if "model_type" in config and "architecture" not in config:
-        vit = import_transformers(name, config, read_processor(repository), repository.read_weights)
-        layout = {key: value for key, value in vit.options.items() if key != "num_classes"}
-        weights = {"type": "Pretrained", "checkpoint": source}
-        host = {"model_name": "lisa_vit_base", "attention": "landmark", "init_cfg": weights}
-        return host | layout, vit.preprocessing
-    config = read_model_config(repository)
-    model_name = FOLDER_PREFIX + source if repository.is_folder else source
-    settings = {"model_name": model_name, "pretrained": True, "linearize": not is_ours(config)}
-    return settings, config["pretrained_cfg"]

@@ -1,13 +1,11 @@
 """From a registered name and its keywords to a model, its weights and its feature wrapper."""
 
-import difflib
 import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import timm
 import torch
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
 from timm.models._features import FeatureGetterNet
@@ -49,14 +47,6 @@ def making_weights(name: str, use: str) -> str:
         f"Make them with `{command}`, where {teacher}PICTURES is a folder of any pictures, "
         f"and then {use.format(folder)}"
     )
-
-
-def require_ours(name: str) -> None:
-    known = timm.list_models("lisa_*")
-    if name not in known:
-        close = difflib.get_close_matches(str(name), known, n=1)
-        hint = f"Did you mean {close[0]}? " if close else ""
-        raise InputError(f"unknown model {name!r}. {hint}`lisa list` shows them all.")
 
 
 def is_outline(device: torch.device | str | None) -> bool:
@@ -124,9 +114,7 @@ def _build(
     if pretrained and location and not source.state_dict:
         stored = read_stored(location, given.get("cache_dir"))
         saved = stored.options if saved else {}
-        if stored.class_names:
-            kind = {"multi_label": stored.multi_label, "regression": stored.regression}
-            settings = {"label_names": stored.class_names, **kind}
+        settings = stored.head or settings
     kwargs = variant | _without_defaults(saved) | given
     output_stride = kwargs.pop("output_stride", None)
     if kwargs.get("features_only"):

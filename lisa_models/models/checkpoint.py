@@ -4,19 +4,21 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from timm.layers import resize_rel_pos_bias_table, to_2tuple
-from timm.models import adapt_input_conv
+from timm.models import Eva, VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.blocks import resize_flat_table
 from lisa_models.storage.published import translate
-from lisa_models.storage.state_dicts import find_state_dict
+from lisa_models.storage.state_dicts import find_state_dict, plain_state_dict
 from lisa_models.storage.stored import Stored, read_stored
 
 _logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _HARMLESS_OPTIONS = (
     *("img_size", "in_chans", "num_classes", "drop_rate", "drop_path_rate", "proj_drop", "pos_embed_grid"),
     *("init_values", "mlp_ratio", "mlp_ratios", "dynamic_img_size"),
 )
+_AFTER_THE_BLOCKS = ("norm.", "fc_norm.", "attn_pool.", "head.", "head_dist.")
 _GRID_TABLES = (".key_pos", ".pos_embed", "_bias.rows", "_bias.columns")
 
 
@@ -83,33 +86,44 @@ def load_weights(
 
 
 def load_stored(
-    backbone: Backbone,
+    model: Any,
     stored: Stored,
     use_ema: bool = True,
     prefix: str = "",
     logger: logging.Logger = _logger,
+    added: Container[str] = (),
 ) -> LoadReport:
-    label, saved = stored.label, stored.options
-    state, is_ema = find_state_dict(stored.content, use_ema, prefix, label)
-    target = backbone.state_dict()
-    if _shapes(state) != _shapes(target):  # what is left fresh or unused must be by the user's choice
-        stored.refuse_disagreement()
-    state = {name: t for name, t in translate(state, target).items() if not _was_pruned(name, backbone)}
-
-    fitted, resized = {}, []
-    for name in (name for name in target if name in state):
-        tensor = _fit(name, state, target[name], backbone, saved)
-        if tensor.shape == target[name].shape:
-            fitted[name] = tensor
-            resized += [name] if tensor is not state[name] else []
+    """Into one of our models or one of timm's. `added` are the tensors of an attention put into timm's."""
+    label, saved, target = stored.label, stored.options, model.state_dict()
+    if isinstance(model, Backbone | VisionTransformer | Eva):
+        state, is_ema = find_state_dict(stored.content, use_ema, prefix, label)
+    else:  # whose first convolution has no name that we know
+        state, is_ema = plain_state_dict(stored.content), False
+    if isinstance(model, Backbone):
+        if _shapes(state) != _shapes(target):  # what is left fresh or unused must be by the user's choice
+            stored.refuse_disagreement()
+        state = translate(state, target)
+        adapted = state | {
+            name: _fit(name, state, target[name], model, saved) for name in target if name in state
+        }
+    else:
+        adapted = _fit_timms(state, model, stored)
+    adapted = {name: tensor for name, tensor in adapted.items() if not _was_pruned(name, model)}
+    fitted = {
+        name: adapted[name]
+        for name in target
+        if name in adapted and adapted[name].shape == target[name].shape
+    }
+    resized = [name for name in fitted if fitted[name] is not state.get(name, fitted[name])]
     fresh = [name for name in target if name not in fitted]
-    unused = [name for name in state if name not in fitted]
-    _refuse_mismatch(backbone, state, fresh, unused, label)
+    unused = [name for name in adapted if name not in fitted]
+    _refuse_mismatch(model, adapted, fresh, unused, label, added)
 
-    backbone.load_state_dict(target | fitted)
-    stored.pass_record_to(backbone)
+    model.load_state_dict(target | fitted)
+    stored.pass_record_to(model)
     label += " (EMA)" if is_ema else ""
-    others = other_options(saved, backbone.resolved_options(), any(n.startswith("head.") for n in fitted))
+    has_head = any(name.startswith("head.") for name in fitted)
+    others = other_options(saved, model.resolved_options(), has_head) if isinstance(model, Backbone) else ()
     report = LoadReport(label, tuple(fitted), tuple(resized), tuple(fresh), tuple(unused), others)
     drops_attention = any(".attn." in name for name in unused)
     is_warm_start = others or drops_attention or any(not name.startswith("head.") for name in fresh)
@@ -156,9 +170,32 @@ def _fit_flat_table(state: dict[str, Tensor], model: Any, saved: dict[str, Any])
     return table if grid is None else model.resized_positions(table, grid, model.table_grid)
 
 
-def _was_pruned(name: str, model: Backbone) -> bool:
-    level = re.match(rf"{model.levels_name}\.(\d+)\.", name)
-    return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
+def _fit_timms(state: dict[str, Tensor], model: Any, stored: Stored) -> dict[str, Tensor]:
+    """Only timm's ViTs are adapted: to another size, and from their publishers' key names."""
+    if not isinstance(model, VisionTransformer | Eva):
+        return state
+    table, embed, target = state.get("pos_embed"), model.patch_embed, model.state_dict()
+    if table is not None and table.ndim == 3 and (size := stored.options.get("img_size")):
+        prefix = 0 if model.no_embed_class else model.num_prefix_tokens
+        rows, columns = (side // patch for side, patch in zip(to_2tuple(size), embed.patch_size, strict=True))
+        if rows * columns + prefix == table.shape[1]:  # timm would take the grid for a square
+            table = resize_flat_table(table, (rows, columns), embed.grid_size, prefix, "bicubic_antialias")
+            state = state | {"pos_embed": table}
+    if _shapes(target).items() <= _shapes(state).items():
+        return state
+    family = Eva if isinstance(model, Eva) else VisionTransformer
+    try:
+        return sys.modules[family.__module__].checkpoint_filter_fn(state, model)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise InputError(f"cannot load {stored.label} into this {family.__name__}: {error}") from None
+
+
+def _was_pruned(name: str, model: Any) -> bool:
+    if isinstance(model, Backbone):
+        level = re.match(rf"{model.levels_name}\.(\d+)\.", name)
+        return model.is_pruned and level is not None and int(level[1]) >= len(model.reductions)
+    block = re.match(r"blocks\.(\d+)\.", name) if isinstance(model, VisionTransformer | Eva) else None
+    return block is not None and len(model.blocks) <= int(block[1]) < len(model.feature_info)  # never pruned
 
 
 def other_options(saved: dict[str, Any], ours: dict[str, Any], has_head: bool) -> tuple[str, ...]:
@@ -180,13 +217,23 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse_mismatch(
-    model: Backbone, state: dict[str, Tensor], fresh: list[str], unused: list[str], label: str
+    model: Any,
+    state: dict[str, Tensor],
+    fresh: list[str],
+    unused: list[str],
+    label: str,
+    added: Container[str],
 ) -> None:
+    def is_optional(name: str) -> bool:
+        if isinstance(model, Backbone):
+            return bool(_OPTIONAL.match(name))
+        heads = model.pretrained_cfg.get("classifier") or ()
+        is_head = any(name.startswith(f"{head}.") for head in ([heads] if isinstance(heads, str) else heads))
+        return is_head or name in added or (name.startswith(_AFTER_THE_BLOCKS) and name not in fresh)
+
     parts = {_part(name) for name in state}
     # A hybrid ViT's softmax blocks have none of what its other blocks have.
-    with_extras = {
-        name.partition(".attn.")[0] for name in state if _OPTIONAL.match(name) and "qkv" not in name
-    }
+    with_extras = {name.partition(".attn.")[0] for name in state if is_optional(name) and "qkv" not in name}
     absent = [name for name in fresh if name not in state]
 
     def was_lost(name: str) -> bool:
@@ -198,9 +245,9 @@ def _refuse_mismatch(
 
     faults = {
         # An optional part is left out whole. If some of it is there, the rest was lost.
-        "it lacks": [name for name in absent if not _OPTIONAL.match(name) or was_lost(name)],
-        "it has other shapes for": [name for name in fresh if name in state and not _OPTIONAL.match(name)],
-        "the model has no place for": [n for n in unused if n not in fresh and not _OPTIONAL.match(n)],
+        "it lacks": [name for name in absent if not is_optional(name) or was_lost(name)],
+        "it has other shapes for": [name for name in fresh if name in state and not is_optional(name)],
+        "the model has no place for": [n for n in unused if n not in fresh and not is_optional(n)],
     }
     if found := [f"{fault} {_some(names)}" for fault, names in faults.items() if names]:
         raise InputError(

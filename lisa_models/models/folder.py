@@ -139,7 +139,7 @@ def load_model_folder(folder: Source, **overrides: Any) -> Any:
     config = read_model_config(repository)
     own = {key: config["pretrained_cfg"].pop(key) for key in OWN_SETTINGS if key in config["pretrained_cfg"]}
     source: dict[str, Any] = {"source": "local-dir", "file": str(repository)}
-    if not is_ours(config):  # timm's loader looks for no damage, and takes no shards
+    if not is_ours(config["architecture"]):  # timm's loader looks for no damage, and takes no shards
         stored = read_stored(repository)
         source, config["model_args"] = {"state_dict": plain_state_dict(stored.content)}, stored.options
     elif not repository.is_folder:
@@ -149,16 +149,31 @@ def load_model_folder(folder: Source, **overrides: Any) -> Any:
         settings, name, options = _parse_model_cfg(config, source)
         model: Any = timm.create_model(name, True, settings, **options | overrides)
         if size:  # a layer knows best how to resize its own tables
-            _resize(model, size)
+            set_input_size(model, size)
     except InputError:
         raise
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise InputError(f"cannot build the model in {repository}: {' '.join(str(error).split())}") from None
-    if not is_ours(config):
+    if not is_ours(config["architecture"]):
         model.pretrained_cfg.pop("state_dict", None)
         model.pretrained_cfg.update(own)
         stored.pass_record_to(model)
     return model.eval()
+
+
+def set_input_size(model: Any, size: Any) -> None:
+    """Of any model with timm's methods. `size` is a side, or height and width."""
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    if hasattr(model, "set_input_size"):
+        table, grid = getattr(model, "pos_embed", None), _patch_grid(model)
+        model.set_input_size(img_size=sides)
+        if isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone):
+            new, prefix = _patch_grid(model), table.shape[1] - math.prod(grid or ())
+            # timm keeps a table that has the right length, even if its grid has another shape.
+            if model.pos_embed is table and new != grid:
+                table.data = resize_flat_table(table.data, grid, new, prefix, "bicubic_antialias")
+    if not isinstance(model, Backbone):
+        model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
 
 
 def options_of(model: Any) -> dict[str, Any]:
@@ -224,20 +239,6 @@ def _per_channel(values: Sequence[float], channels: int) -> Sequence[float]:
 
 def _input_size(model: Any, recorded: Sequence[int]) -> tuple[int, ...]:
     return (model.in_chans, *model.img_size) if isinstance(model, Backbone) else tuple(recorded)
-
-
-def _resize(model: Any, size: Any) -> None:
-    sides = (size, size) if isinstance(size, int) else tuple(size)
-    if hasattr(model, "set_input_size"):
-        table, grid = getattr(model, "pos_embed", None), _patch_grid(model)
-        model.set_input_size(img_size=sides)
-        if isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone):
-            new, prefix = _patch_grid(model), table.shape[1] - math.prod(grid or ())
-            # timm keeps a table that has the right length, even if its grid has another shape.
-            if model.pos_embed is table and new != grid:
-                table.data = resize_flat_table(table.data, grid, new, prefix, "bicubic_antialias")
-    if not isinstance(model, Backbone):
-        model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
 
 
 def _patch_grid(model: Any) -> Any:

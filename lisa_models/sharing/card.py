@@ -68,7 +68,7 @@ def _summary(config: Config) -> str:
     channels, height, width = _input_size(config)
     kind = "An image classifier" if _class_count(config) else "An image encoder with no classifier"
     kind = "An image regressor" if config.get("regression") else kind
-    attention = config["model_args"].get("attention") if is_ours(config) else None
+    attention = config["model_args"].get("attention") if is_ours(config["architecture"]) else None
     colours = {1: "grey pictures", 3: "RGB pictures"}.get(channels, f"inputs of {channels} channels")
     return (
         f"{kind}{f', with {_code(attention)} attention' if attention else ''}, saved by lisa-models in "
@@ -82,7 +82,7 @@ def _install(config: Config) -> str:
     if line == FROM_A_COPY:
         text += "\nGet its source folder, `lisa-models`, from whoever gave you this model. Beside it, run:"
     text += f"\n\n```sh\n{line}\n```"
-    if is_ours(config) and _is_foreign(config["model_args"].get("attention")):
+    if is_ours(config["architecture"]) and _is_foreign(config["model_args"].get("attention")):
         text += "\n\nThis model's attention is its author's own. First import the module that registers it."
     return text
 

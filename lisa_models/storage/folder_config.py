@@ -8,7 +8,7 @@ from typing import Any
 import timm
 
 from lisa_models.errors import InputError
-from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, Source, repository_of
+from lisa_models.storage.repository import CONFIG_FILE, FOLDER_PREFIX, HUB_PREFIX, Source, repository_of
 
 FORMAT_VERSION = 1
 # timm refuses a `pretrained_cfg` with keys that it does not know, so on disk these stand beside it.
@@ -25,13 +25,12 @@ def read_model_config(folder: Source) -> dict[str, Any]:
     repository = repository_of(folder)
     path = f"{repository}/{CONFIG_FILE}"
     if not repository.find(CONFIG_FILE):
-        hint = "" if repository.may_hold_files else ". For a model on Hugging Face, give hf-hub:OWNER/NAME"
-        raise InputError(f"{repository} is not a model folder: it holds no {CONFIG_FILE}{hint}")
+        raise InputError(f"{repository} is not a model folder: it holds no {CONFIG_FILE}")
     config = repository.read_json(CONFIG_FILE)
     if "architecture" in config and "input_size" in config and "pretrained_cfg" not in config:
         config = _from_flat(config)
     if not isinstance(config.get("pretrained_cfg"), dict):
-        advice = " `lisa linearize` converts a model of transformers." if "model_type" in config else ""
+        advice = " `lisa linearize` saves a model of transformers as one." if "model_type" in config else ""
         raise InputError(f"{path} is not a timm model config: it has no pretrained_cfg.{advice}")
     version = config.get("format_version", FORMAT_VERSION)  # timm's `save_for_hf` writes none
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -50,7 +49,7 @@ def read_model_config(folder: Source) -> dict[str, Any]:
 
     options = {key: value for key, value in config.get("model_args", {}).items() if key not in _NOT_OPTIONS}
     config["model_args"] = options
-    for key in ("num_classes", "global_pool") if is_ours(config) else ("num_classes",):
+    for key in ("num_classes", "global_pool") if is_ours(config["architecture"]) else ("num_classes",):
         # Before 1.0.32, timm records these only outside model_args. So do we with num_classes.
         if key in config and options.setdefault(key, config[key]) != config[key]:
             raise InputError(
@@ -74,8 +73,8 @@ def for_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "model_args": options, **added}
 
 
-def is_ours(config: Mapping[str, Any]) -> bool:
-    return str(config["architecture"]).startswith("lisa_")
+def is_ours(architecture: object) -> bool:
+    return str(architecture).startswith("lisa_")
 
 
 def names_by_index(names: Any, count: int, source: str) -> list[str]:
@@ -116,11 +115,6 @@ def _from_flat(config: dict[str, Any]) -> dict[str, Any]:
     return top | {"label_names": config.pop("labels", None), "pretrained_cfg": config}
 
 
-def recorded_name(name: str) -> str:
-    """A model as the user named it, for a file that may be shared. A path keeps only its last name."""
-    return public_name(repository_of(name, bare_names=True).absolute())
-
-
 def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """A folder's config, in which a teacher that was a folder keeps only its last name."""
     public = {key: value for key, value in config.items() if key != "_name_or_path"}  # transformers' own
@@ -136,6 +130,6 @@ def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def public_name(name: str) -> str:
     """A model's name, or a path's last part. Without its prefix, a name on the Hub is taken for a path."""
-    if not repository_of(name).is_folder:
+    if name.startswith(HUB_PREFIX):
         return name
     return PureWindowsPath(name.removeprefix(FOLDER_PREFIX)).name or "."  # which splits at / too

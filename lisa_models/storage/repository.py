@@ -72,11 +72,11 @@ class Repository:
                 "Check the name; for a private or gated model, run `hf auth login`."
             ) from None
         except Exception as error:  # the hub passes on its HTTP library's errors
-            if isinstance(error, LocalEntryNotFoundError) and self._may_be_absent(filename, error.__cause__):
+            if isinstance(error, LocalEntryNotFoundError) and self._is_absent(filename, error.__cause__):
                 return None
             raise InputError(
                 f"{self._subject()} cannot be downloaded ({filename}: {one_line(error)}). "
-                "Check the name and your connection, or name a folder that holds the model."
+                "Check the name and your connection, or set HF_HUB_OFFLINE=1 to use only what is cached."
             ) from None
 
     def read_json(self, filename: str) -> dict[str, Any]:
@@ -112,13 +112,13 @@ class Repository:
                 return read_checkpoint(others[0])
         raise InputError(f"there are no weights at {self}: it holds no {WEIGHTS_FILE}{self._if_offline()}")
 
-    def _may_be_absent(self, filename: str, cause: Any) -> bool:
+    def _is_absent(self, filename: str, cause: Any) -> bool:
         """For a file that is not in the cache, and that the Hub has not served.
 
-        Defaults would take the place of an image processor's settings, so an outage must not hide them.
+        An outage must not pass for this: defaults would replace a processor, or an adapter be left out.
         """
         is_404 = getattr(getattr(cause, "response", None), "status_code", None) == 404  # a mirror's is bare
-        if is_404 or constants.HF_HUB_OFFLINE or not filename.endswith("processor_config.json"):
+        if is_404 or constants.HF_HUB_OFFLINE:
             return filename != CONFIG_FILE
         name, _, revision = str(self.location).partition("@")
         return try_to_load_from_cache(name, filename, self.cache_dir, revision or None) is _CACHED_NO_EXIST
@@ -133,27 +133,22 @@ class Repository:
         return str(self) if Path(self.location).is_dir() else f"{self.location} is no folder here, and"
 
     def _if_offline(self) -> str:
-        return "" if self.is_folder else ", or that cannot be downloaded. Check your connection."
+        return (
+            "" if self.is_folder or not constants.HF_HUB_OFFLINE else " in the cache. Unset HF_HUB_OFFLINE."
+        )
 
 
 Source = str | os.PathLike | Repository
 
 
-def repository_of(
-    source: Source, cache_dir: str | Path | None = None, *, bare_names: bool = False
-) -> Repository:
-    """What the user typed: a path, `local-dir:PATH` or `hf-hub:OWNER/NAME`. A prefix has the last word.
-
-    With `bare_names`, an `OWNER/NAME` that is no path here is on the Hub, as transformers takes it.
-    """
+def repository_of(source: Source, cache_dir: str | Path | None = None) -> Repository:
+    """From a path, `local-dir:PATH` or `hf-hub:OWNER/NAME`."""
     if isinstance(source, Repository):
         return source
-    text = source if isinstance(source, str) else Path(source).as_posix()  # the commands parse it as a path
+    text = source if isinstance(source, str) else Path(source).as_posix()
     if text.startswith(HUB_PREFIX):
-        return Repository(text.partition(":")[2], cache_dir)
-    path = Path(os.path.expanduser(text.removeprefix(FOLDER_PREFIX)))
-    is_name = bare_names and "/" in text and not text.startswith(FOLDER_PREFIX) and not path.exists()
-    return Repository(text if is_name else path, cache_dir)
+        return Repository(text.removeprefix(HUB_PREFIX), cache_dir)
+    return Repository(Path(os.path.expanduser(text.removeprefix(FOLDER_PREFIX))), cache_dir)
 
 
 def one_line(error: Exception) -> str:

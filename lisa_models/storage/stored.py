@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.storage.folder_config import is_ours, read_model_config
+from lisa_models.storage.published import PYRAMID_TYPES, read_pyramid
 from lisa_models.storage.repository import (
     CONFIG_FILE,
     PICKLED_FILE,
@@ -23,7 +24,7 @@ from lisa_models.storage.repository import (
     repository_of,
 )
 from lisa_models.storage.state_dicts import plain_state_dict
-from lisa_models.storage.transformers_format import import_transformers
+from lisa_models.storage.transformers_format import head_of, is_transformers, read_vit, refuse_features
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ class Stored:
     label: str
     content: Any
     options: dict[str, Any] = field(default_factory=dict)  # those that it was saved with
-    class_names: list[str] | None = None  # from transformers' format; timm brings a folder's own
-    multi_label: bool = False
-    regression: bool = False
+    head: dict[str, Any] = field(default_factory=dict)  # from transformers' format; timm brings a folder's
     architecture: str | None = None  # of one of our models
     trained_on: frozenset[str] = frozenset()  # the content ids of the pictures that it has learnt from
 
@@ -71,24 +70,42 @@ def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
         record = read_seal(path) if path.suffix.lower() == ".safetensors" else content  # a run's checkpoint
         return Stored(label, content, trained_on=_ids_in(record))
     config = repository.read_json(CONFIG_FILE)
-    if "model_type" in config and "architecture" not in config:
-        vit = import_transformers(label, config, {}, repository.read_weights)
-        return Stored(label, vit.weights, vit.options, vit.class_names, vit.multi_label, vit.regression)
+    if is_transformers(config):
+        return read_transformers(repository, config)[1]
     config, content = read_model_config(repository), repository.read_weights()
     seal = read_seal(weights) if (weights := repository.find(WEIGHTS_FILE)) else {}
     _refuse_another_models_weights(repository, config, seal)
     options = config["model_args"]
     architecture, state = config["architecture"], plain_state_dict(content)
     is_timms_vit = timm.models.is_model_in_modules(architecture, ["vision_transformer", "deit"])
-    if "pos_embed" in state and (is_ours(config) or is_timms_vit):
+    if "pos_embed" in state and (is_ours(config["architecture"]) or is_timms_vit):
         # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
         options.setdefault("fc_norm", "fc_norm.weight" in state)
         if is_timms_vit and "blocks.0.ls1.gamma" in state:  # some publishers leave it for the caller to pass
             options.setdefault("init_values", 1.0)
         if is_timms_vit and "img_size" not in options and (size := _table_size(state, config)):
             options["img_size"] = size  # or timm would resample the table to its default size
-    ours = architecture if is_ours(config) else None
+    ours = architecture if is_ours(config["architecture"]) else None
     return Stored(label, content, options, architecture=ours, trained_on=_ids_in(seal))
+
+
+def read_transformers(repository: Repository, config: dict[str, Any]) -> tuple[str, Stored]:
+    """The family of ours that computes the same, and the weights with its names and options."""
+    label, read = str(repository), read_pyramid if config["model_type"] in PYRAMID_TYPES else read_vit
+    refuse_features(
+        label,
+        {
+            "code of its own (auto_map), which is never run": config.get("auto_map"),
+            "quantised weights": config.get("quantization_config"),
+        },
+    )
+    try:
+        family, options, weights = read(repository, config)
+    except KeyError as error:
+        raise InputError(
+            f"the weights of {label} lack {error.args[0]}. Restore them, or download them again."
+        ) from None
+    return family, Stored(label, weights, options, head_of(label, config, options["num_classes"]))
 
 
 def disagreement(architecture: str, options: Mapping[str, Any], state: Any) -> str | None:

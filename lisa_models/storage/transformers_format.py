@@ -2,8 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,24 +48,13 @@ _RENAMES = [
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in Pillow's numbering
 
 
-OTHER_ROUTES = "`lisa compare NAME landmark IMAGES` and lisa_models.linearize(model) take more kinds of ViT."
+# The family, as in our models' names; the options of its class; and the tensors under our names.
+Layout = tuple[str, dict[str, Any], dict[str, Tensor]]
+OTHER_ROUTES = "`lisa features`, `lisa compare NAME landmark` and linearize(model) take more kinds of ViT."
 
 
 class UnlikeOurViT(InputError):
     """The model may be sound, but only its own library can run it."""
-
-
-@dataclass(frozen=True)
-class Imported:
-    options: dict[str, Any]  # for the family's class
-    weights: dict[str, Tensor]
-    preprocessing: dict[str, Any]
-    class_names: list[str] | None
-    licence: str | None = None
-    multi_label: bool = False
-    regression: bool = False
-    family: str = "vit"  # as in our models' names
-    trained_on: frozenset[str] = frozenset()
 
 
 def mlp_ratio(width: int, hidden: int) -> float:
@@ -77,50 +64,42 @@ def mlp_ratio(width: int, hidden: int) -> float:
 
 
 def refuse_features(name: str, features: dict[str, object]) -> None:
-    """Raise if the teacher has any of these features, each given under its name."""
+    """Raise if the model has any of these features, each given under its name."""
     if found := [feature for feature, is_present in features.items() if is_present]:
         raise UnlikeOurViT(
-            f"{name} uses {' and '.join(found)}, which a converted model cannot take over. "
+            f"{name} uses {' and '.join(found)}, which our models cannot take over. "
             "Choose a plain ViT or Swin, such as facebook/dinov2-small or swin_tiny_patch4_window7_224. "
             + OTHER_ROUTES
         )
 
 
-def import_transformers(
-    name: str,
-    config: dict[str, Any],
-    processor: dict[str, Any],
-    read_weights: Callable[[], dict[str, Tensor]],
-) -> Imported:
-    """`read_weights` is called only once the config has passed, since it may download gigabytes."""
+def is_transformers(config: dict[str, Any]) -> bool:
+    """transformers' wrapper for timm writes both keys, and is read as timm's."""
+    return "model_type" in config and "architecture" not in config
+
+
+def read_vit(repository: Repository, config: dict[str, Any]) -> Layout:
+    """The weights are read only once the config has passed, since they may be gigabytes to download."""
     vision = _vision_config(config)
-    _refuse_other_networks(name, config, vision)
-    try:
-        weights = with_our_names(read_weights())
-        if (
-            "head.weight" in weights
-        ):  # SigLIP's classifier averages the patches, and keeps a pool that it skips
-            weights = {key: tensor for key, tensor in weights.items() if not key.startswith("attn_pool.")}
-        options = _options(vision, weights)
-        if not vision.get("qkv_bias", True):
-            zeros = torch.zeros(3 * options["embed_dim"])
-            weights |= {f"blocks.{index}.attn.qkv.bias": zeros for index in range(options["depth"])}
-    except KeyError as error:
-        raise InputError(
-            f"the weights of {name} lack {error.args[0]}. Restore them, or download them again."
-        ) from None
-    head = head_of(name, config, options["num_classes"])
-    return Imported(options, weights, preprocessing_from(config, processor), **head)
+    _refuse_other_networks(str(repository), config, vision)
+    weights = with_our_names(repository.read_weights())
+    if "head.weight" in weights:  # SigLIP's classifier averages the patches, and keeps a pool that it skips
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith("attn_pool.")}
+    options = _options(vision, weights)
+    if not vision.get("qkv_bias", True):
+        zeros = torch.zeros(3 * options["embed_dim"])
+        weights |= {f"blocks.{index}.attn.qkv.bias": zeros for index in range(options["depth"])}
+    return "vit", options, weights
 
 
 def head_of(name: str, config: dict[str, Any], count: int) -> dict[str, Any]:
-    """What `Imported` records of a head with `count` outputs."""
+    """The `pretrained_cfg` settings of a head with `count` outputs."""
     if not count:
         if "Classification" in str(config.get("architectures")) and config.get("id2label") != {}:
             raise InputError(
                 f"the weights of {name} lack the classifier. Restore them, or download them again."
             )
-        return {"class_names": None}
+        return {}
     labels = config.get("id2label") or {index: f"LABEL_{index}" for index in range(count)}
     if len(labels) != count:
         raise InputError(
@@ -128,7 +107,7 @@ def head_of(name: str, config: dict[str, Any], count: int) -> dict[str, Any]:
             "Restore both from the same model."
         )
     names = names_by_index(labels, count, f"the config of {name}")
-    return {"class_names": names} | {
+    return {"label_names": names} | {
         kind: config.get("problem_type") == value for kind, value in PROBLEM_TYPES.items()
     }
 
@@ -205,18 +184,11 @@ def _vision_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_other_networks(name: str, config: dict[str, Any], vision: dict[str, Any]) -> None:
-    refuse_features(
-        name,
-        {
-            "rotary positions": any("rope" in key or "rotary" in key for key in vision),
-            "code of its own (auto_map), which is never run": config.get("auto_map"),
-            "quantised weights": config.get("quantization_config"),
-        },
-    )
+    refuse_features(name, {"rotary positions": any("rope" in key or "rotary" in key for key in vision)})
     if (kind := config.get("model_type")) not in MODEL_TYPES:
         raise UnlikeOurViT(
             f"{name} is a {kind!r} model, not a plain ViT. From transformers, these types convert: "
-            f"{', '.join(MODEL_TYPES)}; and with `lisa linearize`, swin and pvt. {OTHER_ROUTES}"
+            f"{', '.join(MODEL_TYPES)}, swin and pvt. {OTHER_ROUTES}"
         )
     activation = vision.get("hidden_act", "gelu")
     refuse_features(

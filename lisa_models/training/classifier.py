@@ -1,31 +1,26 @@
 """Building the model that a recipe asks for."""
 
-import functools
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import timm
 import torch
-from timm.layers import to_2tuple
 
 from lisa_models.errors import InputError
+from lisa_models.loading.names import recorded_name, resolve
 from lisa_models.loading.opening import (
     LOADING_OPTIONS,
     create_model,
     input_size_of,
-    is_our_name,
-    name_and_saved_options,
+    read_weights,
 )
-from lisa_models.models.blocks import resize_flat_table
-from lisa_models.models.checkpoint import load_weights
-from lisa_models.models.folder import amended_options, options_of, preprocessing_of, read_model_config
+from lisa_models.models.checkpoint import load_stored
+from lisa_models.models.folder import amended_options, options_of, preprocessing_of
 from lisa_models.pictures.finding import Say
 from lisa_models.runtime.hardware import Hardware
-from lisa_models.storage.repository import HUB_PREFIX, repository_of
-from lisa_models.storage.state_dicts import plain_state_dict
-from lisa_models.storage.stored import read_stored
+from lisa_models.storage.folder_config import is_ours
+from lisa_models.storage.repository import HUB_PREFIX
 from lisa_models.training.loading import Preprocessing
 from lisa_models.training.recipe import Augment, Recipe
 
@@ -48,14 +43,20 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
     name = recipe.model or saved.get("architecture")
     if name is None:
         raise InputError(f"{recipe.init} is not a model folder. For a file of weights, also give --model.")
-    inherited = name_and_saved_options(str(recipe.init))[1] if name == saved.get("architecture") else {}
+    if not timm.is_model(name) and (found := resolve(name)):
+        raise InputError(
+            f"--model names an architecture. To start from this model, give --init {found.name}."
+        )
+    source = resolve(recipe.init) if recipe.init else None
+    inherited = source.options if source and name == saved.get("architecture") else {}
     options = amended_options(name, inherited, recipe.model_kwargs)
     options |= {"num_classes": len(class_names)} | ({"img_size": recipe.img_size} if recipe.img_size else {})
     torch.manual_seed(recipe.seed)
     model = create_model(name, options)
-    if recipe.init:
-        load = functools.partial(load_weights, logger=_SILENT) if is_our_name(name) else _load_baseline
-        say(str(load(model, recipe.init)))
+    if source:
+        say(str(load_stored(model, read_weights(source), logger=_SILENT)))
+        if saved and source.kind == "transformers" and source.translation.assumed:
+            say(source.translation.assumed)
         if saved.get("label_names") != list(class_names):  # a head of the right size may be for other classes
             model.reset_classifier(len(class_names))
             say(f"The head starts afresh, for the {len(class_names)} classes here.")
@@ -69,15 +70,18 @@ def build_classifier(recipe: Recipe, class_names: Sequence[str], say: Say) -> tu
 
 
 def init_config(init: str | None, model: str | None) -> dict[str, Any]:
-    """Empty unless `init` is a saved model. A publisher's weights come in transformers' format."""
-    if init and init != published_weights(model) and repository_of(init).may_hold_files:
-        return read_model_config(init)
-    return {}
+    """Empty for a file of weights, and for those that `model` brings by itself."""
+    if not init or init == published_weights(model) or (source := resolve(init)).kind == "file":
+        return {}
+    if source.kind == "transformers" or (source.kind == "registered" and source.is_ours):  # a publisher's
+        teacher = {"name": recorded_name(init), "license": source.config["pretrained_cfg"].get("license")}
+        return source.config | {"extra": {"teacher": teacher}}
+    return source.config
 
 
 def published_weights(name: str | None) -> str | None:
     """Where one of our models finds its publisher's weights, if it has any."""
-    settings = timm.get_pretrained_cfg(name) if name and timm.is_model(name) and is_our_name(name) else None
+    settings = timm.get_pretrained_cfg(name) if name and timm.is_model(name) and is_ours(name) else None
     return HUB_PREFIX + settings.hf_hub_id if settings and settings.hf_hub_id else None
 
 
@@ -114,34 +118,3 @@ def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware
         raise InputError(
             "the model gives features, not one score per class. It needs a head and a global_pool."
         )
-
-
-def _load_baseline(model: Any, source: str) -> str:
-    """Into one of timm's own models. All but the head must be there, and fit."""
-    stored = read_stored(source)
-    state, own = plain_state_dict(stored.content), model.state_dict()
-    heads = model.pretrained_cfg["classifier"]
-    heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-    table = state.get("pos_embed")
-    if table is not None and table.ndim == 3 and hasattr(model, "dynamic_img_size"):  # a ViT, at any size
-        state["pos_embed"] = _resized_table(model, table, stored.options.get("img_size"))
-    fitting = {name: t for name, t in state.items() if name in own and t.shape == own[name].shape}
-    if faults := [name for name in own | state if name not in fitting and not name.startswith(heads)]:
-        raise InputError(
-            f"{source} does not fit {model.pretrained_cfg['architecture']}, first at {faults[0]}. "
-            "Give the model, options and size that it was saved with."
-        )
-    model.load_state_dict(own | fitting)
-    stored.pass_record_to(model)
-    return f"Loaded {len(fitting)} of {len(own)} tensors from {source}"
-
-
-def _resized_table(model: Any, table: torch.Tensor, saved_size: Any) -> torch.Tensor:
-    """A bare file does not give its grid, which is then taken for a square. A misfit is left as it is."""
-    prefix, embed = 0 if model.no_embed_class else model.num_prefix_tokens, model.patch_embed
-    patches = table.shape[1] - prefix
-    rows = to_2tuple(saved_size)[0] // embed.patch_size[0] if saved_size else math.isqrt(patches)
-    columns = to_2tuple(saved_size)[1] // embed.patch_size[1] if saved_size else rows
-    if rows * columns != patches:
-        return table
-    return resize_flat_table(table, (rows, columns), embed.grid_size, prefix, "bicubic_antialias")

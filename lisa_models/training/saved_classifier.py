@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from lisa_models.errors import InputError
-from lisa_models.models.folder import load_model_folder, preprocessing_of, probabilities
+from lisa_models.loading.names import Name
+from lisa_models.loading.opening import Opened, open_model
+from lisa_models.models.folder import probabilities
 from lisa_models.pictures.class_folders import read_evaluation_set
 from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
@@ -28,44 +30,48 @@ USUAL_STRIDE = 32  # of timm's own models
 
 @dataclass(frozen=True)
 class SavedClassifier:
-    folder: Path
-    model: Any
+    opened: Opened
     preprocessing: Preprocessing
-    class_names: list[str] | None
     hardware: Hardware
     range_is_saved: bool
 
     @classmethod
     def load(
         cls,
-        folder: Path,
+        name: Name,
         hardware: Hardware,
         img_size: Size | None = None,
         pixel_range: Sequence[float] | None = None,
+        say: Callable[[str], None] = print,
     ) -> "SavedClassifier":
-        model = load_model_folder(folder, **({"img_size": img_size} if img_size else {}))
-        preprocessing = preprocessing_of(model, model.pretrained_cfg)
-        if pixel_range:
-            preprocessing["pixel_range"] = pixel_range
-        place_on_device(model, preprocessing, hardware)
-        return cls(
-            folder, model, preprocessing, model.pretrained_cfg.get("label_names"), hardware, not pixel_range
-        )
+        opened = open_model(name, say=say, input_size=img_size)
+        preprocessing = opened.preprocessing | ({"pixel_range": pixel_range} if pixel_range else {})
+        place_on_device(opened.model, preprocessing, hardware)
+        return cls(opened, preprocessing, hardware, not pixel_range)
+
+    @property
+    def model(self) -> Any:
+        return self.opened.model
 
     @property
     def is_regressor(self) -> bool:
-        return bool(self.model.pretrained_cfg.get("regression"))
+        return self.opened.regression
 
     @property
     def output_names(self) -> list[str]:
-        return self.class_names or [str(index) for index in range(self.model.num_classes)]
+        return self.opened.class_names or [str(index) for index in range(self.model.num_classes)]
 
     def score(
         self, data: Path, batch_size: int | None, reporter: Reporter, include_trained: bool = False
     ) -> Scores:
         self._require_one_class_per_image()
-        seen = frozenset() if include_trained else seen_before_scoring(self.model, self.folder, data)
-        images = read_evaluation_set(data, self.class_names, self.model.num_classes, reporter.say, seen)
+        seen = (
+            frozenset()
+            if include_trained
+            else seen_before_scoring(self.model, self.opened.source.repository, data)
+        )
+        names = self.model.pretrained_cfg.get("label_names")  # without them, folders count in sorted order
+        images = read_evaluation_set(data, names, self.model.num_classes, reporter.say, seen)
         survey(
             images.paths, self.preprocessing.get("pixel_range"), reporter.say, is_saved=self.range_is_saved
         )
@@ -106,14 +112,14 @@ class SavedClassifier:
         for is_other, kind in (
             (not self.model.num_classes, "has no classifier"),
             (self.is_regressor, "predicts quantities"),
-            (self.model.pretrained_cfg.get("multi_label"), "gives an image several labels"),
+            (self.opened.multi_label, "gives an image several labels"),
             (self.model.num_classes == 1, "has a single output"),
         ):
             if is_other:
                 raise InputError(
-                    f"{self.folder} {kind}, and lisa eval scores the choice of one class among several. "
+                    f"{self.opened.name} {kind}, and lisa eval scores the choice of one class among several. "
                     "`lisa predict --json` gives its outputs, for a measure of your own, and "
-                    f"`lisa train DATA --init {self.folder}` gives it a classifier."
+                    f"`lisa train DATA --init {self.opened.name}` gives it a classifier."
                 )
 
     def _outputs(self, paths: Sequence[Path], batch_size: int | None) -> Iterator[torch.Tensor | InputError]:

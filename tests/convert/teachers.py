@@ -9,6 +9,8 @@ import transformers
 from PIL import Image
 from timm.models._hub import save_for_hf
 
+from lisa_models.loading.opening import open_model
+
 SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -46,6 +48,10 @@ def save_timm(folder, architecture="vit_tiny_patch16_224", **changes):
     model = randomise(timm.create_model(architecture, pretrained_cfg_overlay=overlay, **options))
     save_for_hf(model, folder, model_args=options, safe_serialization=True)
     return model
+
+
+def load_teacher(name, say=print):
+    return open_model(name, "teacher", say)
 
 
 def edit_config(folder, **changes):

@@ -14,7 +14,6 @@ from torchvision.transforms.functional import to_tensor
 
 import lisa_models
 from lisa_models.compare import comparison
-from lisa_models.loading import any_teacher
 from lisa_models.loading.encoder import Encoder
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared
 from tests.convert.teachers import SHAPE, randomise, save_timm, save_transformers, write_pictures
@@ -140,7 +139,7 @@ def test_the_same_class_means_the_same_answer(settings, answer, same, picture, t
     answering(save_transformers(tmp_path, **settings), [3.0, 2.0, 1.0][: len(answer)]).save_pretrained(
         tmp_path
     )
-    monkeypatch.setattr(any_teacher, "linearize", lambda twin, *_, **__: answering(twin, answer))
+    monkeypatch.setattr("lisa_models.compare.run.linearize", lambda twin, *_, **__: answering(twin, answer))
     (row,) = compared(tmp_path, "landmark", picture, "--img-size=16")["rows"]
     assert row["likeness"]["same_class"] == same
 

@@ -16,10 +16,9 @@ from lisa_models import convert_pretrained
 from lisa_models.convert.plan import Plan
 from lisa_models.convert.student import build_student
 from lisa_models.errors import InputError
-from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.convert.outputs import compared, cosines, recorded
-from tests.convert.teachers import LABELS, edit_config, randomise, write_pictures
+from tests.convert.teachers import LABELS, edit_config, load_teacher, randomise, write_pictures
 from tests.models.small import PYRAMIDS, create, perturbed
 from tests.models.test_checkpoint import as_published_biformer, as_published_pvt, as_published_swin
 from tests.training.commands import lisa, refusal, weights

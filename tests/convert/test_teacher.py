@@ -7,8 +7,7 @@ from PIL import Image
 from timm.data import create_transform
 
 from lisa_models.errors import InputError
-from lisa_models.loading.teacher import load_teacher
-from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers
+from tests.convert.teachers import LABELS, edit_config, load_teacher, save_timm, save_transformers
 
 
 @torch.no_grad()

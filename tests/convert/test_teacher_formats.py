@@ -14,9 +14,8 @@ from timm.data import create_transform
 from torch.testing import assert_close
 
 from lisa_models.errors import InputError
-from lisa_models.loading.teacher import load_teacher
 from lisa_models.models.folder import save_model_folder
-from tests.convert.teachers import LABELS, edit_config, randomise, save_timm, save_transformers
+from tests.convert.teachers import LABELS, edit_config, load_teacher, randomise, save_timm, save_transformers
 from tests.models.small import create
 
 

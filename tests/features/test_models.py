@@ -137,7 +137,7 @@ def test_a_plain_vit_needs_no_transformers(dino, original, monkeypatch):
         ("lisa_vit_small", "features would be random"),
         ("vit_huge_patch14_xp_224", "features would be random"),
         ("lisa_vit_smal_patch14_dinov2", "unknown model .* Did you mean lisa_vit_small_patch14_dinov2"),
-        ("resnet18", "no attention that linearize can replace"),
+        ("resnet18", "ResNet holds no ViT"),
     ],
 )
 def test_names_that_cannot_serve_are_refused(name, cause):

@@ -101,7 +101,7 @@ def test_a_position_table_of_another_size_is_resized(tmp_path):
         ({"depth": 3}, "lacks blocks.3"),
         ({"depth": 5}, "no place for blocks.4"),
         ({"init_values": 0.1}, "no place for blocks.0.ls1"),
-        ({"mlp_ratio": 2}, "another shape"),
+        ({"mlp_ratio": 2}, "other shapes"),
     ],
 )
 def test_another_vits_weights_are_refused(other, fault, tmp_path):
@@ -114,7 +114,7 @@ def test_a_trainable_attention_starts_fresh_once_and_is_then_loaded(tmp_path, mm
     source, path = original(PLAIN), tmp_path / "vit.pth"
     torch.save(source.state_dict(), path)
     first = loaded(PLAIN, path, attention="lisa", blocks=[1], truncation=5)
-    assert "are fresh" in said(mm_log)
+    assert " fresh (attn." in said(mm_log)
     layer = first.model.blocks[1].attn
     assert layer.gate.fc2.out_features == 5 and not hasattr(first.model.blocks[0].attn, "key_pos")
     assert torch.equal(layer.qkv.weight, source.blocks[1].attn.qkv.weight)

@@ -104,7 +104,7 @@ def test_upstreams_tools_need_only_the_run(segmentor, photo, tmp_path):
 
 
 def test_a_new_run_from_the_saved_config_does_not_start_from_scratch_unnoticed(segmentor, tmp_path):
-    with pytest.raises(InputError, match=r"no weights at .*vit"):
+    with pytest.raises(InputError, match=r"vit is not a model folder"):
         run_tool_here("mmseg", "train.py", segmentor / "small.py", "--work-dir", "new", cwd=tmp_path)
 
 

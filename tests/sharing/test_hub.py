@@ -112,7 +112,11 @@ def test_a_prefix_has_the_last_word(hub, client, run, picture, tmp_path):
     save_model_folder(create("deit"), tmp_path / "me/twice")
     assert client(within, tmp_path, predicted, name, picture) == predicted(run, picture)
     assert len(client(within, tmp_path, predicted, "local-dir:me/twice", picture)) == 7
-    assert "give hf-hub:OWNER/NAME" in client(refusal, "predict", "me/twice", picture)
+    assert client(predicted, "me/twice", picture) == predicted(run, picture)
+    assert len(client(within, tmp_path, predicted, "me/twice", picture)) == 7
+    hub.hold("me/elsewhere", run), hub.hold("runs/pets", run)
+    for mistyped in ("me/elsewhere", "runs/pets"):
+        assert "give hf-hub:OWNER/NAME" in client(within, tmp_path, refusal, "predict", mistyped, picture)
 
 
 def test_a_prefixed_run_is_scored_on_its_held_out_images(run, data):

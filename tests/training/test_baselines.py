@@ -43,7 +43,7 @@ def test_a_baseline_trains_scores_and_fine_tunes_at_another_size(name, photos, t
 def test_another_models_weights_are_refused(photos, tmp_path):
     torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "vit.pth")
     options = ["--model=test_resnet", "--init", tmp_path / "vit.pth", "--output", tmp_path / "run"]
-    assert "does not fit test_resnet" in refusal("train", photos, *options, *QUICK)
+    assert "into this ResNet" in refusal("train", photos, *options, *QUICK)
 
 
 def test_a_baseline_never_passes_for_another_attention():

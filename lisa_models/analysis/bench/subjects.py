@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import timm
 import torch
 from timm.layers import to_2tuple
 from torch import nn
@@ -11,14 +10,14 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
 from lisa_models.layers.registry import ATTENTION_OPTIONS, attention_class, option_defaults, takes_any_option
+from lisa_models.loading.names import resolve
 from lisa_models.loading.opening import (
     LOADING_OPTIONS,
     create_model,
     input_size_of,
-    is_our_name,
-    name_and_saved_options,
 )
 from lisa_models.models.folder import amended_options
+from lisa_models.storage.folder_config import is_ours
 from lisa_models.swap.linearize import linearize
 
 # Width, heads, prefix tokens, and pixels for each token.
@@ -103,14 +102,13 @@ class Layer(Subject):
 class Model(Subject):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         super().__init__(options)
-        self.name, self.saved = name_and_saved_options(model)
-        if not timm.is_model(self.name):
-            raise InputError(
-                f"--subject {model!r} is not {', '.join(LAYERS)}, a model of ours or of timm's, "
-                "or a saved model's folder; `lisa list` shows ours"
-            )
-        self.has_rivals = model == self.name and is_our_name(model)
-        if not is_our_name(self.name):
+        try:
+            source = resolve(model)
+        except InputError as error:
+            raise InputError(f"{error} --subject also takes {' and '.join(LAYERS)}.") from None
+        self.name, self.saved = source.architecture, source.options
+        self.has_rivals = source.kind == "registered" and source.is_ours
+        if not is_ours(self.name):
             self.own_attention = None
         with torch.device("meta"):
             sample = create_model(self.name, self.saved | self._layout_options())
@@ -129,7 +127,7 @@ class Model(Subject):
         return self.channels, *size
 
     def build(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
-        if is_our_name(self.name):
+        if is_ours(self.name):
             changes = self._host_options() | self.own_options(attention)
             changes |= {"attention": attention} if attention else {}
             options = amended_options(self.name, self._kept(attention), changes)

@@ -17,8 +17,8 @@ from lisa_models.analysis.bench.subjects import Layer, Subject, open_subject
 from lisa_models.analysis.counts import Counts, count, count_model
 from lisa_models.errors import InputError
 from lisa_models.layers.registry import attention_class, attention_names
+from lisa_models.loading.names import recorded_name
 from lisa_models.ops.dispatch import use_backend
-from lisa_models.storage.folder_config import recorded_name
 
 AS_IS = "as-is"
 USUAL_RIVALS = ("lisa", "lisa-portable", "flatten", "softmax", "softmax-matrix")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
-from lisa_models.models.backbone import Backbone, pool
-from lisa_models.models.blocks import padding_to, to_tokens
+from lisa_models.loading.encoder import patches_of, summary
+from lisa_models.models.backbone import Backbone
+from lisa_models.models.blocks import padding_to
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.storage.folder_config import PROBLEM_TYPES
 
@@ -63,20 +64,11 @@ class PatchMap(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        stride, prefix = self.model.reductions[-1], self.model.num_prefix_tokens
+        stride = self.model.reductions[-1]
         images = _mirrored(_mirrored(images, 3, stride), 2, stride)
         final = self.model.forward_features(images)
-        patches = to_tokens(final) if final.ndim == 4 else final[:, prefix:]
         grid = (images.shape[2] // stride, images.shape[3] // stride)
-        return patches.unflatten(1, grid), self._pooled(final, patches)
-
-    def _pooled(self, final: Tensor, patches: Tensor) -> Tensor:
-        model = self.model
-        if not hasattr(model, "attn_pool"):  # a pyramid
-            return pool(final, model.global_pool or "avg", model.num_prefix_tokens)
-        if model.attn_pool is not None:
-            return model.forward_head(final, pre_logits=True)
-        return final[:, 0] if model.global_pool.startswith("token") else model.fc_norm(patches.mean(1))
+        return patches_of(self.model, final).unflatten(1, grid), summary(self.model, final)
 
 
 def _mirrored(images: Tensor, axis: int, multiple: int) -> Tensor:

@@ -44,7 +44,7 @@ def command(
 
     hardware, size = choose_hardware(device, precision, workers), parse_image_size(img_size)
     with Reporter() as reporter:
-        classifier = SavedClassifier.load(model, hardware, size, parse_pixel_range(pixel_range))
+        classifier = SavedClassifier.load(model, hardware, size, parse_pixel_range(pixel_range), reporter.say)
         scores = classifier.score(data, batch_size, reporter, include_trained)
     if as_json:
         print(json.dumps(asdict(scores), indent=2))

@@ -1,12 +1,13 @@
 """`lisa export`."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lisa_models.cli.options import parse_size
+from lisa_models.cli.options import MODEL_HELP, parse_size
 from lisa_models.errors import InputError
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 from lisa_models.runtime.printing import print_lines
@@ -16,12 +17,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[
-        Path,
-        typer.Argument(
-            help="A model's folder, hf-hub:OWNER/NAME, a pretrained name of ours, or a run of mmseg or mmdet."
-        ),
-    ],
+    model: Annotated[str, typer.Argument(help=f"{MODEL_HELP}; or a run of mmseg or mmdet.")],
     output: Annotated[Path, typer.Option(help="The .onnx file to write. It must not exist yet.")],
     patches: Annotated[
         bool, typer.Option("--patches", help="Give the patch map and pooled vector, as lisa features does.")
@@ -71,7 +67,7 @@ def command(
         output, tolerance, fixed_size, pictures, MIN_COSINE if min_cosine is None else min_cosine
     )
     with Reporter(activity="Exporting and checking") as reporter:
-        subject = _open(model, size, patches)
+        subject = _open(model, size, patches, reporter.say)
         reporter.say("Exporting and checking, which can take minutes.")
         export = export_onnx(subject, request)
 
@@ -92,15 +88,14 @@ def command(
         print(f"One {height}x{width} image on {torch.get_num_threads()} thread(s): {listed}")
 
 
-def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject":
-    import timm
-
+def _open(model: str, size: tuple[int, int] | None, patches: bool, say: Callable[[str], None]) -> "Subject":
     from lisa_models.analysis.export.subject import Subject, subject_of
-    from lisa_models.loading.opening import create_model, is_our_name
-    from lisa_models.models.folder import load_model_folder
-    from lisa_models.storage.mm_runs import is_run, require_toolboxes
+    from lisa_models.loading.names import resolve
+    from lisa_models.loading.opening import open_model
+    from lisa_models.storage.mm_runs import require_toolboxes
 
-    if is_run(model):
+    source = resolve(model)
+    if source.run:
         if patches:
             raise InputError(
                 f"--patches is for a model's folder or name, and {model} is a run. Leave it out."
@@ -109,12 +104,8 @@ def _open(model: Path, size: tuple[int, int] | None, patches: bool) -> "Subject"
         from lisa_models.mm.exporting import exportable
         from lisa_models.mm.runs import load_run
 
-        part = exportable(load_run(model))
+        part = exportable(load_run(source.run))
         return Subject(
             part, dict.fromkeys(part.outputs, 1), part.stride, part.smallest_side, part.facts(size)
         )
-    if model.exists() or not is_our_name(name := str(model)) or not timm.is_model(name):
-        return subject_of(load_model_folder(model), size, patches)
-    if not timm.is_model_pretrained(name):
-        raise InputError(f"{name} has no published weights. Name a saved model's folder, as from lisa train.")
-    return subject_of(create_model(name, {"pretrained": True}).eval(), size, patches)
+    return subject_of(open_model(source, "ours", say).model, size, patches)

@@ -3,18 +3,15 @@
 import json
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from lisa_models.cli.options import AsJson, parse_model_kwargs, parse_size
+from lisa_models.cli.options import AsJson, SavedModel, parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
 from lisa_models.runtime.printing import print_lines
 
 
 def command(
-    model: Annotated[
-        str,
-        Argument(help="A name from lisa list, any timm model, a model's folder or hf-hub:OWNER/NAME."),
-    ],
+    model: SavedModel,
     img_size: Annotated[
         str | None, Option(help="Input pixels, as 384 or 800x1344.", show_default="the model's")
     ] = None,
@@ -29,16 +26,12 @@ def command(
 
     from lisa_models.analysis.counts import count_model
     from lisa_models.analysis.paper import paper_row
-    from lisa_models.loading.opening import (
-        LOADING_OPTIONS,
-        create_model,
-        input_size_of,
-        is_our_name,
-        name_and_saved_options,
-    )
+    from lisa_models.loading.names import resolve
+    from lisa_models.loading.opening import LOADING_OPTIONS, create_model, input_size_of
     from lisa_models.models.folder import amended_options, options_of
 
-    name, saved = name_and_saved_options(model)
+    source = resolve(model)
+    name, saved = source.architecture, source.options
     options = amended_options(name, saved, parse_model_kwargs(model_kwargs or []))
     if "features_only" in options:
         raise InputError("lisa info counts whole models; for features_only, give num_classes=0 instead")
@@ -53,7 +46,7 @@ def command(
         counts = count_model(built)
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"{name} cannot be counted at {height}x{width}: {error}") from None
-    paper = paper_row(built) if is_our_name(name) else None
+    paper = paper_row(built) if name.startswith("lisa_") else None
 
     if as_json:
         figures = {

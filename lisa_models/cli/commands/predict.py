@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lisa_models.cli.options import (
+    MODEL_HELP,
     AsJson,
     BatchSize,
     Device,
@@ -29,12 +30,7 @@ DENSE = "Segmentors and detectors"
 
 
 def command(
-    model: Annotated[
-        Path,
-        typer.Argument(
-            help="A saved model's folder, hf-hub:OWNER/NAME, or mmseg's or mmdet's work directory."
-        ),
-    ],
+    model: Annotated[str, typer.Argument(help=f"{MODEL_HELP}; or a run of mmseg or mmdet.")],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders to search at any depth.")],
     top_k: Annotated[int, typer.Option(min=1, help="Classes to show for each image.")] = 3,
     img_size: ImageSize = None,
@@ -64,26 +60,28 @@ def command(
     ] = None,
 ) -> None:
     """Name each image's likeliest classes; or, with a segmentor or detector, draw its mask or boxes."""
+    from lisa_models.loading.names import resolve
     from lisa_models.pictures.finding import gather_images
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
-    from lisa_models.storage.mm_runs import is_run, require_toolboxes
+    from lisa_models.storage.mm_runs import require_toolboxes
 
     hardware, reporter = choose_hardware(device, precision, workers), Reporter()
     size, value_range = parse_image_size(img_size), parse_pixel_range(pixel_range)
-    if is_run(model):
+    source = resolve(model)
+    if source.run:
         require_toolboxes(model)
         from lisa_models.cli.predict_run import Request, predict_with_run
 
         both = None if size is None else sides(size)
         request = Request(
-            model, images, output, overwrite, min_score, max_objects, both, value_range, as_json
+            source.run, images, output, overwrite, min_score, max_objects, both, value_range, as_json
         )
         failures = predict_with_run(request, hardware, reporter)
     else:
         from lisa_models.training.saved_classifier import SavedClassifier
 
-        classifier = SavedClassifier.load(model, hardware, size, value_range)
+        classifier = SavedClassifier.load(source, hardware, size, value_range, reporter.say)
         if output or max_objects or min_score is not None:
             raise InputError(
                 f"--output, --min-score and --max-objects are for a segmentor or a detector, and {model} is "

@@ -59,7 +59,7 @@ def command(
     from lisa_models.analysis.attention_maps.capture import Request, find_sites, look, read_photo
     from lisa_models.analysis.attention_maps.figure import draw_png
     from lisa_models.analysis.attention_maps.page import build_page, check_page_size
-    from lisa_models.models.folder import load_model_folder, read_model_config
+    from lisa_models.loading.opening import open_model
     from lisa_models.pictures.sizes import sides
     from lisa_models.pictures.survey import survey
     from lisa_models.runtime.files import atomic_write
@@ -68,11 +68,14 @@ def command(
 
     if layer and len(layer) > 1 and not html:
         raise InputError("a picture shows one layer. Give --layer once, or add --html.")
-    levels = parse_pixel_range(pixel_range) or read_model_config(model)["pretrained_cfg"].get("pixel_range")
-    size = parse_image_size(img_size)
+    levels, size = parse_pixel_range(pixel_range), parse_image_size(img_size)
     if size and "x" in str(img_size).lower():  # 224x224 is a square, whatever the photograph's shape
         size = sides(size)
-    network = load_model_folder(model).to(choose_hardware(device).device)
+    opened = open_model(model, "ours", Reporter().say)
+    if not opened.source.is_ours and hasattr(opened.model, "set_attention"):
+        opened.model.set_attention("landmark")  # as in our own pretrained ViTs
+    network = opened.model.to(choose_hardware(device).device)
+    levels = levels or opened.preprocessing.get("pixel_range")
     find_sites(network, layer or None)  # refuses a model with nothing to show
     photo, full_size = read_photo(image, network, size, levels)
     survey([image], levels, Reporter().say, is_saved=not pixel_range)

@@ -50,9 +50,9 @@ def command(
         recipe_option("A model option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"),
     ] = None,
     init: Annotated[
-        Path | None,
+        str | None,
         recipe_option(
-            "Fine-tune this folder or hf-hub:OWNER/NAME, or this file of weights for --model.", "none"
+            "Fine-tune this model, by its folder or any name, or this file of weights for --model.", "none"
         ),
     ] = None,
     img_size: Annotated[str | None, recipe_option(f"{SIZE_HELP}.", "the model's", metavar="N|HxW")] = None,
@@ -93,9 +93,9 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Train an image classifier on folders of images."""
+    from lisa_models.loading.names import absolute_name
     from lisa_models.runtime.hardware import join_processes
     from lisa_models.runtime.progress import Reporter
-    from lisa_models.storage.repository import repository_of
     from lisa_models.training import demo as demo_run
     from lisa_models.training.run_folder import TrainingFolder
     from lisa_models.training.train import train
@@ -110,7 +110,7 @@ def command(
         "data": data and str(data.resolve()),
         "model": model,
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
-        "init": init and repository_of(init).absolute(),
+        "init": init and absolute_name(init),
         "img_size": parse_image_size(img_size),
         "epochs": epochs,
         "batch_size": batch_size,
