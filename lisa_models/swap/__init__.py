@@ -1,1 +1,1 @@
-"""`linearize(model)`: our attentions inside timm's and transformers' own models."""
+"""`linearize(model)`: our attentions inside other libraries' models."""

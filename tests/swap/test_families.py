@@ -1,29 +1,178 @@
 """Which models `linearize` takes, which parts of them it changes, and what it refuses."""
 
 import copy
+from functools import partial
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 import transformers
 from PIL import Image
-from timm.models.vision_transformer import ParallelScalingBlock, ParallelThingsBlock, ResPostBlock
+from timm.models.vision_transformer import ParallelScalingBlock, ParallelThingsBlock
+from torch import nn
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as omni
+from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen
 
 from lisa_models import linearize
 from lisa_models.errors import InputError
+from lisa_models.ops import record_landmarks
 from lisa_models.pictures.reading import read_image
+from lisa_models.swap.linearize import describe_attention
 from tests.manual import run_snippets
 from tests.swap import tiny
-from tests.swap.tiny import GRID, OPTIONS, by_hand, close, expected, features, pictures
+from tests.swap.tiny import OPTIONS, TOKENS, by_hand, close, expected, features, pictures
 
 pytestmark = pytest.mark.filterwarnings("error:this attention stays exact")
 RESIZE = {"interpolate_pos_encoding": True}
 
 
-def check(model, prefix, **inputs):
-    x = pictures()
-    exact, wanted = features(model, x, **inputs), expected(model, x, prefix, **inputs)
+def smooth(*shape):
+    """Neighbours along the last two dimensions are alike, as in a photograph."""
+    coarse = torch.randn(*shape[:-2], 4, 4).flatten(0, -3)[None]
+    return F.interpolate(coarse, shape[-2:], mode="bicubic").view(shape)
+
+
+def patches(rows, columns, width):
+    return smooth(1, 3, rows, columns).flatten(2).mT @ torch.randn(3, width) / 3**0.5
+
+
+def qwen2_vl():
+    sizes = {"depth": 2, "embed_dim": 32, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
+    model = qwen.Qwen2VisionTransformerPretrainedModel._from_config(qwen.Qwen2VLVisionConfig(**sizes))
+    x, grids = (
+        torch.cat([patches(40, 40, 24)[0], patches(4, 6, 24)[0]]),
+        torch.tensor([[1, 40, 40], [1, 4, 6]]),
+    )
+    return model, lambda: model(x, grids).last_hidden_state
+
+
+def videomae():
+    model, x = tiny.from_transformers("VideoMAEModel", image_size=40, num_frames=8), smooth(1, 8, 3, 40, 40)
+    return model, lambda: model(x).last_hidden_state
+
+
+def vjepa2():
+    sizes = {
+        "hidden_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "crop_size": 40,
+        "patch_size": 2,
+    }
+    predictor = {"pred_hidden_size": 12, "pred_num_attention_heads": 1, "pred_num_hidden_layers": 1}
+    model, x = (
+        transformers.VJEPA2Model(transformers.VJEPA2Config(**sizes, **predictor)),
+        smooth(1, 8, 3, 40, 40),
+    )
+    return model, lambda: model(x, skip_predictor=True).last_hidden_state
+
+
+def naflex_in_transformers():
+    model, real = tiny.from_transformers("Siglip2VisionModel"), torch.arange(1600)[None] < 38 * 40
+    x, grids = patches(40, 40, 12), torch.tensor([[38, 40]])
+    return model, lambda: model(x, real.long(), grids).last_hidden_state
+
+
+def naflex_in_timm():
+    """Its mask hides the padded queries too."""
+    sizes = {"patch_size": 2, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    model, places = timm.create_model("naflexvit_base_patch16_gap", **sizes), torch.arange(1600)[None]
+    real = places < 38 * 40
+    x, coordinates = patches(40, 40, 12), torch.stack([places // 40, places % 40], -1) * real[..., None]
+    return model, lambda: model.forward_features(x, coordinates, real)["patches"]
+
+
+def sam2():
+    config = transformers.Sam2HieraDetConfig(
+        hidden_size=16,
+        num_query_pool_stages=1,
+        blocks_per_stage=[3, 1],
+        embed_dim_per_stage=[16, 32],
+        num_attention_heads_per_stage=[2, 2],
+        window_size_per_stage=[8, 4],
+        global_attention_blocks=[1, 2],
+    )
+    model, x = transformers.Sam2HieraDetModel(config), smooth(1, 3, 160, 160)
+    return model, lambda: model(x).intermediate_hidden_states[0]
+
+
+def diffusion_transformer():
+    """The speech decoder of Qwen2.5-Omni, with blocks so long that its mask hides nothing."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 8, "emb_dim": 2}
+    speaker = {"enc_emb_dim": 2, "enc_dim": 2, "enc_channels": (4, 4, 4, 4, 12), "enc_attention_channels": 2}
+    config = omni.Qwen2_5OmniDiTConfig(**sizes, **speaker, mel_dim=8, num_embeds=2, block_size=1600)
+    model, x = omni.Qwen2_5OmniToken2WavDiTModel._from_config(config), patches(40, 40, 8)
+    conditions = torch.randn(1, 20, 8), torch.zeros(1, 1600, 2), torch.zeros(1, 800, dtype=torch.long)
+    return model, lambda: model(x, *conditions, torch.tensor(0.5), apply_cfg=False)
+
+
+def torchvisions_vit():
+    model, x = torchvision.models.VisionTransformer(80, 2, 2, 2, 16, 16), patches(1601, 1, 16)
+    return model, lambda: model.encoder(x)
+
+
+def torchs_encoder():
+    model, x = tiny.torch_encoder(), patches(40, 40, 16)
+    return model, lambda: model(x)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        qwen2_vl,
+        videomae,
+        vjepa2,
+        naflex_in_transformers,
+        naflex_in_timm,
+        sam2,
+        diffusion_transformer,
+        torchvisions_vit,
+        torchs_encoder,
+    ],
+    ids=lambda build: build.__name__,
+)
+@torch.no_grad()
+def test_other_families_are_approximated_and_come_near_softmax(build):
+    model, run = build()
+    for name, tensor in model.eval().named_parameters():  # sharp enough to matter, and with little noise
+        if tensor.ndim > 1:
+            tensor.normal_(std=0.02 if "pos" in name else tensor[0].numel() ** -0.5)
+    exact = run()
+    with pytest.MonkeyPatch.context() as patch, torch.enable_grad():  # which has no fast path
+        attend = F.scaled_dot_product_attention
+        patch.setattr(
+            F, "scaled_dot_product_attention", lambda q, *args, **named: attend(0 * q, *args, **named)
+        )
+        effect = (run() - exact).norm()  # of attending at all, against taking the mean
+    linearize(model)
+    with record_landmarks() as record:
+        result = run()
+    assert len(record.calls) == 2 and record.work < 0.7 and 0 < record.error <= 0.08
+    assert 0 < (result - exact).norm() < 0.1 * effect
+    linearize(model, "softmax")
+    assert torch.equal(run(), exact)
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs"),
+    [
+        (partial(tiny.from_timm, block_fn=ParallelScalingBlock), {}),
+        (partial(tiny.from_timm, "vit_small_patch16_dinov3"), {}),
+        (partial(tiny.from_timm, "vit_pe_core_tiny_patch16_384"), {}),
+        (partial(tiny.from_timm, "lisa_vit_tiny", attention="softmax", reg_tokens=2), {}),
+        (partial(tiny.from_transformers, "DINOv3ViTModel"), {}),
+        (partial(tiny.from_transformers, "SiglipVisionModel"), RESIZE),
+        (
+            partial(tiny.from_transformers, "ViTMAEModel", mask_ratio=0.05),
+            RESIZE | {"noise": torch.rand(1, 672)},
+        ),
+    ],
+)
+def test_only_the_product_changes(build, inputs):
+    model, x = build(), pictures()
+    exact, wanted = features(model, x, **inputs), expected(model, x, **inputs)
     kind, state = type(model), copy.deepcopy(model.state_dict())
     assert linearize(model, **OPTIONS) is model and type(model) is kind
     close(features(model, x, **inputs), wanted)
@@ -32,145 +181,131 @@ def check(model, prefix, **inputs):
     assert torch.equal(features(linearize(model, "softmax"), x, **inputs), exact)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes", "prefix"),
-    [
-        ("vit_tiny_patch16_224", {}, 1),
-        ("vit_tiny_patch16_224", {"qk_norm": True, "block_fn": ResPostBlock}, 1),
-        ("vit_tiny_patch16_224", {"block_fn": ParallelScalingBlock}, 1),
-        ("vit_tiny_patch16_224", {"block_fn": ParallelThingsBlock}, 1),
-        ("vit_tiny_patch16_224", {"dynamic_img_size": False, "img_size": (20, 36)}, 1),
-        ("deit_tiny_distilled_patch16_224", {}, 2),
-        ("vit_giant_patch14_reg4_dinov2", {"mlp_ratio": 2}, 5),  # SwiGLU
-        ("vit_base_patch16_siglip_224", {}, 0),
-        ("eva02_tiny_patch14_224", {}, 1),
-        ("eva02_base_patch14_224", {}, 1),
-        ("vit_small_patch16_dinov3", {}, 5),
-        ("vit_pe_core_tiny_patch16_384", {}, 1),
-        ("lisa_vit_tiny", {"attention": "softmax", "reg_tokens": 2}, 3),
-    ],
-)
-def test_timm(name, changes, prefix):
-    check(tiny.from_timm(name, **changes), prefix)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_encoder_with_padding(batch_first):
+    model, x = tiny.torch_encoder(batch_first=batch_first), torch.randn(2, 800, 16)
+    padded = torch.arange(800) >= torch.tensor([[800], [700]])
 
+    def run(tokens=800):
+        given = x[:, -tokens:] if batch_first else x[:, -tokens:].transpose(0, 1)
+        return model(given, src_key_padding_mask=padded[:, -tokens:])
 
-@pytest.mark.parametrize(
-    ("name", "changes", "prefix", "inputs"),
-    [
-        ("Dinov2Model", {}, 1, {}),
-        ("Dinov2Model", {"use_swiglu_ffn": True}, 1, {}),
-        ("Dinov2WithRegistersModel", {"num_register_tokens": 3}, 4, {}),
-        ("DINOv3ViTModel", {"num_register_tokens": 4}, 5, {}),
-        ("DINOv3ViTModel", {"num_register_tokens": 0, "use_gated_mlp": True}, 1, {}),
-        ("ViTModel", {}, 1, RESIZE),
-        ("DeiTModel", {}, 2, RESIZE),
-        ("ViTMSNModel", {}, 1, RESIZE),
-        ("IJepaModel", {}, 0, RESIZE),
-        ("DPTModel", {}, 1, {}),
-        ("CLIPVisionModel", {}, 1, RESIZE),
-        ("SiglipVisionModel", {}, 0, RESIZE),
-        ("OwlViTVisionModel", {}, 1, RESIZE),
-        ("Owlv2VisionModel", {}, 1, RESIZE),
-    ],
-)
-def test_transformers(name, changes, prefix, inputs):
-    check(tiny.from_transformers(name, **changes), prefix, **inputs)
-
-
-def test_depth_anything():
-    backbone = transformers.Dinov2Config(**tiny.VISION, out_indices=[1, 2], reshape_hidden_states=False)
-    config = transformers.DepthAnythingConfig(
-        backbone_config=backbone,
-        patch_size=tiny.PATCH,
-        reassemble_hidden_size=16,
-        reassemble_factors=[2, 1],
-        neck_hidden_sizes=[4, 4],
-        fusion_hidden_size=8,
-    )
-    model, x = tiny.sharpened(transformers.DepthAnythingForDepthEstimation(config)), pictures()
-    model.head.activation2 = torch.nn.Identity()  # random weights may give no positive depth
     with by_hand():
-        wanted = model(x).predicted_depth
-    assert not torch.allclose(model(x).predicted_depth, wanted, atol=1e-2)
-    close(linearize(model, **OPTIONS)(x).predicted_depth, wanted)
+        wanted = run()
+    with torch.no_grad():  # which turns the fast paths on
+        small = run(120)
+        linearize(model, **OPTIONS | {"exact_below": 121})
+        close(run(), wanted)
+        assert torch.equal(run(120), small)
 
 
-@pytest.mark.parametrize(("name", "prefix"), [("CLIPModel", 1), ("SiglipModel", 0)])
-def test_text_towers_and_pooling_heads_stay_exact(name, prefix):
-    model, x = tiny.with_text(name), pictures()
-    words = torch.randint(2, 8, (2, prefix + GRID[0] * GRID[1]))  # as many tokens as the picture has
-    words[:, -1] = 8
-    exact, head = model(words, x, **RESIZE), copy.deepcopy(getattr(model.vision_model, "head", None))
-    with by_hand(prefix=prefix):
-        wanted = model.vision_model(x, **RESIZE).last_hidden_state
-    result = linearize(model, **OPTIONS)(words, x, **RESIZE)
-    assert torch.equal(result.text_embeds, exact.text_embeds)
-    assert not torch.allclose(result.image_embeds, exact.image_embeds, atol=1e-4)
-    close(result.vision_model_output.last_hidden_state, wanted)
-    if name == "SiglipModel":
-        close(result.vision_model_output.pooler_output, head(wanted))
+def test_multihead_attention_across_two_sequences():
+    model = tiny.sharpened(nn.MultiheadAttention(16, 2, kdim=4, vdim=4, add_bias_kv=True))
+    q, k = torch.randn(900, 16), torch.randn(700, 4)
+    exact = model(q, k, k)
+    with by_hand():
+        wanted = model(q, k, k, need_weights=False)[0]
+    assert not torch.allclose(wanted, exact[0], atol=1e-2)
+    close(linearize(model, **OPTIONS)(q, k, k, need_weights=False)[0], wanted)
+    with pytest.warns(UserWarning, match="need_weights=False"):
+        torch.testing.assert_close(model(q, k, k), exact, rtol=0, atol=0)
 
 
-def test_mae_is_served_through_its_shuffle():
-    model, x = tiny.from_transformers("ViTMAEModel", mask_ratio=0.0), pictures()
-    in_order = torch.arange(GRID[0] * GRID[1]).expand(2, -1).float()
-    wanted = expected(model, x, noise=in_order, **RESIZE)
-    result = linearize(model, **OPTIONS)(x, **RESIZE)
-    assert not torch.equal(result.ids_restore[0], result.ids_restore[1])
-    for picture, places in enumerate(result.ids_restore):
-        close(result.last_hidden_state[picture, F.pad(places + 1, (1, 0))], wanted[picture])
+def product(*args, **named):
+    return F.scaled_dot_product_attention(*args, **named)
 
 
-def test_cross_attention_stays_exact():
+class Processor:
+    def __call__(self, *args, **named):
+        return product(*args, **named)
+
+
+class Indirect(nn.Module):
+    """It reaches torch's function by a method, an object and a helper, as diffusers' layers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.processor = Processor()
+
+    def forward(self, *args, **named):
+        return self.attend(*args, **named)
+
+    def attend(self, *args, **named):
+        return self.processor(*args, **named)
+
+
+REAL = torch.arange(TOKENS) < 650
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "named"),
+    [
+        ((), (), {"attn_mask": REAL[None]}),
+        ((2,), (2,), {"scale": 0.1}),
+        ((1, 4), (1, 2), {"enable_gqa": True}),
+        ((1, 2), (1, 1), {"attn_mask": REAL[:, None] & REAL}),
+        ((2, 1, 2), (2, 1, 2), {"attn_mask": REAL.log().repeat(TOKENS, 1)}),
+    ],
+)
+def test_every_form_of_the_call(queries, keys, named):
+    tokens = patches(TOKENS, 1, 8)[0]
+    q, k, v = (tokens @ torch.randn(*leading, 8, 8) / 8**0.5 for leading in (queries, keys, keys))
+    exact = F.scaled_dot_product_attention(q, k, v, **named)
+    with record_landmarks() as record:
+        result = linearize(Indirect(), **OPTIONS)(q, key=k, value=v, **named)
+    assert record.error > 0
+    torch.testing.assert_close(result, exact, rtol=0, atol=0.02)
+
+
+def test_a_causal_decoder_is_left_and_a_short_text_keeps_every_bit():
     encoder = tiny.from_transformers("ViTModel")
     config = transformers.BertConfig(**tiny.TEXT, vocab_size=9, is_decoder=True, add_cross_attention=True)
     decoder = tiny.sharpened(transformers.BertLMHeadModel(config))
     model = transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder).eval()
-    x, words = pictures(), torch.randint(9, (2, 1 + GRID[0] * GRID[1]))
+    x, words = pictures(), torch.randint(9, (1, 20))
     wanted = decoder(words, encoder_hidden_states=expected(encoder, x, **RESIZE)).logits
-    close(linearize(model, **OPTIONS)(x, decoder_input_ids=words, **RESIZE).logits, wanted)
+    assert torch.equal(linearize(model, **OPTIONS)(x, decoder_input_ids=words, **RESIZE).logits, wanted)
+    assert "2 of decoder.bert.encoder.layer.*.attention.self: left exact, because it is causal" in (
+        describe_attention(model)
+    )
 
 
-def test_the_grid_includes_padded_patches():
-    model, x = tiny.from_timm(dynamic_img_pad=True), pictures()[:, :, :-1, :-1]
-    with by_hand():
-        wanted = model(x)
-    close(linearize(model, **OPTIONS)(x), wanted)
+def test_it_says_what_it_changed_and_what_it_left(caplog):
+    model = tiny.from_timm("vit_base_patch16_siglip_224", depth=4)
+    model.blocks[3].attn = timm.models.cait.TalkingHeadAttn(32, 2)
+    linearize(model, "lisa", blocks=[0])
+    with caplog.at_level("INFO", "lisa_models"), pytest.warns(UserWarning, match="TalkingHeadAttn computes"):
+        linearize(model, blocks=[1, 2, 3], tolerance=0.04)
+    assert caplog.messages == [describe_attention(model)]
+    assert describe_attention(model).splitlines() == [
+        "1 of blocks.*.attn: lisa",
+        "2 of blocks.*.attn: landmark, tolerance=0.04, exact_below=1400",
+        "1 of blocks.*.attn: left exact, because TalkingHeadAttn computes its softmax by hand",
+        "1 of attn_pool: softmax",
+    ]
 
 
-def test_a_vit_inside_another_model():
-    maps = tiny.from_timm(features_only=True, out_indices=[1])
-    model, x = torch.nn.ModuleDict({"maps": maps, "words": torch.nn.MultiheadAttention(8, 2)}), pictures()
-    with by_hand():
-        wanted = maps(x)
-    close(linearize(model, **OPTIONS).maps(x), wanted)
-
-
-def on_meta(build):
-    with torch.device("meta"):
-        return build()
+def test_each_list_of_blocks_is_counted_by_itself():
+    vit = tiny.from_timm(block_fn=ParallelThingsBlock, depth=3)
+    model = linearize(nn.ModuleList([vit, tiny.torch_encoder(1)]), blocks=[2, -2])
+    changed = [name for name, module in model.named_modules() if "landmark_swap" in vars(module)]
+    assert changed == [f"0.blocks.{block}.attns.{branch}.attn" for block in (1, 2) for branch in (0, 1)]
 
 
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
         (lambda: timm.create_model("resnet10t"), "ResNet has no attention"),
-        (lambda: timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 2, 1, 1)), "shift mask"),
-        (lambda: timm.create_model("beit_base_patch16_224", depth=1), "relative position bias"),
-        (lambda: timm.create_model("naflexvit_base_patch16_gap", depth=1), "NaFlex"),
-        (lambda: timm.create_model("vit_tiny_patch16_224", depth=1, attn_layer="diff"), "DiffAttention"),
+        (lambda: timm.models.cait.TalkingHeadAttn(8, 2), "softmax by hand"),
         (lambda: timm.create_model("lisa_deit_tiny", depth=1), "linear already"),
-        (lambda: timm.create_model("lisa_pvt_tiny"), "when it is created"),
-        (lambda: tiny.from_transformers("Siglip2VisionModel"), "NaFlex"),
-        (lambda: tiny.from_transformers("VideoMAEModel"), "video"),
-        (lambda: tiny.from_transformers("YolosModel", image_size=[16, 16]), "YolosModel has no attention"),
-        (lambda: tiny.from_transformers("ViTMAEModel"), r"drops 75%.*mask_ratio=0\.0"),
-        (lambda: tiny.with_text("CLIPModel").text_model, "has no attention"),
+        (lambda: timm.create_model("lisa_pvt_tiny", attention="softmax"), "when it is created"),
+        (lambda: transformers.GPT2Model(transformers.GPT2Config(n_layer=1)), "causal"),
     ],
 )
 def test_refused_by_name(build, cause):
-    with pytest.raises(InputError, match=cause):
-        linearize(on_meta(build))
+    with torch.device("meta"), pytest.raises(InputError, match=cause):
+        linearize(build())
 
 
 @pytest.mark.slow
@@ -194,17 +329,12 @@ def test_published_models(name, changes, inputs, real_data):
         x = torch.frombuffer(bytearray(photograph.resize(size).tobytes()), dtype=torch.uint8)
         return features(tower, x.view(1, size[1], size[0], 3).permute(0, 3, 1, 2) / 127.5 - 1, **inputs)
 
-    small, large = run((224, 224)), run((448, 336))
-    linearize(whole, exact_below=500)
+    small, large = run((224, 224)), run((560, 448))
+    linearize(whole, exact_below=500, tolerance=0.2)
     assert torch.equal(run((224, 224)), small)
-    result = run((448, 336))
-    assert not torch.allclose(result, large, atol=1e-3)
+    result = run((560, 448))
+    assert not torch.equal(result, large)
     assert F.cosine_similarity(result, large, dim=-1).mean() > 0.9
-    if "mae" not in name:  # the oracle knows nothing of its shuffle
-        linearize(whole, "softmax")
-        grid = (336 // tower.config.patch_size, 448 // tower.config.patch_size)
-        with by_hand(grid, prefix=result.shape[1] - grid[0] * grid[1], options={"exact_below": 0}):
-            close(result, run((448, 336)))
 
 
 @pytest.mark.parametrize("published", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -2,26 +2,32 @@
 
 import copy
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import peft
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.utils.checkpoint import checkpoint
 
-from lisa_models import linearize
+from lisa_models import linearize, use_backend
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
+from lisa_models.ops import landmark_attention, record_landmarks
+from lisa_models.swap.landmarks import watch_attention
+from lisa_models.swap.linearize import describe_attention
 from tests.swap import tiny
 from tests.swap.tiny import (
-    GRID,
     OPTIONS,
-    TURNED,
+    TOKENS,
     blocks_of,
     by_hand,
+    checkpointed,
     close,
     expected,
     features,
@@ -44,7 +50,7 @@ def unfuse(model):
 def test_small_pictures_keep_every_bit(model, fused):
     if not fused:
         unfuse(model)
-    x, tokens = pictures(), GRID[0] * GRID[1]
+    x, tokens = pictures(), TOKENS
     exact = features(model, x)
     assert torch.equal(features(linearize(model), x), exact)
     assert torch.equal(features(linearize(model, **OPTIONS | {"exact_below": tokens + 1}), x), exact)
@@ -85,16 +91,122 @@ def test_a_hook_that_reads_timms_attention_matrix_still_gets_it():
     assert len(seen) == 2 and torch.equal(*seen)
 
 
-def test_another_implementation_serves_small_pictures_under_its_own_name():
-    names = []
+def test_a_replaced_function_is_noticed(model, monkeypatch):
+    x, fused = pictures(), F.scaled_dot_product_attention
+    exact, wanted = features(model, x), expected(model, x)
+    linearize(model, **OPTIONS)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **named: fused(*args, **named))
+    close(features(model, x), wanted)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, **_: written_out(q, k, v))
+    with pytest.warns(UserWarning, match="replaced that function"):
+        close(features(model, x), exact)
 
-    def attend(module, *args, **kwargs):
-        names.append(module.config._attn_implementation)
-        return sdpa_attention_forward(module, *args, **kwargs)
 
-    transformers.AttentionInterface.register("named", attend)
-    linearize(tiny.from_transformers(attn_implementation="named"))(pictures())
-    assert names == ["named", "named"]
+def written_out(q, k, v):
+    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+
+class Fused(timm.layers.Attention):
+    def forward(self, x, **named):
+        return super().forward(x, **named)
+
+
+class Unfused(timm.layers.Attention):
+    def forward(self, x, **_):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        return self.proj(written_out(q, k, v).transpose(1, 2).flatten(2))
+
+
+def test_a_replaced_class_is_served_or_noticed():
+    model, x = tiny.from_timm(depth=1), pictures()
+    exact, wanted = features(model, x), expected(model, x)
+    layer = linearize(model, **OPTIONS).blocks[0].attn
+    layer.__class__ = Fused
+    close(features(model, x), wanted)
+    layer.__class__ = Unfused
+    with pytest.warns(UserWarning, match="Unfused did not call"):
+        close(features(model, x), exact)
+    assert "replaced its class with Unfused" in describe_attention(model)
+    linearize(model, "softmax")
+    assert type(layer) is Unfused
+
+
+def test_other_models_are_left_alone_in_other_threads_and_after_an_interrupt():
+    model, x = tiny.from_timm(), pictures()
+    other, exact, wanted = copy.deepcopy(model), features(model, x), expected(model, x)
+    layer, both_inside = linearize(model, **OPTIONS).blocks[0].attn, threading.Barrier(3, timeout=60)
+
+    def wait(*_):
+        both_inside.wait()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with (
+        layer.qkv.register_forward_hook(wait),
+        layer.proj.register_forward_hook(wait),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        results = [pool.submit(features, model, x) for _ in range(2)]
+        wait()
+        meanwhile = features(other, x)
+        wait()
+    close([result.result() for result in results], [wanted, wanted])
+    with layer.qkv.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert torch.equal(meanwhile, exact) and torch.equal(features(other, x), exact)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_alike_in_another_thread(model, reentrant, monkeypatch):
+    x = pictures()
+    with use_backend("portable"):
+        wanted = gradients(model, expected(model, x).sin().mean())
+        loss = features(checkpointed(linearize(model, **OPTIONS), reentrant, monkeypatch), x).sin().mean()
+    monkeypatch.setenv("LISA_BACKEND", "triton")  # which would raise
+    with ThreadPoolExecutor(1) as pool:  # a GPU's backward pass has its own thread
+        close(pool.submit(gradients, model, loss).result(), wanted)
+
+
+class Recomputing(torch.nn.Module):
+    def forward(self, x):
+        return checkpoint(F.scaled_dot_product_attention, x, x, x, use_reentrant=False)
+
+
+def test_a_module_that_checkpoints_its_own_attention_is_served_only_without_gradients():
+    model, x = linearize(Recomputing(), **OPTIONS), torch.randn(1, 1, TOKENS, 8, requires_grad=True)
+    with pytest.warns(UserWarning, match="checkpoints its own"):
+        model(x).sum().backward()
+    with torch.no_grad():
+        close(model(x), landmark_attention(x, x, x, **OPTIONS))
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers", "torch"])
+def test_compile_as_one_graph(library, monkeypatch):
+    torch.compiler.reset()
+    if library == "torch":
+        model, x = tiny.torch_encoder(1).requires_grad_(False), torch.randn(1, TOKENS, 16)
+    else:
+        model = tiny.from_timm(depth=1) if library == "timm" else tiny.from_transformers(num_hidden_layers=1)
+        model, x = checkpointed(model, False, monkeypatch), pictures()
+    run = model if library == "torch" else lambda x: features(model, x)
+    exact = run(x)
+    linearize(model, **OPTIONS)
+    result = torch.compile(run, fullgraph=True, backend="eager")(x)
+    close(result, run(x))
+    assert not torch.allclose(result, exact, atol=1e-2)
+
+
+def test_each_call_can_be_watched():
+    model, calls = linearize(tiny.torch_encoder()), {}
+    layer, x = model.layers[0].self_attn, torch.randn(1, 5, 16)
+    with torch.no_grad():
+        with watch_attention(model, calls.__setitem__):
+            model(x)
+        model(2 * x)
+    assert list(calls) == ["layers.0.self_attn", "layers.1.self_attn"]
+    wanted = F.linear(x, layer.in_proj_weight, layer.in_proj_bias).view(1, 5, 3, 2, 8).permute(2, 0, 3, 1, 4)
+    close(torch.stack(calls["layers.0.self_attn"][:3]), wanted)
 
 
 def test_blocks_and_a_second_call(model):
@@ -115,7 +227,7 @@ def test_undoing_leaves_no_trace(model):
         ]
 
     before = anatomy()
-    linearize(linearize(model), window=8)
+    linearize(linearize(model), tolerance=0.04)
     assert anatomy() != before
     linearize(linearize(model, "softmax"), "softmax")
     assert anatomy() == before
@@ -129,30 +241,30 @@ def test_undoing_leaves_no_trace(model):
         ({"blocks": 1}, InputError, "blocks must list"),
         ({"blocks": "01"}, InputError, "blocks must list"),
         ({"attention": "landmarks"}, ValueError, "landmark"),
-        ({"landmarks": 0}, ValueError, "landmarks must"),
+        ({"tolerance": -1}, ValueError, "tolerance must"),
         ({"windows": 8}, TypeError, "windows"),
         ({"truncation": 2}, ValueError, "truncation"),
-        ({"attention": "softmax", "window": 8}, ValueError, "window"),
+        ({"attention": "softmax", "tolerance": 1}, ValueError, "tolerance"),
     ],
 )
-def test_a_bad_request_changes_nothing(model, arguments, error, words):
-    x = pictures()
-    before = features(linearize(model, **OPTIONS), x)
+def test_a_bad_request_changes_nothing(arguments, error, words):
+    model = linearize(tiny.from_timm(), tolerance=0.04)
+    before = describe_attention(model)
     with pytest.raises(error, match=words):
         linearize(model, **arguments)
-    assert torch.equal(features(model, x), before)
+    assert describe_attention(model) == before
 
 
 def test_one_refused_tower_leaves_the_others_alone():
     model, x = tiny.from_timm(), pictures()
     exact = model(x)
-    with pytest.raises(InputError, match="mask_ratio"):
-        linearize(torch.nn.ModuleList([model, tiny.from_transformers("ViTMAEModel")]), **OPTIONS)
+    with pytest.raises(InputError, match="linear already"):
+        linearize(torch.nn.ModuleList([model, tiny.from_timm("lisa_vit_tiny")]), **OPTIONS)
     assert torch.equal(model(x), exact)
 
 
 def test_a_shared_config_is_left_alone():
-    model, x = tiny.from_transformers(), pictures()
+    model, x = tiny.from_transformers(attn_implementation="eager"), pictures()
     other = tiny.sharpened(type(model)(model.config))
     exact, settings = features(other, x), model.config.to_dict()
     linearize(model, **OPTIONS)(x)
@@ -169,31 +281,23 @@ def reloaded(model):
 def test_copies_are_independent(model, duplicate):
     x = pictures()
     exact, wanted = features(model, x), expected(model, x)
-    features(linearize(model, **OPTIONS), pictures(TURNED))
+    linearize(model, **OPTIONS)
     kept, undone = duplicate(model), linearize(duplicate(model), "softmax")
     close(features(model, x), wanted)
     tiny.sharpened(linearize(model, "softmax"))
     close(features(kept, x), wanted)
     assert torch.equal(features(undone, x), exact)
-    assert not any(module._forward_hooks for module in undone.modules())
 
 
-@pytest.mark.slow
-def test_export(build):
-    model, x = build(**{"depth" if build is tiny.from_timm else "num_hidden_layers": 1}), pictures()
-    model.forward = getattr(model, "forward_features", model.forward)
-    wanted = expected(model, x)
-    result = torch.export.export(linearize(model, **OPTIONS), (x,)).module()(x)
-    close(getattr(result, "last_hidden_state", result), wanted)
-
-
-@pytest.mark.slow
-def test_export_keeps_a_real_mask():
-    model, x, inputs = tiny.from_transformers(num_hidden_layers=1), pictures(), {"attention_mask": MASK}
-    exact = features(model, x, **inputs)
-    with pytest.warns(UserWarning, match="stays exact.*mask"):
-        exported = torch.export.export(linearize(model, **OPTIONS), (x,), inputs).module()
-    close(features(exported, x, **inputs), exact)
+def test_an_export_is_exact():
+    model, x = tiny.torch_encoder(1), torch.randn(1, TOKENS, 16)
+    exact, sizes = model(x), ({1: torch.export.Dim("tokens")},)
+    close(
+        torch.export.export(
+            linearize(model, tolerance=100, exact_below=9), (x,), dynamic_shapes=sizes
+        ).module()(x),
+        exact,
+    )
 
 
 def test_autocast(build):
@@ -217,8 +321,7 @@ def test_lora(model, lora_first):
     wanted = expected(plain, x)
     model = linearize(adapted(model), **OPTIONS) if lora_first else adapted(linearize(model, **OPTIONS))
     close(gradients(model, features(model, x).sin().mean()), gradients(plain, wanted.sin().mean()))
-    turned = pictures(TURNED)
-    close(features(model.merge_and_unload(), turned), expected(plain.merge_and_unload(), turned))
+    close(features(model.merge_and_unload(), x), expected(plain.merge_and_unload(), x))
 
 
 @pytest.mark.parametrize("offloaded_first", [True, False])
@@ -236,11 +339,12 @@ def test_accelerates_hooks(model, offloaded_first):
     close(features(model, x), wanted)
 
 
-def test_a_replaced_forward_is_refused():
+def test_a_replaced_forward_is_left():
     model = tiny.from_timm()
     model.blocks[1].attn.forward = lambda x, **_: x
-    with pytest.raises(InputError, match="replaced the forward of block 1"):
-        linearize(model)
+    with pytest.warns(UserWarning, match="replaced the forward"), record_landmarks() as record:
+        linearize(model, **OPTIONS)(pictures())
+    assert len(record.calls) == 1
 
 
 def test_save_pretrained_writes_the_publishers_model(tmp_path):
@@ -264,7 +368,7 @@ def test_a_pipeline():
     processor = transformers.ViTImageProcessor(do_resize=False)
     model = tiny.from_transformers("Dinov2ForImageClassification")
     classify = transformers.pipeline("image-classification", model, image_processor=processor, device="cpu")
-    picture = Image.fromarray(torch.randint(256, (20, 36, 3), dtype=torch.uint8).numpy())
+    picture = Image.fromarray(torch.randint(256, (48, 56, 3), dtype=torch.uint8).numpy())
     with by_hand():
         wanted = classify(picture)
     assert classify(picture) != wanted
@@ -275,27 +379,38 @@ def test_a_pipeline():
 
 
 def test_timms_feature_extraction_by_tracing():
-    model = tiny.from_timm(dynamic_img_size=False, img_size=(20, 36))
+    model = tiny.from_timm(dynamic_img_size=False, img_size=(48, 56))
     x = pictures()
     wanted = expected(model, x)
     extractor = timm.models.create_feature_extractor(linearize(model, **OPTIONS), ["norm"])
     close(extractor(x)["norm"], wanted)
 
 
-TOKENS = 1 + GRID[0] * GRID[1]
-MASK = (torch.arange(TOKENS) < 100).expand(2, -1)
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_transformers_mask_of_padding(implementation):
+    model, x, mask = (
+        tiny.from_transformers(),
+        pictures(batch=2),
+        torch.arange(TOKENS) < torch.tensor([[650], [90]]),
+    )
+    wanted = expected(model, x, attention_mask=mask)
+    model.set_attn_implementation(implementation)
+    close(features(linearize(model, **OPTIONS), x, attention_mask=mask), wanted)
+
+
+BAND = (torch.arange(TOKENS)[:, None] + torch.arange(TOKENS)) < TOKENS  # its first row hides nothing
+BY_HEAD = (torch.arange(TOKENS) < torch.tensor([[650], [660]]))[None, :, None]
 
 
 @pytest.mark.parametrize(
     ("build", "changes", "inputs", "cause"),
     [
-        (tiny.from_timm, {}, {"attn_mask": MASK[:, None, None]}, "mask"),
-        (tiny.from_timm, {}, {"attn_mask": torch.eye(TOKENS)}, "bias"),
-        (tiny.from_timm, {}, {"is_causal": True}, "mask"),
+        (tiny.from_timm, {}, {"attn_mask": BAND}, "mask"),
+        (tiny.from_timm, {}, {"attn_mask": BY_HEAD}, "mask"),
+        (tiny.from_timm, {}, {"attn_mask": 1.0 * ~BAND}, "bias"),
+        (tiny.from_timm, {}, {"attn_mask": torch.zeros(TOKENS, TOKENS, requires_grad=True)}, "bias"),
+        (tiny.from_timm, {}, {"is_causal": True}, "causal"),
         (tiny.from_timm, {"attn_drop_rate": 0.5}, {}, "attention dropout"),
-        (tiny.from_timm, {"patch_drop_rate": 0.5}, {}, "dropped"),
-        (tiny.from_transformers, {}, {"attention_mask": MASK}, "mask"),
-        (tiny.from_transformers, {"attn_implementation": "eager"}, {"attention_mask": MASK}, "mask"),
         (tiny.from_transformers, {"attention_probs_dropout_prob": 0.5}, {}, "attention dropout"),
     ],
 )

@@ -7,17 +7,18 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 
 from lisa_models.ops import landmark_attention
 
-OPTIONS = {"landmarks": 4, "window": 8, "exact_below": 0}
-GRID, PATCH = (10, 18), 2  # neither square nor a multiple of the tile
+OPTIONS = {"tolerance": 100.0, "exact_below": 0}  # every head takes the coarsest level
+GRID, PATCH = (24, 28), 2  # on fewer tokens not even that level pays
+TOKENS = 1 + GRID[0] * GRID[1]
 TEXT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = TEXT | {"image_size": 16, "patch_size": PATCH}
-TURNED = GRID[::-1]  # as many tokens, so that a stale grid raises no error
 
 
-def pictures(grid=GRID, batch=2):
+def pictures(grid=GRID, batch=1):
     return torch.randn(batch, 3, grid[0] * PATCH, grid[1] * PATCH)
 
 
@@ -51,12 +52,6 @@ def from_transformers(name="Dinov2Model", **changes):
     return sharpened(kind(kind.config_class(**VISION | changes)))
 
 
-def with_text(name):
-    kind = getattr(transformers, name)
-    text = TEXT | {"vocab_size": 9, "max_position_embeddings": 200, "bos_token_id": 1, "eos_token_id": 8}
-    return sharpened(kind(kind.config_class(text_config=text, vision_config=VISION)))
-
-
 def features(model, x, **inputs):
     if hasattr(model, "forward_features"):
         return model.forward_features(x, **inputs)
@@ -64,28 +59,44 @@ def features(model, x, **inputs):
 
 
 @contextmanager
-def by_hand(grid=GRID, prefix=1, calls=None, options=OPTIONS):
-    """The oracle: an untouched model, whose fused attention is replaced outright and is told the grid."""
+def by_hand(calls=None, options=OPTIONS):
+    """The oracle: an untouched model, whose fused attention is replaced outright. Masks must mark padding."""
     exact, count = F.scaled_dot_product_attention, 0
 
-    def attend(q, k, v, scale=None, **others):
+    def attend(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
         nonlocal count
         count += 1
-        if q.shape[2] != prefix + grid[0] * grid[1] or (calls is not None and count - 1 not in calls):
-            return exact(q, k, v, scale=scale, **others)
+        if calls is not None and count - 1 not in calls:
+            return exact(q, k, v, attn_mask, scale=scale)
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        mask = None if attn_mask is None else attn_mask[:, :1, :1]
         with mock.patch.object(F, "scaled_dot_product_attention", exact):
-            return landmark_attention(q, k, v, grid, prefix, scale=scale, **options)
+            return landmark_attention(q, k, v, mask, scale=scale, **options)
 
     with mock.patch.object(F, "scaled_dot_product_attention", attend):
         yield
 
 
-def expected(model, x, prefix=1, calls=None, **inputs):
+def expected(model, x, calls=None, **inputs):
     """Call this before `linearize`. It also makes sure that doing nothing would be noticed."""
-    with by_hand((x.shape[2] // PATCH, x.shape[3] // PATCH), prefix, calls):
+    with by_hand(calls):
         result = features(model, x, **inputs)
     assert (result - features(model, x, **inputs)).abs().max() > 1e-2
     return result
+
+
+def checkpointed(model, reentrant, monkeypatch):
+    if hasattr(model, "blocks"):
+        monkeypatch.setattr("timm.layers.config._USE_REENTRANT_CKPT", reentrant)
+        model.set_grad_checkpointing()
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model.train()
+
+
+def torch_encoder(layers=2, **changes):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, **{"batch_first": True} | changes)
+    return sharpened(nn.TransformerEncoder(layer, layers, enable_nested_tensor=layer.self_attn.batch_first))
 
 
 def close(actual, wanted):

@@ -1,6 +1,9 @@
 """Trainable attentions in timm's ViT."""
 
 import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import accelerate
@@ -18,13 +21,19 @@ from lisa_models.layers import registry
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.swap import tiny
-from tests.swap.tiny import GRID, OPTIONS, close, expected, features, gradients, pictures
+from tests.swap.tiny import OPTIONS, checkpointed, close, expected, features, gradients
+
+GRID, TURNED = (4, 6), (6, 4)  # as many tokens, so that a stale grid raises no error
+
+
+def pictures(grid=GRID):
+    return tiny.pictures(grid, batch=2)
 
 
 def run_by_hand(model, x):
     """timm's blocks written out, with each layer's `forward` told the grid."""
     grid = (x.shape[2] // tiny.PATCH, x.shape[3] // tiny.PATCH)
-    x = model._pos_embed(model.patch_embed(x))
+    x = model.norm_pre(model._pos_embed(model.patch_embed(x)))
     for block in model.blocks:
         x = x + block.attn.forward(block.norm1(x), grid)
         x = x + block.mlp(block.norm2(x))
@@ -38,7 +47,7 @@ def test_every_attention_keeps_qkv_and_proj_and_trains(attention):
     linearize(model, attention)
     torch.testing.assert_close({name: model.state_dict()[name] for name in before}, before, rtol=0, atol=0)
     assert not any(module.training for module in model.modules())
-    for batch in (x, pictures(GRID[::-1]), pictures((3, 5))):
+    for batch in (x, pictures(TURNED), pictures((3, 5))):
         close(features(model, batch), run_by_hand(model, batch))
     assert set(gradients(model, model(x).sum())) == set(dict(model.named_parameters()))
     assert torch.equal(features(linearize(model, "softmax"), x), exact)
@@ -53,13 +62,13 @@ def test_it_becomes_the_model_that_we_would_have_built():
 
 
 def test_lisa_landmark_starts_as_landmark():
-    model, x = tiny.from_timm(), pictures()
+    model, x = tiny.from_timm(), tiny.pictures()
     wanted = expected(model, x)
     close(features(linearize(model, "lisa_landmark", **OPTIONS), x), wanted)
 
 
 def test_a_hybrid():
-    model, x = tiny.from_timm(depth=3), pictures()
+    model, x = tiny.from_timm(depth=3), tiny.pictures()
     linearize(model, "lisa", blocks=[0, -1])
     assert [isinstance(block.attn, LiSAAttention) for block in model.blocks] == [True, False, True]
     wanted = expected(model, x)
@@ -67,7 +76,7 @@ def test_a_hybrid():
 
 
 def test_the_same_request_keeps_what_was_learned_and_another_replaces_it():
-    model, x = tiny.sharpened(linearize(tiny.from_timm(), "lisa")), pictures()
+    model, x = tiny.sharpened(linearize(tiny.from_timm(), "lisa")), tiny.pictures()
     learned, qkv = model(x), model.blocks[0].attn.qkv
     assert torch.equal(linearize(model, "lisa", truncation=3)(x), learned)
     layer = linearize(model, "lisa", truncation=2).blocks[0].attn
@@ -76,13 +85,75 @@ def test_the_same_request_keeps_what_was_learned_and_another_replaces_it():
     close(features(linearize(model, **OPTIONS), x), wanted)
 
 
-def test_checkpointing_and_compiling():
-    model, inputs = linearize(tiny.from_timm(depth=1), "lisa"), [pictures(), pictures(GRID[::-1])]
-    wanted = gradients(model, sum(model(x).sum() for x in inputs))
+@pytest.fixture
+def lisa():
+    return tiny.sharpened(linearize(tiny.from_timm(pre_norm=True), "lisa"))
+
+
+def test_a_model_of_one_size():
+    model = linearize(tiny.from_timm(dynamic_img_size=False, img_size=(8, 12)), "lisa")
+    x = pictures()
+    close(features(tiny.sharpened(model), x), run_by_hand(model, x))
+
+
+def test_a_pickled_copy_with_a_new_embedding_reads_its_own_grid(lisa):
+    lisa(pictures(TURNED))
+    model, x = pickle.loads(pickle.dumps(lisa)), pictures()
+    with pytest.raises(InputError, match="grid is unknown"):
+        model.blocks(torch.randn(1, 25, 32))
+    model(pictures(TURNED))
+    model.patch_embed = copy.deepcopy(lisa.patch_embed)
+    close(features(model, x), run_by_hand(lisa, x))
+    assert type(linearize(model, "softmax")) is timm.models.VisionTransformer
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_two_threads_with_different_grids(lisa):
+    inputs, both_embedded = [pictures(), pictures(TURNED)], threading.Barrier(2, timeout=60)
+    wanted = [run_by_hand(lisa, x) for x in inputs]
+
+    def wait(*_):
+        both_embedded.wait()
+
+    lisa.blocks[0].register_forward_pre_hook(wait)
+    with ThreadPoolExecutor(2) as pool:
+        close(list(pool.map(lambda x: features(lisa, x), inputs)), wanted)
+
+
+def test_pictures_that_are_embedded_first_and_then_take_turns(lisa):
+    inputs = [pictures(), pictures(TURNED)]
+    tokens = [lisa.patch_embed(x) for x in inputs]
+    for step in (lisa._pos_embed, lisa.norm_pre, *lisa.blocks, lisa.norm):
+        tokens = [step(x) for x in tokens]
+    close(tokens, [run_by_hand(lisa, x) for x in inputs])
+
+
+@pytest.mark.parametrize(("reentrant", "compiled"), [(False, False), (True, False), (False, True)])
+def test_checkpointing_with_several_grids_before_one_backward_pass(lisa, reentrant, compiled, monkeypatch):
+    inputs = [pictures(), pictures(TURNED)]
+    wanted = gradients(lisa, sum(run_by_hand(lisa, x).sin().mean() for x in inputs))
+    if compiled:
+        torch.compiler.reset()
+        lisa.blocks[0].compile(fullgraph=True, backend="eager", dynamic=False)
+    checkpointed(lisa, reentrant, monkeypatch)
+    loss = sum(features(lisa, x).sin().mean() for x in inputs)
+    with ThreadPoolExecutor(1) as pool:  # a GPU's backward pass has its own thread
+        close(pool.submit(gradients, lisa, loss).result(), wanted)
+
+
+def test_checkpointing_that_copies_its_inputs_is_refused(lisa, monkeypatch):
+    checkpointed(lisa, False, monkeypatch)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        loss = features(lisa, pictures()).sum()
+    with pytest.raises(InputError, match="offload"):
+        loss.backward()
+
+
+def test_compile_as_one_graph():
+    model, x = tiny.sharpened(linearize(tiny.from_timm(depth=1), "lisa")), pictures()
+    model(pictures(TURNED))
     torch.compiler.reset()
-    close(torch.compile(model, fullgraph=True, backend="eager")(inputs[0]), model(inputs[0]))
-    model.set_grad_checkpointing()
-    close(gradients(model, sum(model(x).sum() for x in inputs)), wanted)
+    close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
 
 
 def test_adapters_precision_and_dropout_are_kept():
@@ -118,7 +189,7 @@ def test_qk_norm_is_kept():
         (lambda: tiny.from_timm(scale_attn_norm=True), "lisa", "scale_attn_norm"),
         (lambda: tiny.from_timm(attn_drop_rate=0.1), "lisa", "attn_drop_rate=0"),
         (lambda: tiny.from_timm(patch_drop_rate=0.1), "lisa", "patch_drop_rate=0"),
-        (tiny.from_transformers, "lisa", "from transformers"),
+        (tiny.from_transformers, "lisa", "needs a ViT from timm"),
     ],
 )
 def test_what_would_be_lost_is_refused(build, attention, lost):
@@ -140,7 +211,7 @@ def test_an_offloaded_model_is_refused(name):
 
 def test_a_mask_is_refused():
     with pytest.raises(InputError, match="attn_mask"):
-        linearize(tiny.from_timm(), "lisa")(pictures(), attn_mask=torch.zeros(181, 181))
+        linearize(tiny.from_timm(), "lisa")(pictures(), attn_mask=torch.zeros(25, 25))
 
 
 class Mean(nn.Module):
