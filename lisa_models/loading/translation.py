@@ -18,9 +18,8 @@ from lisa_models.models.build import pretrained_cfg
 from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.lisa_deit import SIZES, VisionTransformer
 from lisa_models.models.lisa_swin import NORM_EPS
-from lisa_models.storage.published import read_layout, swin_options
 from lisa_models.storage.repository import CONFIG_FILE, Repository
-from lisa_models.storage.state_dicts import find_state_dict
+from lisa_models.storage.state_dicts import find_state_dict, read_layout, swin_options
 from lisa_models.storage.stored import Stored, read_stored, read_transformers, trained_on
 from lisa_models.storage.transformers_format import (
     OTHER_ROUTES,

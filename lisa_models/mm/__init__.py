@@ -14,8 +14,7 @@ except (ImportError, AssertionError) as error:  # mmseg and mmdet assert on mmcv
     ) from error
 
 from lisa_models.mm import checks, compat, pictures, pyramid, runs, scoring, scripts  # noqa: F401
-from lisa_models.mm.backbone import LiSABackbone
-from lisa_models.mm.describe import describe_backbone, describe_vit
+from lisa_models.mm.backbone import LiSABackbone, describe_backbone, describe_vit
 from lisa_models.mm.scripts import augmented
 
 __all__ = ["LiSABackbone", "augmented", "describe_backbone", "describe_vit"]

@@ -17,8 +17,7 @@ from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import resize_flat_table
-from lisa_models.storage.published import translate
-from lisa_models.storage.state_dicts import find_state_dict, plain_state_dict
+from lisa_models.storage.state_dicts import find_state_dict, plain_state_dict, translate
 from lisa_models.storage.stored import Stored, read_stored
 
 _logger = logging.getLogger(__name__)

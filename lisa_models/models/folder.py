@@ -11,6 +11,7 @@ from typing import Any
 
 import timm
 from timm.data import resolve_data_config
+from timm.layers import to_2tuple
 from timm.models import filter_pretrained_cfg
 from timm.models._hub import _parse_model_cfg
 from timm.models._input import get_model_args
@@ -19,7 +20,6 @@ from torch import Tensor, nn
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.models.backbone import Backbone
-from lisa_models.models.blocks import resize_flat_table
 from lisa_models.runtime.files import atomic_write
 from lisa_models.sharing.card import write_card
 from lisa_models.storage.folder_config import (
@@ -163,15 +163,9 @@ def load_model_folder(folder: Source, **overrides: Any) -> Any:
 
 def set_input_size(model: Any, size: Any) -> None:
     """Of any model with timm's methods. `size` is a side, or height and width."""
-    sides = (size, size) if isinstance(size, int) else tuple(size)
+    sides = to_2tuple(size)
     if hasattr(model, "set_input_size"):
-        table, grid = getattr(model, "pos_embed", None), _patch_grid(model)
         model.set_input_size(img_size=sides)
-        if isinstance(table, Tensor) and table.ndim == 3 and not isinstance(model, Backbone):
-            new, prefix = _patch_grid(model), table.shape[1] - math.prod(grid or ())
-            # timm keeps a table that has the right length, even if its grid has another shape.
-            if model.pos_embed is table and new != grid:
-                table.data = resize_flat_table(table.data, grid, new, prefix, "bicubic_antialias")
     if not isinstance(model, Backbone):
         model.pretrained_cfg["input_size"] = (model.pretrained_cfg["input_size"][0], *sides)
 
@@ -180,13 +174,14 @@ def options_of(model: Any) -> dict[str, Any]:
     """The keywords with which `timm.create_model` rebuilds `model`."""
     if isinstance(model, Backbone):
         return model.resolved_options()
-    return get_model_args(model) | {"num_classes": model.num_classes}
+    return get_model_args(model)
 
 
 def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
     """timm's data settings, at the model's own size and number of channels, and any `pixel_range`."""
     config = resolve_data_config(pretrained_cfg=pretrained_cfg)
-    config["input_size"] = _input_size(model, config["input_size"])
+    is_own = isinstance(model, Backbone)
+    config["input_size"] = (model.in_chans, *model.img_size) if is_own else tuple(config["input_size"])
     channels = config["input_size"][0]
     for name, lowest in (("mean", -math.inf), ("std", 0)):
         values = config[name] if isinstance(config[name], list | tuple) else [config[name]]
@@ -237,14 +232,6 @@ def _per_channel(values: Sequence[float], channels: int) -> Sequence[float]:
     return values if len(values) == channels else (sum(values) / len(values),) * channels
 
 
-def _input_size(model: Any, recorded: Sequence[int]) -> tuple[int, ...]:
-    return (model.in_chans, *model.img_size) if isinstance(model, Backbone) else tuple(recorded)
-
-
-def _patch_grid(model: Any) -> Any:
-    return getattr(getattr(model, "patch_embed", None), "grid_size", None)
-
-
 def _weights_id(config: Mapping[str, Any]) -> str:
     described = {key: config[key] for key in config.keys() - {"extra", "problem_type", "weights_id"}}
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
@@ -283,7 +270,7 @@ def _describe(
     options = options_of(model)
     channels, *sides = settings["input_size"]
     if size := options.get("img_size"):
-        sides = [size, size] if isinstance(size, int) else size
+        sides = to_2tuple(size)
     settings |= {
         "input_size": (options.get("in_chans", channels), *sides),
         "num_classes": model.num_classes,

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import refuse_given, whole_number
-from lisa_models.models.backbone import Backbone, ImageSize
+from lisa_models.models.backbone import (
+    Backbone,
+    ImageSize,
+    drop_path_rates,
+    is_stand_in,
+    linear_layout,
+    per_stage,
+    stage_depths,
+    stage_heads,
+    stand_in,
+)
 from lisa_models.models.blocks import (
     Block,
     Stage,
@@ -23,15 +33,6 @@ from lisa_models.models.blocks import (
     to_windows,
 )
 from lisa_models.models.build import pretrained_cfg, register_variant
-from lisa_models.models.layout import (
-    drop_path_rates,
-    is_stand_in,
-    linear_layout,
-    per_stage,
-    stage_depths,
-    stage_heads,
-    stand_in,
-)
 from lisa_models.ops.lisa.portable import merge_heads, split_heads
 
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage

@@ -1,4 +1,4 @@
-"""DeiT (Touvron et al., 2021), and the same network for ViTs that are converted to LiSA."""
+"""DeiT (Touvron et al., 2021), and the same network for published ViTs and those converted to LiSA."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,10 +13,9 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import choice, flag, number, whole_number
 from lisa_models.layers.softmax import SoftmaxAttention
-from lisa_models.models.backbone import Backbone, ImageSize, pool
+from lisa_models.models.backbone import Backbone, ImageSize, chosen_blocks, drop_path_rates, pool
 from lisa_models.models.blocks import Block, PatchEmbed, resize_flat_table, to_tokens
 from lisa_models.models.build import pretrained_cfg, register_variant
-from lisa_models.models.layout import chosen_blocks, drop_path_rates
 
 torch.fx.wrap("resize_flat_table")  # each is traced as one call, so that an FX graph takes any size
 torch.fx.wrap("pool")
@@ -80,9 +79,7 @@ class VisionTransformer(Backbone):
         norm_eps = number("norm_eps", norm_eps, 1e-6, 0, 1)
         init_values = None if init_values is None else number("init_values", init_values, 0, 0, math.inf)
         act_layer = choice("act_layer", act_layer, ("gelu", "gelu_tanh"))
-        flag(
-            "dynamic_img_size", dynamic_img_size, True
-        )  # timm's ViT needs it, and ours takes any size anyway
+        flag("dynamic_img_size", dynamic_img_size, True)  # timm's ViT needs it; ours takes any size anyway
         pads = flag("dynamic_img_pad", dynamic_img_pad, False)
         super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans, pads)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -311,3 +308,42 @@ for size in ("tiny", "small", "base"):
     _register(f"lisa_deit_{size}", pretrained_cfg("patch_embed.proj"), **SIZES[size])
 for size in SIZES:
     _register(f"lisa_vit_{size}", pretrained_cfg("patch_embed.proj"), **SIZES[size])
+
+
+# Published ViTs, under landmark attention. `pretrained=True` loads each publisher's own weights. The position
+# table keeps its published grid, and a final norm stays ahead of any other pooling.
+_SHARED = {"attention": "landmark", "fc_norm": False, "pos_embed_resize": "bicubic"}
+_DINOV2 = _SHARED | {"patch_size": 14, "init_values": 1.0, "pos_embed_grid": 37}
+_REGISTERS = _DINOV2 | {"reg_tokens": 4, "no_embed_class": True, "pos_embed_resize": "bicubic_antialias"}
+_VIT = _SHARED | {"norm_eps": 1e-12, "pos_embed_grid": 14}
+_SIGLIP = _SHARED | {
+    "class_token": False,
+    "global_pool": "map",
+    "act_layer": "gelu_tanh",
+    "pos_embed_grid": 14,
+}
+_SQUASHED: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "crop_pct": 1.0, "crop_mode": "squash"}
+
+
+def _register_published(
+    name: str, repository: str, variant: dict[str, Any], num_classes: int = 0, **preprocessing: Any
+) -> None:
+    origin = {"hf_hub_id": repository, "origin_url": f"https://huggingface.co/{repository}"}
+    settings = pretrained_cfg("patch_embed.proj", num_classes=num_classes, **origin, **preprocessing)
+    _register(name, settings, **SIZES[name.split("_")[2]], **variant)
+
+
+for size in ("small", "base", "large"):
+    _register_published(f"lisa_vit_{size}_patch14_dinov2", f"facebook/dinov2-{size}", _DINOV2)
+    _register_published(
+        f"lisa_vit_{size}_patch14_reg4_dinov2", f"facebook/dinov2-with-registers-{size}", _REGISTERS
+    )
+_register_published(
+    "lisa_vit_base_patch16_224",
+    "google/vit-base-patch16-224",
+    _VIT,
+    1000,
+    interpolation="bilinear",
+    **_SQUASHED,
+)
+_register_published("lisa_vit_base_patch16_siglip", "google/siglip-base-patch16-224", _SIGLIP, **_SQUASHED)

@@ -12,10 +12,9 @@ from lisa_models.layers.factors import Factors
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import flag, whole_number
 from lisa_models.layers.position import resize_table, resized_parameter
-from lisa_models.models.backbone import Backbone, ImageSize
-from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, to_tokens
-from lisa_models.models.build import pretrained_cfg, register_variant
-from lisa_models.models.layout import (
+from lisa_models.models.backbone import (
+    Backbone,
+    ImageSize,
     drop_path_rates,
     is_stand_in,
     linear_layout,
@@ -24,6 +23,8 @@ from lisa_models.models.layout import (
     stage_heads,
     stand_in,
 )
+from lisa_models.models.blocks import Block, PatchEmbed, Stage, Stages, to_map, to_tokens
+from lisa_models.models.build import pretrained_cfg, register_variant
 
 
 class ReducedAttention(nn.Module):

@@ -11,7 +11,15 @@ from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
-from lisa_models.models.backbone import Backbone, ImageSize
+from lisa_models.models.backbone import (
+    Backbone,
+    ImageSize,
+    drop_path_rates,
+    is_stand_in,
+    linear_layout,
+    stage_depths,
+    stage_heads,
+)
 from lisa_models.models.blocks import (
     Block,
     PatchEmbed,
@@ -23,7 +31,6 @@ from lisa_models.models.blocks import (
     to_windows,
 )
 from lisa_models.models.build import is_outline, pretrained_cfg, register_variant
-from lisa_models.models.layout import drop_path_rates, is_stand_in, linear_layout, stage_depths, stage_heads
 from lisa_models.ops.capture import exported_as
 
 PUBLISHED_WINDOW = 7

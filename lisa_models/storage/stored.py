@@ -12,7 +12,6 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.storage.folder_config import is_ours, read_model_config
-from lisa_models.storage.published import PYRAMID_TYPES, read_pyramid
 from lisa_models.storage.repository import (
     CONFIG_FILE,
     PICKLED_FILE,
@@ -23,7 +22,7 @@ from lisa_models.storage.repository import (
     read_seal,
     repository_of,
 )
-from lisa_models.storage.state_dicts import plain_state_dict
+from lisa_models.storage.state_dicts import PYRAMID_TYPES, plain_state_dict, read_pyramid
 from lisa_models.storage.transformers_format import head_of, is_transformers, read_vit, refuse_features
 
 

@@ -15,8 +15,8 @@ from lisa_models.pictures.reading import read_image
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
+from lisa_models.training.classifier import SavedClassifier
 from lisa_models.training.run_folder import TrainingFolder
-from lisa_models.training.saved_classifier import SavedClassifier
 from lisa_models.training.train import train
 
 CREDIT = "Demo: a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf; Zalando SE, MIT licence)"

@@ -51,8 +51,7 @@ def through_transformers(name, picture):
 
 
 def as_a_backbone(name):
-    from lisa_models.mm.backbone import LiSABackbone
-    from lisa_models.mm.describe import describe_vit
+    from lisa_models.mm.backbone import LiSABackbone, describe_vit
 
     settings = describe_vit(name)["backbone"]
     del settings["type"]

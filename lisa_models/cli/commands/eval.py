@@ -40,7 +40,7 @@ def command(
     """Score a saved model on labelled images."""
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
-    from lisa_models.training.saved_classifier import SavedClassifier
+    from lisa_models.training.classifier import SavedClassifier
 
     hardware, size = choose_hardware(device, precision, workers), parse_image_size(img_size)
     with Reporter() as reporter:

@@ -24,7 +24,7 @@ from lisa_models.runtime.printing import Result, print_results
 from lisa_models.runtime.settings import Precision
 
 if TYPE_CHECKING:
-    from lisa_models.training.saved_classifier import SavedClassifier
+    from lisa_models.training.classifier import SavedClassifier
 
 DENSE = "Segmentors and detectors"
 
@@ -79,7 +79,7 @@ def command(
         )
         failures = predict_with_run(request, hardware, reporter)
     else:
-        from lisa_models.training.saved_classifier import SavedClassifier
+        from lisa_models.training.classifier import SavedClassifier
 
         classifier = SavedClassifier.load(source, hardware, size, value_range, reporter.say)
         if output or max_objects or min_score is not None:
