@@ -333,7 +333,7 @@ def test_bad_input_to_the_command(here, arguments, message):
 def test_a_model_without_the_part_asked_for_is_refused(here):
     save_model_folder(create("pvt"), "model")
     assert "no class token" in refusal("show", "model", "photo.png", "--point=cls")
-    save_model_folder(create("deit", attention="softmax"), "model")
+    save_model_folder(create("pvt", attention="softmax"), "model")
     assert "'softmax' has no factored" in refusal("show", "model", "photo.png", "--html")
 
 

@@ -19,8 +19,8 @@ from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.convert.outputs import compared, cosines, recorded
 from tests.convert.teachers import LABELS, edit_config, load_teacher, randomise, write_pictures
+from tests.models.published import as_published_biformer, as_published_pvt, as_published_swin
 from tests.models.small import PYRAMIDS, create, perturbed
-from tests.models.test_checkpoint import as_published_biformer, as_published_pvt, as_published_swin
 from tests.training.commands import lisa, refusal, weights
 
 BRIEF = ["--batch-size=4", "--img-size=32,64", "--device=cpu", "--no-report"]

@@ -10,6 +10,8 @@ from markdown_it import MarkdownIt
 
 from tests.training.commands import lisa
 
+SAVED = Path(__file__).parents[1] / "promises/format-1"
+
 
 def blocks(card, language):
     return [token.content for token in MarkdownIt().parse(card) if token.info == language]

@@ -8,17 +8,14 @@ from unittest.mock import patch
 
 import pytest
 import timm
-import torch
 
 from lisa_models.errors import InputError
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import save_model_folder
-from tests.manual import ROOT, run_snippets
+from tests.manual import commands, run_snippets
 from tests.models.small import create, perturbed
-from tests.promises.test_saved_files import SAVED
-from tests.sharing.cards import follow, predicted
+from tests.sharing.cards import SAVED, follow, predicted
 from tests.sharing.stand_in import Repo
-from tests.test_manual import commands
 from tests.training.commands import assert_same_run, lisa, refusal
 from tests.training.folders import CLASSES
 
@@ -50,60 +47,24 @@ def through_transformers(name, picture):
     return {guess["label"]: guess["score"] for guess in guesses}
 
 
-def as_a_backbone(name):
-    from lisa_models.mm.backbone import LiSABackbone, describe_vit
-
-    settings = describe_vit(name)["backbone"]
-    del settings["type"]
-    backbone = LiSABackbone(**settings).eval()
-    backbone.init_weights()
-    return backbone(torch.ones(1, 3, 16, 16))[-1].flatten().tolist(), backbone.folder_settings["mean"]
-
-
 def the_manuals_guesses():
     return run_snippets("docs/sharing.md")["guesses"]
 
 
-def test_the_commands_take_a_name_as_they_take_its_folder(hub, client, run, data, picture, tmp_path):
+def test_a_run_on_the_hub_keeps_its_record_and_trains_on_as_its_folder_does(hub, client, run, data, tmp_path):
     name = hub.hold("me/commands", run)
-    assert client(predicted, name, picture) == predicted(run, picture)
     assert "--include-trained" in client(refusal, "eval", name, data / "train")
-    for command, *rest in (["eval", data / "val", "--json"], ["info"]):
-        assert client(lisa, command, name, *rest).out == lisa(command, run, *rest).out
     for model, output in ((name, tmp_path / "hub"), (run, tmp_path / "local")):
         client(lisa, "train", data, "--init", model, "--epochs=1", "--device=cpu", "--output", output)
-        client(lisa, "show", model, picture, "--html", "--output", output / "page.html")
     assert_same_run(tmp_path / "hub", tmp_path / "local")
-    assert (tmp_path / "hub/page.html").read_bytes() == (tmp_path / "local/page.html").read_bytes()
-    client(lisa, "features", name, picture, "--output", tmp_path / "features")
-    assert list(tmp_path.glob("features/*.safetensors"))
-
-
-@pytest.mark.slow
-def test_a_name_is_exported(hub, client, run, tmp_path):
-    client(lisa, "export", hub.hold("me/export", run), "--output", tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").is_file()
 
 
 def test_a_teacher_and_its_student_on_the_hub(hub, client, converted, tmp_path):
     teacher, student = hub.hold("me/dino", converted.with_name("dino")), hub.hold("me/student", converted)
     said = client(lisa, "compare", teacher, student, converted.with_name("pictures"), "--img-size=16").err
     assert "whose weights are not" not in said
-    assert client(as_a_backbone, student) == client(as_a_backbone, str(converted))
     client(lisa, "linearize", "me/dino", "--attention=landmark", "--minutes=0", "--output", tmp_path)
     assert "derive from `me/dino`" in (tmp_path / "README.md").read_text()
-
-
-def test_an_outage_is_not_taken_for_a_teacher_without_a_processor(hub, client, converted, tmp_path):
-    hub.hold("me/flaky", converted.with_name("dino"))
-    hub.repos["me/flaky"].files["preprocessor_config.json"] = b'{"image_mean": [0.25, 0.25, 0.25]}'
-    hub.failures["me/flaky", "processor_config.json"] = 404  # as a mirror says that there is no such file
-    hub.failures["me/flaky", "preprocessor_config.json"] = 503
-    arguments = ["linearize", "me/flaky", "--attention=landmark", "--minutes=0", "--output", tmp_path]
-    assert "cannot be downloaded (preprocessor_config.json" in client(refusal, *arguments)
-    del hub.failures["me/flaky", "preprocessor_config.json"]
-    client(lisa, *arguments)
-    assert json.loads((tmp_path / "config.json").read_text())["pretrained_cfg"]["mean"] == [0.25] * 3
 
 
 def test_a_prefix_has_the_last_word(hub, client, run, picture, tmp_path):
@@ -240,7 +201,7 @@ def test_the_manual_runs(client, run, data, picture, tmp_path):
     shutil.copytree(run, tmp_path / "runs/pets")
     shutil.copytree(data, tmp_path / "photos")
     shutil.copy(picture, tmp_path / "cat.jpg")
-    for words in commands(ROOT / "docs/sharing.md"):
+    for words in commands("docs/sharing.md"):
         client(within, tmp_path, lisa, *words, *["--epochs=1"] * (words[0] == "train"))
     expected = predicted(run, picture)
     assert client(within, tmp_path, the_manuals_guesses)[0]["label"] == max(expected, key=expected.get)

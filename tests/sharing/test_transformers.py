@@ -13,8 +13,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassif
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.models.small import LAYOUTS, create, perturbed
-from tests.promises.test_saved_files import SAVED
-from tests.sharing.cards import predicted
+from tests.sharing.cards import SAVED, predicted
 
 NAMES = ["tench", "église", "[b]", "$x$", "a/b", " ", "0"]
 

@@ -72,8 +72,8 @@ def command(
     if size and "x" in str(img_size).lower():  # 224x224 is a square, whatever the photograph's shape
         size = sides(size)
     opened = open_model(model, "ours", Reporter().say)
-    if not opened.source.is_ours and hasattr(opened.model, "set_attention"):
-        opened.model.set_attention("landmark")  # as in our own pretrained ViTs
+    if hasattr(opened.model, "set_attention") and opened.model.resolved_options()["attention"] == "softmax":
+        opened.model.set_attention("landmark")  # a ViT runs as in `lisa features`
     network = opened.model.to(choose_hardware(device).device)
     levels = levels or opened.preprocessing.get("pixel_range")
     find_sites(network, layer or None)  # refuses a model with nothing to show

@@ -132,9 +132,9 @@ def test_a_teachers_own_code_is_not_run(tmp_path):
         ("vit_small_patch16_dinov3", "rotary positions"),
         ("vit_base_patch32_clip_224", "a norm before the first block"),
         ("deit_tiny_distilled_patch16_224", "distillation"),
-        ("lisa_deit_tiny", "has lisa attention already"),
+        ("lisa_deit_tiny", "no published weights"),
         ("vit_smal_patch16_224", "Did you mean vit_small_patch16_224"),
-        ("no/such/folder", "is no folder here"),
+        ("no/such/folder", "no folder here"),
     ],
 )
 def test_a_name_is_refused_before_any_download(name, message):
@@ -147,7 +147,7 @@ def test_a_failed_download_gets_one_message(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match=r"cannot be downloaded.*your connection"):
         load_teacher("nobody/never-downloaded")
-    with pytest.raises(InputError, match=r"cannot get the weights.*your connection"):
+    with pytest.raises(InputError, match=r"cannot open.*your connection"):
         load_teacher("vit_tiny_patch16_384")
 
 
