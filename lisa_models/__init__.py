@@ -9,6 +9,7 @@ if not runs_lisa():  # the command does it once its arguments are parsed, so tha
     from lisa_models import models  # noqa: F401
 
 _MODULE_OF = {
+    "FeatureExtractor": "lisa_models.features.extractor",
     "LiSAAttention": "lisa_models.layers.lisa",
     "convert_pretrained": "lisa_models.convert.conversion",
     "extract_features": "lisa_models.features.extractor",
@@ -17,6 +18,7 @@ _MODULE_OF = {
     "use_backend": "lisa_models.ops.dispatch",
 }
 __all__ = [
+    "FeatureExtractor",
     "LiSAAttention",
     "convert_pretrained",
     "extract_features",
@@ -27,7 +29,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lisa_models.convert.conversion import convert_pretrained
-    from lisa_models.features.extractor import extract_features
+    from lisa_models.features.extractor import FeatureExtractor, extract_features
     from lisa_models.layers.factory import register_attention
     from lisa_models.layers.lisa import LiSAAttention
     from lisa_models.ops.dispatch import use_backend

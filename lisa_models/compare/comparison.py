@@ -15,6 +15,7 @@ from lisa_models.compare.report import Measured, Panels, Report, Row, RowSize
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import Encoder, Features, is_pyramid
 from lisa_models.loading.names import recorded_name
+from lisa_models.ops import record_landmarks
 from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.pictures.picture import principal_colours
 from lisa_models.pictures.sizes import (
@@ -54,6 +55,7 @@ def images_at(size: Size, patch: int) -> int:
 @dataclass
 class Comparison:
     name: str  # the teacher's
+    attention: str  # the student's
     teacher: Encoder
     student: Encoder
     loader: Loader
@@ -64,15 +66,17 @@ class Comparison:
     panels: list[Panels] = field(default_factory=list)  # of each row's worst picture
     _warm: set[Size] = field(default_factory=set)
 
-    def report(
-        self, pictures: Sequence[Picture], sizes: Sequence[RowSize], attention: str, hardware: Hardware
-    ) -> Report:
+    def report(self, pictures: Sequence[Picture], sizes: Sequence[RowSize], hardware: Hardware) -> Report:
         rows = [self._row(pictures, size) for size in sizes]
         timed_rows = [(row.size, row) for row in rows if self.timing and row.size != "own"]
         faster_from: Size | None = None
         largest = timed_rows[-1][0] if timed_rows else None
         # Landmark attention wins only on large pictures, where further passes would take minutes.
-        if timed_rows and attention not in ("softmax", "landmark") and not is_pyramid(self.student.model):
+        if (
+            timed_rows
+            and self.attention not in ("softmax", "landmark")
+            and not is_pyramid(self.student.model)
+        ):
             ladder = [side * self.teacher.patch_size for side in TIMED_PATCHES_PER_SIDE]
             faster_from, largest = self._faster_from(pictures[0], ladder), ladder[-1]
         else:
@@ -81,7 +85,9 @@ class Comparison:
                     break  # where the student is exact, a win is only noise
                 faster_from = size
         device, short_side = hardware.describe(training=False), median_low(min(p.size()) for p in pictures)
-        return Report(recorded_name(self.name), attention, device, rows, faster_from, largest, short_side)
+        return Report(
+            recorded_name(self.name), self.attention, device, rows, faster_from, largest, short_side
+        )
 
     def _row(self, pictures: Sequence[Picture], size: RowSize) -> Row:
         loader, patch = self.loader, self.teacher.patch_size
@@ -103,10 +109,12 @@ class Comparison:
             if self.timing:
                 self._warm_up(image)
             wanted, teacher_seconds = self._timed(self.teacher, image)
-            got, student_seconds = self._timed(self.student, image)
+            with record_landmarks() as record:
+                got, student_seconds = self._timed(self.student, image)
             seconds.append((teacher_seconds, student_seconds))
             name, shape = picture.path.relative_to(self.root).as_posix(), compact(image.shape[2:])
-            found.append(Measured(name, shape, Likeness.of(wanted, got), None, None))
+            error, work = (record.error, record.work) if "landmark" in self.attention else (None, None)
+            found.append(Measured(name, shape, Likeness.of(wanted, got), error, work))
             if not math.isfinite(found[-1].likeness.class_token + found[-1].likeness.patches):
                 raise InputError(
                     f"the features of {picture.path} at {size_text(shape)} pixels are not finite. "

@@ -70,8 +70,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     check_sizes(fixed, teacher.stride)
     smallest = fixed[0] if fixed else model_size(pair.preprocessing, teacher.stride)
 
-    given_range = {"pixel_range": request.pixel_range} if request.pixel_range else {}
-    loader = Loader(pair.preprocessing | given_range, request.own_scale, hardware, reporter)
+    loader = Loader(pair.preprocessing, request.own_scale, hardware, reporter, request.pixel_range)
     pictures = loader.choose(
         request.images, shuffled(paths), request.max_images or images_at(smallest, patch)
     )
@@ -79,6 +78,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
 
     comparison = Comparison(
         request.teacher,
+        pair.attention,
         teacher,
         student,
         loader,
@@ -87,7 +87,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
         max_patches=request.max_patches or MAX_OWN_PATCHES,
         timing=request.timing,
     )
-    report = comparison.report(pictures, sizes, pair.attention, hardware)
+    report = comparison.report(pictures, sizes, hardware)
     if picture:
         with atomic_write(picture) as file:
             file.write(drawn(comparison.panels))
@@ -128,7 +128,8 @@ def _saved_pair(request: Request, say: Callable[[str], None]) -> _Pair:
         raise InputError(f"{error} The student is the --output of lisa linearize, or `landmark`.") from None
     if request.model_kwargs or request.blocks:
         raise InputError(
-            f"the model in {folder} has its options saved with it. Leave out --model-kwargs and --blocks."
+            f"the model in {folder} has its options saved with it. Leave out --tolerance, --model-kwargs "
+            "and --blocks."
         )
     if folder == LANDMARK:
         say(f"The student is the model in {Path(folder).resolve()}, as there is a folder of that name.")

@@ -68,8 +68,15 @@ class ConversionFolder(RunFolder[ConversionSettings]):
     result_files = (CONFIG_FILE, WEIGHTS_FILE, REPORT_FILE, PICTURE_FILE)
 
     def _parse_settings(self, content: dict[str, Any]) -> ConversionSettings:
-        content["recipe"].pop("is_pyramid", None)
-        return ConversionSettings(Plan(**content.pop("recipe")), **content)
+        recipe = content.pop("recipe")
+        recipe.pop(
+            "is_pyramid", None
+        )  # earlier releases kept this, and an earlier landmark attention's options
+        for gone in {"landmark": ["landmarks", "window"], "lisa_landmark": ["window"]}.get(
+            recipe["attention"], []
+        ):
+            recipe["model_kwargs"].pop(gone, None)
+        return ConversionSettings(Plan(**recipe), **content)
 
     def checksums(self) -> dict[str, str]:
         paths = (self.path / name for name in self.result_files)
@@ -142,7 +149,7 @@ class Conversion:
             self.hardware.on_primary(self._save_unfitted)
             return
         plan, hardware, say = self.plan, self.hardware, self.reporter.say
-        self.loader = Loader(self.preprocessing, plan.own_scale, hardware, self.reporter)
+        self.loader = Loader(self.preprocessing, plan.own_scale, hardware, self.reporter, plan.pixel_range)
         fitted, self.held_out = self.pictures.split(self.loader, plan.val_share, plan.seed, plan.img_size[0])
         views = RandomViews(fitted, self.loader, plan, self.method, hardware.rank)
         self.original.to(hardware)
@@ -163,14 +170,11 @@ class Conversion:
         """Compare the saved student with its teacher, in the first process alone."""
         self.reporter.say(f"The model is in {self.run.path}. Its report follows; --no-report skips it.")
         student = self.original.around(load_model_folder(self.run.path))
-        comparison = Comparison(
-            self.teacher.name, self.original, student, self.loader, Path(self.plan.images or "")
-        )
-        sizes = report_sizes(self.method.size_cycle(self.plan.img_size), is_pyramid(student.model))
+        plan, root = self.plan, Path(self.plan.images or "")
+        comparison = Comparison(self.teacher.name, plan.attention, self.original, student, self.loader, root)
+        sizes = report_sizes(self.method.size_cycle(plan.img_size), is_pyramid(student.model))
         # The checks, which chose the weights, took their pictures from the other end.
-        report = comparison.report(
-            self.held_out[::-1], sizes, self.plan.attention, replace(self.hardware, world_size=1)
-        )
+        report = comparison.report(self.held_out[::-1], sizes, replace(self.hardware, world_size=1))
         are_parts = any(picture.box for picture in self.held_out)
         text = report.text(
             "other parts of the images that it was fitted on" if are_parts else "held-out images"

@@ -1,1 +1,1 @@
-"""From pictures to maps of patch features: `lisa features` and `extract_features`."""
+"""From pictures to maps of patch features: `lisa features` and `FeatureExtractor`."""

@@ -12,27 +12,139 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.features.maps import Cuts, Mosaic, cut, open_network
+from lisa_models.features.maps import Cuts, Mosaic, Network, cut
 from lisa_models.features.options import DTYPES, MAX_PATCHES, Options
+from lisa_models.ops import record_landmarks
 from lisa_models.pictures.opening import MAX_PIXELS, open_image, upright
-from lisa_models.pictures.picture import AnyImage, check_channels, to_array, to_rgb
+from lisa_models.pictures.picture import AnyImage, DeepImage, check_channels, to_array, to_rgb
+from lisa_models.pictures.pixel_range import to_shares
 from lisa_models.pictures.reading import read_picture
 from lisa_models.pictures.survey import survey
 from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added `error` and `work`
 SUGGESTED_TILE_PATCHES = 128  # along a side
 
 Record = dict[str, Any]
+Picture = str | os.PathLike | Image.Image | np.ndarray
+
+
+class FeatureExtractor:
+    """Opens a model once. Called on a picture, it returns the tensors that `lisa features` would write.
+
+    Args:
+        model: a pretrained model's name, a Hugging Face name or a folder; or a ViT from timm or
+            transformers, or any model of ours. An object is copied, and stays as it is.
+        attention: `"landmark"` or `"softmax"`. By default a ViT's softmax becomes landmark attention.
+        tolerance: the error that landmark attention may make in each head (0.08).
+        model_kwargs: its other options, and any that one of timm's own models must be built with.
+        layers: blocks, or a pyramid's stages. The deepest is `patches`, and the others `patches.N`.
+        dtype: of the result: `"fp32"`, `"fp16"` or `"bf16"`.
+        img_size: resize to this side, or to this height and width. By default the picture keeps its size.
+        scale: resize by this factor.
+        tile: cut a larger picture into tiles of this side, in pixels, and blend their maps.
+        overlap: the least that tiles share, in pixels; by default an eighth of a tile.
+        max_patches: a picture or tile of more patches is refused.
+        pixel_range: the values of black and white in a picture of over 8 bits.
+        device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`; by default a CUDA GPU if there is one.
+        precision: of the arithmetic; by default fp32 on a CPU, and mixed on a CUDA GPU.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike | nn.Module,
+        *,
+        attention: str | None = None,
+        tolerance: float | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        layers: Sequence[int] = (-1,),
+        dtype: str = "fp32",
+        img_size: int | tuple[int, int] | None = None,
+        scale: float | None = None,
+        tile: int | None = None,
+        overlap: int | None = None,
+        max_patches: int = MAX_PATCHES,
+        pixel_range: Sequence[float] | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+    ) -> None:
+        if precision not in list(Precision):
+            raise InputError(f"precision= takes one of {', '.join(Precision)}; not {precision!r}.")
+        options = Options(
+            attention=attention,
+            model_kwargs=(model_kwargs or {}) | ({} if tolerance is None else {"tolerance": tolerance}),
+            layers=layers,
+            dtype=dtype,
+            img_size=(img_size, img_size) if isinstance(img_size, int) else img_size,
+            scale=scale,
+            tile=tile,
+            overlap=overlap,
+            max_patches=max_patches,
+            pixel_range=pixel_range,
+        )
+        source = model if isinstance(model, nn.Module) else os.fspath(model)
+        self._extractor = Extractor(
+            source, options, choose_hardware(str(device), Precision(precision)), warnings.warn
+        )
+
+    def __call__(self, picture: Picture) -> tuple[dict[str, Tensor], Record]:
+        """The tensors `patches` and `pooled`, on the CPU, and their metadata.
+
+        Args:
+            picture: a file, a Pillow image, or a NumPy array of shape `(H, W)`, `(H, W, 1)` or `(H, W, 3)`
+                in RGB. Pixels of any other type than `uint8` need a `pixel_range`, unless a file states one.
+        """
+        extractor = self._extractor
+        if isinstance(picture, str | os.PathLike):
+            extractor.check_file(path := Path(picture))
+            extractor.survey([path], warnings.warn)
+            return extractor.extract(str(path), extractor.read(path))
+        image = _from_memory(picture, extractor.pixel_range)
+        extractor.check_size("the picture", image.height, image.width)
+        return extractor.extract("the picture", image)
+
+
+def extract_features(
+    model: str | os.PathLike | nn.Module, picture: Picture, **options: Any
+) -> tuple[dict[str, Tensor], Record]:
+    """`FeatureExtractor(model, **options)(picture)`, for one picture: each call opens the model anew."""
+    return FeatureExtractor(model, **options)(picture)
+
+
+def _from_memory(picture: Image.Image | np.ndarray, pixel_range: Sequence[float] | None) -> AnyImage:
+    if isinstance(picture, Image.Image):
+        if not picture.mode.startswith(("I", "F")):
+            return to_rgb(upright(picture))
+        picture = np.asarray(upright(picture))
+    if not isinstance(picture, np.ndarray):
+        raise TypeError(
+            f"a picture is a path, a Pillow image or a NumPy array, not a {type(picture).__name__}"
+        )
+    if picture.ndim < 2 or picture.shape[2:] not in ((), (1,), (3,)) or not picture.size:
+        raise InputError(f"an array must have the shape (H, W), (H, W, 1) or (H, W, 3); not {picture.shape}.")
+    values = np.atleast_3d(picture)
+    if values.dtype == np.uint8:
+        return Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
+    if not pixel_range:
+        raise InputError(
+            f"{values.dtype} pixels have no fixed black and white. Give them, as in pixel_range=(0, 1) "
+            "or pixel_range=(0, 4095)."
+        )
+    return DeepImage(255 * to_shares(values, pixel_range))
 
 
 class Extractor:
-    def __init__(self, model: str, options: Options, hardware: Hardware, say: Callable[[str], None]) -> None:
+    """What `FeatureExtractor` and `lisa features` share."""
+
+    def __init__(
+        self, model: str | nn.Module, options: Options, hardware: Hardware, say: Callable[[str], None]
+    ) -> None:
         self.options = options
-        self._network, self._preprocessing, description = open_network(model, options, say)
+        self._network = Network(model, options, say)
+        self._preprocessing = self._network.preprocessing
         self._network.encoder.to(hardware)
         check_channels(self._preprocessing["input_size"][0])
         self._stride = self._network.strides[-1]
@@ -40,7 +152,7 @@ class Extractor:
         self._tile, self._overlap = self._whole_tiles()
         self.pixel_range = options.pixel_range or self._preprocessing.get("pixel_range")
         self.settings: Record = _as_json(
-            description
+            self._network.description
             | {"layers": self._layers, "dtype": options.dtype, "precision": hardware.scoring_precision}
             | {"img_size": options.img_size, "scale": options.scale}
             | {"tile": self._tile, "overlap": self._overlap, "pixel_range": self.pixel_range}
@@ -51,7 +163,7 @@ class Extractor:
 
     def check_size(self, name: str, height: int, width: int) -> int:
         """The number of patches in a picture of this size, unless it is past a limit."""
-        named, patch, limit = self.options.named, self._network.patch_size, self.options.max_patches
+        named, patch, limit = self.options.named, self._network.encoder.patch_size, self.options.max_patches
         height, width = self._resized(height, width)
         if (self.options.scale or self.options.img_size) and height * width > MAX_PIXELS:
             raise InputError(
@@ -78,6 +190,11 @@ class Extractor:
             width, height = stored.size
         return self.check_size(str(path), height, width)
 
+    def survey(self, paths: Sequence[Path], say: Callable[[str], None]) -> None:
+        survey(
+            paths, self.pixel_range, say, self.options.pixel_range_hint, is_saved=not self.options.pixel_range
+        )
+
     def read(self, path: Path) -> AnyImage:
         return read_picture(path, pixel_range=self.pixel_range, option=self.options.pixel_range_hint)
 
@@ -91,9 +208,13 @@ class Extractor:
     ) -> tuple[dict[str, Tensor], Record]:
         """A file's tensors and its metadata, for an upright RGB picture."""
         height, width = self._resized(picture.height, picture.width)
-        down, across = self._cuts(height, width)
+        (down, across), resized = self._cuts(height, width), picture
         try:
-            maps, pooled = self._run(self._fitted(picture, height, width), down, across, after_layer)
+            if (width, height) != picture.size:
+                filter_name = self._preprocessing["interpolation"].upper()
+                resized = picture.resize((width, height), Image.Resampling[filter_name])
+            with record_landmarks() as measured:
+                maps, pooled = self._run(resized, down, across, after_layer)
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 remedy = f"Give a {'smaller ' if self._tile else ''}{self.options.named('tile')}"
@@ -108,6 +229,7 @@ class Extractor:
             tensors[key] = self._stored(name, seen)
             cell = [stride * picture.height / height, stride * picture.width / width]
             places[key] = {"layer": layer, "stride": stride, "cell_size": cell}
+        is_landmark = "landmark" in self.settings["attention"]
         record = {
             "format_version": FORMAT_VERSION,
             "picture_size": [picture.height, picture.width],
@@ -115,6 +237,8 @@ class Extractor:
             "padding": [-height % self._stride, -width % self._stride],
             "tiles": {"size": [down.length, across.length], "tops": down.starts, "lefts": across.starts},
             "maps": places,
+            "error": measured.error if is_landmark else None,
+            "work": measured.work if is_landmark else None,
             "settings": self.settings,
         }
         return tensors, _as_json(record)
@@ -133,10 +257,6 @@ class Extractor:
             for layer, mosaic in mosaics.items():
                 mosaic.add(row, column, maps.pop(layer))
         return {layer: mosaic.map for layer, mosaic in mosaics.items()}, torch.stack(vectors).mean(0)
-
-    def _fitted(self, picture: AnyImage, height: int, width: int) -> AnyImage:
-        interpolation = Image.Resampling[self._preprocessing["interpolation"].upper()]
-        return picture if (width, height) == picture.size else picture.resize((width, height), interpolation)
 
     def _tile_of(self, picture: AnyImage, top: int, left: int, height: int, width: int) -> Tensor:
         """`(H, W, channels)` from 0 to 255, mirrored at the bottom and the right to fill the last patches."""
@@ -199,71 +319,3 @@ class Extractor:
 def _as_json(record: Record) -> Record:
     """As a file gives it back, so that the two compare equal. NumPy's numbers become Python's."""
     return json.loads(json.dumps(record, default=lambda number: number.item()))
-
-
-def extract_features(
-    model: str | os.PathLike,
-    picture: str | os.PathLike | Image.Image,
-    *,
-    attention: str | None = None,
-    model_kwargs: dict[str, Any] | None = None,
-    layers: Sequence[int] = (-1,),
-    dtype: str = "fp32",
-    img_size: int | tuple[int, int] | None = None,
-    scale: float | None = None,
-    tile: int | None = None,
-    overlap: int | None = None,
-    max_patches: int = MAX_PATCHES,
-    pixel_range: Sequence[float] | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors that `lisa features` would write, `patches` and `pooled`, and their metadata.
-
-    Args:
-        model: a pretrained model's name, a Hugging Face name or a folder. Each call opens it anew.
-        picture: a file, or a Pillow image of 8 bits.
-        attention: `"landmark"` or `"softmax"`. By default a ViT's softmax becomes landmark attention.
-        model_kwargs: landmark attention's options, and any that one of timm's own models must be built with.
-        layers: blocks, or a pyramid's stages. The deepest is `patches`, and the others `patches.N`.
-        dtype: of the result: `"fp32"`, `"fp16"` or `"bf16"`.
-        img_size: resize to this side, or to this height and width. By default the picture keeps its size.
-        scale: resize by this factor.
-        tile: cut a larger picture into tiles of this side, in pixels, and blend their maps.
-        overlap: the least that tiles share, in pixels; by default an eighth of a tile.
-        max_patches: a picture or tile of more patches is refused.
-        pixel_range: the values of black and white in a file of over 8 bits.
-        device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`; by default a CUDA GPU if there is one.
-        precision: of the arithmetic; by default fp32 on a CPU, and mixed on a CUDA GPU.
-    """
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"model is a name or a folder, not a {type(model).__name__}; save it in a folder")
-    if not isinstance(picture, str | os.PathLike | Image.Image):
-        raise TypeError(f"picture is a path or a Pillow image, not a {type(picture).__name__}")
-    if precision not in list(Precision):
-        raise InputError(f"precision= takes one of {', '.join(Precision)}; not {precision!r}.")
-    options = Options(
-        attention=attention,
-        model_kwargs=model_kwargs or {},
-        layers=layers,
-        dtype=dtype,
-        img_size=(img_size, img_size) if isinstance(img_size, int) else img_size,
-        scale=scale,
-        tile=tile,
-        overlap=overlap,
-        max_patches=max_patches,
-        pixel_range=pixel_range,
-    )
-    hardware = choose_hardware(str(device), Precision(precision))
-    extractor = Extractor(os.fspath(model), options, hardware, warnings.warn)
-    if isinstance(picture, Image.Image):
-        if pixel_range or picture.mode.startswith(("I", "F")):
-            raise InputError(
-                "pixels of over 8 bits, and pixel_range=, need the picture's file. Give its path."
-            )
-        extractor.check_size("the picture", picture.height, picture.width)
-        return extractor.extract("the picture", to_rgb(upright(picture)))
-    path = Path(picture)
-    extractor.check_file(path)
-    survey([path], extractor.pixel_range, warnings.warn, options.pixel_range_hint, is_saved=not pixel_range)
-    return extractor.extract(str(path), extractor.read(path))

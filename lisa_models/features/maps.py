@@ -1,5 +1,6 @@
-"""A ViT of any library, or one of our pyramids, as a function from pixels to maps."""
+"""Any ViT, or one of our pyramids, as a function from pixels to maps; and the blending of tiles."""
 
+import copy
 import hashlib
 import json
 import math
@@ -9,36 +10,48 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
+import timm
 import torch
-from torch import Tensor
+from timm.layers import Format, PatchEmbed
+from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.features.options import ATTENTIONS, Options
 from lisa_models.layers.factory import ATTENTION_OPTIONS
-from lisa_models.loading.encoder import Encoder, layers_of
+from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid, layers_of, vision_tower
 from lisa_models.loading.names import recorded_name, resolve
-from lisa_models.loading.opening import Opened, open_model
+from lisa_models.loading.opening import open_model
+from lisa_models.loading.translation import read_preprocessing
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
-from lisa_models.models.folder import options_of
-from lisa_models.models.lisa_deit import VisionTransformer
+from lisa_models.models.folder import options_of, preprocessing_of
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.storage.transformers_format import UnlikeOurViT
+from lisa_models.swap import trainable
 from lisa_models.swap.linearize import linearize
 
 
 class Network:
     """Its layers are a ViT's blocks or a pyramid's stages, and each has a stride in pixels."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self._layers, self._prefix = layers_of(encoder.model)
-        self.strides = getattr(encoder.model, "reductions", [encoder.patch_size] * len(self._layers))
-
-    @property
-    def patch_size(self) -> int:
-        """For counting work."""
-        return self.encoder.patch_size
+    def __init__(self, source: str | nn.Module, options: Options, say: Callable[[str], None]) -> None:
+        is_object = isinstance(source, nn.Module)
+        model, self.preprocessing = (
+            _copy(source, options, say) if isinstance(source, nn.Module) else _open(source, options, say)
+        )
+        self.description: dict[str, Any] = {  # for the files' metadata
+            "model": type(source).__name__ if is_object else recorded_name(str(source)),
+            "model_sha256": _fingerprint(model),
+            **({"model_options": options.constructor_options} if options.constructor_options else {}),
+        }
+        attention = _set_attention(self.description["model"], model, options)
+        self.description["attention"], self.description["attention_options"] = attention
+        self.encoder = encoder_of(model)
+        if is_pyramid(model):  # whose own encoder would keep every stage
+            self.encoder = Encoder(model, self.encoder.patch_size)
+        self.encoder.classifies = False
+        self._layers, self._prefix = layers_of(model)
+        self.strides = getattr(model, "reductions", [self.encoder.patch_size] * len(self._layers))
 
     def __call__(
         self, pixels: Tensor, layers: Sequence[int], after_layer: Callable[[], None]
@@ -74,66 +87,73 @@ class Network:
         return maps, features.summary[0].cpu().clone()  # a class token is a view of all the tokens
 
 
-class OpenedModel(NamedTuple):
-    network: Network
-    preprocessing: dict[str, Any]
-    description: dict[str, Any]  # for the files' metadata
-
-
-def open_network(name: str, options: Options, say: Callable[[str], None]) -> OpenedModel:
-    opened = _open(name, options, say)
-    encoder, preprocessing = opened.encoder(), opened.preprocessing
-    fingerprint = _fingerprint(encoder.model)
-    if isinstance(encoder.model, Backbone):
-        attention, settings = _set_own_attention(name, encoder.model, options)
-    else:
-        attention = options.attention or "landmark"
-        linearize(encoder.model, attention, **options.landmark_options)
-        settings = asdict(LandmarkOptions(**options.landmark_options)) if attention == "landmark" else {}
-    description: dict[str, Any] = {
-        "model": recorded_name(name),
-        "model_sha256": fingerprint,
-        "attention": attention,
-    }
-    description |= {"model_options": options.constructor_options} if options.constructor_options else {}
-    return OpenedModel(Network(encoder), preprocessing, description | {"attention_options": settings})
-
-
-def _open(name: str, options: Options, say: Callable[[str], None]) -> Opened:
-    source = resolve(name)
+def _open(name: str, options: Options, say: Callable[[str], None]) -> tuple[Any, dict[str, Any]]:
+    """The model and its preprocessing."""
+    source, opened = resolve(name), None
     is_timms = source.kind in ("registered", "timm") and not source.is_ours
-    if options.constructor_options and not is_timms:
-        raise InputError(
-            f"{options.named('model_kwargs')} takes landmarks, window and exact_below, and other options "
-            f"only for timm's own models. Leave out {', '.join(options.constructor_options)}."
-        )
+    if not is_timms:
+        options.refuse_constructor_options()
     if not is_timms and source.kind != "timm":
         with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
-            return open_model(source, "teacher", say)
-    return open_model(source, "native", say, **options.constructor_options)
+            opened = open_model(source, "teacher", say)
+    opened = opened or open_model(source, "native", say, **options.constructor_options)
+    return opened.model, opened.preprocessing
 
 
-def _set_own_attention(name: str, model: Any, options: Options) -> tuple[str, dict[str, Any]]:
-    """One of our models keeps what it was saved with, unless that is a ViT's softmax or the user says so."""
-    saved, settings = _attention_of(model)
-    if isinstance(model, VisionTransformer) and saved in ATTENTIONS:
-        wanted = options.attention or "landmark"
-        if wanted != saved:
-            linearize(model, wanted, **options.landmark_options)
-        elif options.landmark_options:
-            linearize(model, wanted, **settings | options.landmark_options)
-    elif options.landmark_options or options.attention not in (None, saved):
-        raise InputError(
-            f"{name} runs only with the attention that it was saved with, {saved!r}. "
-            f"Leave out {options.named('model_kwargs' if options.landmark_options else 'attention')}."
-        )
+def _copy(given: Any, options: Options, say: Callable[[str], None]) -> tuple[Any, dict[str, Any]]:
+    """A copy of the caller's model that takes any size, and its preprocessing."""
+    options.refuse_constructor_options()
+    layers_of(given)  # refuses what is no ViT
+    is_timms = hasattr(given, "pretrained_cfg")
+    model = copy.deepcopy(given if is_timms else vision_tower(given)[1]).float().cpu().eval()
+    if not is_timms:
+        model.config.mask_ratio, model.config.reshape_hidden_states = 0.0, False
+        if not getattr(given, "name_or_path", None):
+            raise InputError(
+                f"this {type(given).__name__} was not loaded by from_pretrained, so its mean and std are "
+                "unknown. Save it with its image processor, and name that folder."
+            )
+        config = {"vision_config": model.config.to_dict()}
+        preprocessing, assumed = read_preprocessing(resolve(given.name_or_path).repository, config)
+        if assumed:
+            say(assumed)
+        return model, preprocessing
+    if not getattr(model, "dynamic_img_size", True):
+        if not (
+            isinstance(model, timm.models.VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
+        ):
+            raise InputError("this model takes only one size. Create it with dynamic_img_size=True.")
+        model.dynamic_img_size, embed = True, model.patch_embed  # as timm's constructor sets them
+        embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
+    return model, preprocessing_of(model, model.pretrained_cfg)
+
+
+def _set_attention(name: str, model: Any, options: Options) -> tuple[str, dict[str, Any]]:
+    """A ViT gets landmark attention, or softmax on request. Any other attention was trained, and stays."""
+    wanted, given = options.attention or "landmark", options.landmark_options
+    attention, settings = _attention_of(model)
+    if is_pyramid(model) or attention not in ATTENTIONS:
+        if given or options.attention not in (None, attention):
+            raise InputError(
+                f"{name} runs only with the attention that it was saved with, {attention!r}. "
+                f"Leave out {min(given, default=options.named('attention'))}."
+            )
+        return attention, settings
+    if not isinstance(model, Backbone):
+        linearize(model, wanted, **given)
+        return wanted, asdict(LandmarkOptions(**given)) if wanted == "landmark" else {}
+    if wanted != attention or given:
+        linearize(model, wanted, **(settings if wanted == attention else {}) | given)
     return _attention_of(model)
 
 
-def _attention_of(model: Backbone) -> tuple[str, dict[str, Any]]:
-    recorded = model.resolved_options()
+def _attention_of(model: Any) -> tuple[str, dict[str, Any]]:
+    swapped = (module.timm_call.options for module in model.modules() if trainable.is_installed(module))
+    found = model.resolved_options() if isinstance(model, Backbone) else next(swapped, {})
     names = (*ATTENTION_OPTIONS, "blocks", "linear_stages")
-    return recorded["attention"], {name: recorded[name] for name in names if recorded.get(name) is not None}
+    return found.get("attention", "softmax"), {
+        name: found[name] for name in names if found.get(name) is not None
+    }
 
 
 def _fingerprint(model: Any) -> str:

@@ -53,13 +53,17 @@ class Options:
                 raise InputError(f"{self.named('overlap')} is for tiles. Give {self.named('tile')} too.")
             fits = _are_whole([self.overlap], 0) and 2 * self.overlap <= self.tile
             self._require("overlap", fits, f"0 to {self.tile // 2} pixels, which is half a tile")
+        if gone := self.model_kwargs.keys() & {"landmarks", "window"}:
+            raise InputError(
+                f"landmark attention no longer has {gone.pop()}. Give {self.named('tolerance')}."
+            )
         try:
             LandmarkOptions(**self.landmark_options)
         except (TypeError, ValueError) as error:
-            raise InputError(f"{self.named('model_kwargs')}: {error}.") from None
+            raise InputError(f"{error}.") from None
         if self.landmark_options and self.attention == "softmax":
             raise InputError(
-                f"{self.named('model_kwargs')} is for landmark attention, and softmax takes none."
+                f"{min(self.landmark_options)} is for landmark attention, and softmax takes none."
             )
 
     @property
@@ -70,6 +74,13 @@ class Options:
     def constructor_options(self) -> dict[str, Any]:
         """For one of timm's models, whose publisher may leave some to the caller."""
         return {name: value for name, value in self.model_kwargs.items() if name not in _LANDMARK_OPTIONS}
+
+    def refuse_constructor_options(self) -> None:
+        if self.constructor_options:
+            raise InputError(
+                f"{self.named('model_kwargs')} takes tolerance and exact_below, and other options only with "
+                f"the name of one of timm's own models. Leave out {', '.join(self.constructor_options)}."
+            )
 
     def named(self, option: str, value: object = "") -> str:
         """As the user would write it."""

@@ -71,7 +71,11 @@ class Encoder:
         """The summary, the patches, the logits if there are any, and then any earlier stages."""
         model = self.model
         final = model.forward_features(images)
-        return summary(model, final), patches_of(model, final), _logits(model, final)
+        return (
+            summary(model, final),
+            patches_of(model, final),
+            _logits(model, final) if self.classifies else None,
+        )
 
 
 class PyramidEncoder(Encoder):

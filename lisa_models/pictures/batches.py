@@ -47,10 +47,16 @@ class Loader:
     """With `own_scale`, a picture that is large enough is cropped to size, and never shrunk."""
 
     def __init__(
-        self, preprocessing: dict[str, Any], own_scale: bool, hardware: Hardware, reporter: Reporter
+        self,
+        preprocessing: dict[str, Any],
+        own_scale: bool,
+        hardware: Hardware,
+        reporter: Reporter,
+        pixel_range: Sequence[float] | None = None,
     ) -> None:
         self.preprocessing = for_timm(preprocessing)
-        self.pixel_range, self.own_scale = preprocessing.get("pixel_range"), own_scale
+        self.pixel_range, self.own_scale = pixel_range or preprocessing.get("pixel_range"), own_scale
+        self._is_range_saved = not pixel_range  # with the model
         self.channels = preprocessing["input_size"][0]
         check_channels(self.channels)
         self.device, self._workers = hardware.device, hardware.workers
@@ -64,7 +70,7 @@ class Loader:
 
     def choose(self, root: Path, paths: Sequence[Path], count: int) -> list[Picture]:
         """The first readable pictures, after a word on all that are unreadable or nearly blank."""
-        survey(sorted(paths), self.pixel_range, self.reporter.say)
+        survey(sorted(paths), self.pixel_range, self.reporter.say, is_saved=self._is_range_saved)
         chosen = self.first_readable(paths, count, CHECKED_BYTES)
         self.count_skipped()
         if not chosen:

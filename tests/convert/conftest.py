@@ -28,5 +28,5 @@ def converted(teacher, photos, tmp_path_factory):
 def brief_timing():
     """The real ladder ends at 4,096 tokens, which costs seconds in every conversion."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lisa_models.compare.comparison.PATCHES_PER_SIDE", (4, 8))
+        patch.setattr("lisa_models.compare.comparison.TIMED_PATCHES_PER_SIDE", (4, 8))
         yield

@@ -6,9 +6,9 @@ import re
 from tests.training.commands import lisa
 
 BRIEF = ["--steps=1", "--batch-size=4", "--img-size=16,20", "--device=cpu", "--no-report"]
-# Landmark attention that approximates even on the tiny teachers' grids.
-COARSE = {"landmarks": 4, "window": 8, "exact_below": 0}
-COARSE_FLAGS = [f"--model-kwargs={name}={value}" for name, value in COARSE.items()]
+# Landmark attention that approximates even in a random teacher, from 100 pixels up.
+COARSE = {"tolerance": 10.0, "exact_below": 0}
+COARSE_FLAGS = ["--tolerance=10", "--model-kwargs=exact_below=0"]
 
 
 def cosines(log):
@@ -22,3 +22,7 @@ def recorded(folder):
 
 def compared(*arguments):
     return json.loads(lisa("compare", *arguments, "--device=cpu", "--json").out)
+
+
+def reported_sizes(report):
+    return re.findall(r"^ *([\dx]+|own) +\d+ +-?\d\.\d{3}", report, re.M)

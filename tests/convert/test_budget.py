@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lisa_models.analysis.bench import meters
 from lisa_models.convert import blockwise, fitting, forecast
 from lisa_models.convert.fitting import Tuner
 from lisa_models.models.blocks import Block
+from lisa_models.runtime import hardware
 from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, cosines, recorded
 from tests.convert.teachers import write_pictures
@@ -101,7 +101,7 @@ def steps_at(teacher, photos, tmp_path_factory, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Block, "forward", timed)
             patch.setattr(fitting.Fitter, "_tune", lambda *_: None)
-            for module in (fitting, meters):
+            for module in (fitting, hardware):
                 patch.setattr(module, "time", clock)
             options = [*BRIEF[1:], "--minutes=0.1", "--output", tmp_path_factory.mktemp("run")]
             log = lisa("linearize", teacher, photos, *options).err
@@ -141,7 +141,7 @@ def test_no_model_runs_without_a_progress_bar(teacher, photos, tmp_path, monkeyp
     monkeypatch.setattr(Reporter, "bar", recording)
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         lisa("linearize", teacher, photos, *BRIEF, "--report", "--output", tmp_path)
-    assert shown == {"Timing", "Asking", "Checking", "Fitting", "Warming", "Comparing"}
+    assert shown == {"Timing", "Asking", "Checking", "Fitting", "Comparing"}
 
 
 def test_key_tables_that_swell_the_model_are_announced_with_remedies(teacher, photos, tmp_path, monkeypatch):

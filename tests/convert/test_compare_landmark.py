@@ -3,23 +3,26 @@
 import copy
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from matplotlib.figure import Figure
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import lisa_models
-from lisa_models.compare import comparison
+from lisa_models.compare import comparison, run
 from lisa_models.loading.encoder import Encoder
+from lisa_models.ops import record_landmarks
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared
 from tests.convert.teachers import SHAPE, randomise, save_timm, save_transformers, write_pictures
 from tests.training.commands import lisa, refusal
 
-SIDE, PATCHES = 64, 256
+SIDE, PATCHES = 104, 676
 VISION = SHAPE | {"intermediate_size": 64}
 TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 TWO_TOWERS = {"vision_config": VISION, "text_config": TEXT | {"vocab_size": 8}}
@@ -74,13 +77,17 @@ def picture(tmp_path_factory):
 
 @torch.no_grad()
 def check_against(model, features, folder, picture, mean=0.5, std=0.5):
-    (row,) = compared(folder, "landmark", picture, f"--img-size={SIDE}", "--own-scale", *COARSE_FLAGS)["rows"]
+    (row,) = compared(
+        folder, "landmark", picture, f"--img-size={SIDE}", "--own-scale", "--no-timing", *COARSE_FLAGS
+    )["rows"]
     mean, std = (torch.tensor(value).view(-1, 1, 1) for value in (mean, std))
     image = ((to_tensor(Image.open(picture / "a.png")) - mean) / std)[None]
     student = lisa_models.linearize(copy.deepcopy(model), **COARSE)
-    (summary, tokens), (own_summary, own_tokens) = features(model, image), features(student, image)
+    with record_landmarks() as record:
+        (summary, tokens), (own_summary, own_tokens) = features(model, image), features(student, image)
+    assert (row["error"], row["work"]) == pytest.approx((record.error, record.work), rel=1e-3)
     patches = F.cosine_similarity(tokens[:, -PATCHES:], own_tokens[:, -PATCHES:], dim=-1).mean().item()
-    assert patches < 1 - 1e-5 and not row["exact"] and row["likeness"]["images"] == 1
+    assert patches < 1 - 1e-5 and not row["likeness"]["exact"] and row["likeness"]["images"] == 1
     assert row["likeness"]["patches"] == pytest.approx(patches, abs=2e-6)
     alike = F.cosine_similarity(summary, own_summary).item()
     assert row["likeness"]["class_token"] == pytest.approx(alike, abs=2e-6)
@@ -146,30 +153,73 @@ def test_the_same_class_means_the_same_answer(settings, answer, same, picture, t
 
 def test_times_come_from_the_passes_that_are_scored(teacher, tmp_path, monkeypatch):
     """A clock on which the teacher takes a second for each pixel of the side, and the student half that."""
-    passes, run = [], Encoder.__call__
+    passes, call = [], Encoder.__call__
 
     def logged(encoder, images):
         passes.append((encoder, images.shape[-1]))
-        return run(encoder, images)
+        return call(encoder, images)
 
     def clock():
         return sum(side if encoder is passes[0][0] else side / 2 for encoder, side in passes)
 
     monkeypatch.setattr(Encoder, "__call__", logged)
-    for module in ("convert.speed", "analysis.bench.meters"):
-        monkeypatch.setattr(f"lisa_models.{module}.time", type("time", (), {"perf_counter": clock}))
+    monkeypatch.setattr("lisa_models.runtime.hardware.time", type("time", (), {"perf_counter": clock}))
     monkeypatch.setattr(comparison, "WARM_UP_PATCHES_PER_SIDE", 4)
-    options = [
-        "--img-size=16,64",
-        *COARSE_FLAGS,
-        "--model-kwargs=exact_below=100",
+    arguments = teacher, "landmark", write_pictures(tmp_path / "two", 2), "--img-size=16,104", *COARSE_FLAGS
+    report = compared(*arguments)
+    assert [side for encoder, side in passes if encoder is passes[0][0]] == [16, 16, 16, 104, 104]
+    rows = [
+        (row["teacher_seconds"], row["student_seconds"], row["likeness"]["exact"]) for row in report["rows"]
+    ]
+    assert rows == [(16, 8, True), (104, 52, False)] and report["faster_from"] == 104
+    passes.clear()
+    text = lisa("compare", *arguments, "--no-timing").out
+    assert len(passes) == 8 and "faster" not in text and "speed-up" not in text
+
+
+def test_pictures_run_at_their_own_size_within_a_limit(teacher, tmp_path):
+    for name, size in {"small.png": (30, 18), "strip.png": (400, 30), "large.png": (400, 100)}.items():
+        Image.effect_mandelbrot(size, (-2, -1.2, 0.6, 1.2), 30).save(tmp_path / name)
+    arguments = teacher, "landmark", tmp_path, "--img-size=own", "--max-patches=900", *COARSE_FLAGS
+    (row,) = compared(*arguments)["rows"]
+    found = {each["name"]: (each["size"], each["likeness"]["exact"]) for each in row["pictures"]}
+    assert found == {
+        "small.png": ([16, 28], True),
+        "strip.png": ([28, 400], False),
+        "large.png": ([60, 240], False),
+    }
+    worst = row["worst"]
+    (line,) = (line for line in lisa("compare", *arguments).out.splitlines() if "worst" in line.split())
+    numbers = worst["likeness"]["class_token"], worst["likeness"]["patches"], worst["error"]
+    assert line.split()[1:6] == [*(f"{x:.3f}" for x in numbers), f"{worst['work']:.0%}", worst["name"]]
+
+
+def test_the_drawing_shows_where_the_student_differs(teacher, tmp_path, monkeypatch):
+    """Here the student is its teacher, with the patch in row 1 and column 5 turned round."""
+
+    def flip(module, inputs, tokens):
+        tokens[:, 1 + 6 + 5] *= -1
+
+    def spoiled(twin, *_, **__):
+        [module for module in twin.modules() if isinstance(module, torch.nn.LayerNorm)][
+            -1
+        ].register_forward_hook(flip)
+        return twin
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(run, "linearize", spoiled)
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: figures.append(self) or save(self, *a, **k))
+    compared(
+        teacher,
+        "landmark",
+        write_pictures(tmp_path / "one", 1),
+        "--img-size=own",
         "--picture",
         tmp_path / "a.png",
-    ]
-    report = compared(teacher, "landmark", write_pictures(tmp_path / "two", 2), *options)
-    assert [side for encoder, side in passes if encoder is passes[0][0]] == [16, 16, 16, 64, 64]
-    rows = [(row["teacher_seconds"], row["student_seconds"], row["exact"]) for row in report["rows"]]
-    assert rows == [(16, 8, True), (64, 32, False)] and report["faster_from"] == 64
+    )
+    wanted = np.zeros((4, 6))
+    wanted[1, 5] = 2
+    np.testing.assert_allclose(figures[0].axes[3].images[0].get_array(), wanted, atol=1e-5)
     assert Image.open(tmp_path / "a.png").width > 500
 
 
@@ -193,7 +243,7 @@ def test_a_folder_called_landmark_is_still_a_folder(converted, teacher, picture,
     shutil.copytree(converted[0], tmp_path / "landmark")
     monkeypatch.chdir(tmp_path)
     assert compared(teacher, "landmark", picture, "--img-size=16")["attention"] == "lisa"
-    assert "Leave out --model-kwargs" in refusal("compare", teacher, "landmark", picture, *COARSE_FLAGS)
+    assert "Leave out --tolerance" in refusal("compare", teacher, "landmark", picture, *COARSE_FLAGS)
 
 
 def test_what_cannot_be_compared_is_refused(teacher, picture, tmp_path):

@@ -17,9 +17,9 @@ from timm.data import create_transform, resolve_data_config
 from lisa_models.convert import blockwise
 from lisa_models.convert.fitting import Tuner
 from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
-from tests.convert.outputs import BRIEF, compared, cosines, recorded
+from tests.convert.outputs import BRIEF, compared, cosines, recorded, reported_sizes
 from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers, write_pictures
-from tests.training.commands import TINY, lisa, refusal, weights
+from tests.training.commands import TINY, files_of, lisa, refusal, weights
 from tests.training.folders import write_splits
 
 OUTSIDE_ATTENTION = """
@@ -44,14 +44,15 @@ lisa_models.register_attention("mean", Mean)
 """
 
 
-def test_the_likeness_rises_and_is_reported(converted):
+def test_the_likeness_rises_and_is_reported(converted, teacher):
     folder, outcome = converted
     first, *_, last = cosines(outcome.err)
     assert last[0] > first[0] + 0.02 and last[1] > first[1] + 0.02
     report = (folder / "report.txt").read_text()
     assert report in outcome.out and "faster" in report and "about 18 pixels" in report
     assert "has no preprocessor_config.json" in outcome.err
-    assert re.findall(r"^ +(\d+) +12 ", report, re.M) == ["16", "32", "48", "96"]
+    assert reported_sizes(report) == ["16", "32", "48", "96"]
+    assert str(teacher.parent) not in report and teacher.name in report
     assert Image.open(folder / "features.png").width > 500
 
 
@@ -103,8 +104,15 @@ def test_compare_agrees_with_transformers_and_timm(converted, teacher, photos, t
         "patches": alike[:, 1:].mean(),
         "same_class": same,
     }
-    assert row["likeness"].pop("stages") is None
+    assert row["likeness"].pop("stages") is row["error"] is None and not row["likeness"].pop("exact")
     assert row["likeness"] == pytest.approx({name: float(x) for name, x in wanted.items()}, abs=1e-4)
+    each = {
+        path.name: (x[0].item(), x[1:].mean().item()) for path, x in zip(photos.iterdir(), alike, strict=True)
+    }
+    for found in row["pictures"]:
+        cosines = found["likeness"]["class_token"], found["likeness"]["patches"]
+        assert cosines == pytest.approx(each[found["name"]], abs=1e-4)
+    assert row["worst"]["name"] == min(each, key=lambda name: min(each[name]))
     assert "new file" in refusal("compare", teacher, folder, photos, *options)
 
 
@@ -139,7 +147,11 @@ def test_compare_takes_a_student_that_records_only_its_teachers_name(converted, 
     """As `lisa train` saves a model that began with published weights."""
     folder = shutil.copytree(converted[0], tmp_path / "run")
     edit_config(folder, extra={"teacher": {"name": "published", "license": "mit"}})
-    assert [row["size"] for row in compared(teacher, folder, photos, "--max-images=1")["rows"]] == [16, 32]
+    assert [row["size"] for row in compared(teacher, folder, photos, "--max-images=1")["rows"]] == [
+        16,
+        32,
+        "own",
+    ]
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)
@@ -193,6 +205,8 @@ def test_a_student_is_not_scored_on_its_teachers_training_pictures(photos, tmp_p
     lisa("linearize", trained, photos, "--minutes=0.01", "--img-size=32", "--no-report", "--output", student)
     assert "--include-trained" in refusal("eval", student, data / "train")
     assert json.loads(lisa("eval", student, data / "val", "--json").out)["images"] == 9
+    shutil.rmtree(data / "val")
+    assert "already trained on" in refusal("compare", trained, student, photos, "--labelled", data)
 
 
 def test_a_regression_teacher_stays_one(tmp_path):
@@ -254,9 +268,39 @@ def test_resuming_needs_the_same_images_and_teacher(converted, teacher, photos, 
     assert "Restore the images" in refusal(
         "linearize", teacher, write_pictures(tmp_path / "few", 20), *options
     )
+    changed = shutil.copytree(photos, tmp_path / "changed")
+    Image.new("RGB", (24, 18)).save(changed / "0.png")
+    assert "Restore the images" in refusal("linearize", teacher, changed, *options)
     save_timm(tmp_path / "other")
     assert "Restore the teacher" in refusal("linearize", tmp_path / "other", photos, *options)
     assert "another --output" in refusal("train", write_splits(tmp_path / "data"), *options)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "report.txt"])
+def test_resuming_stops_before_it_replaces_an_edit(name, converted, teacher, photos, tmp_path):
+    run = shutil.copytree(converted[0], tmp_path / "run")
+    with (run / name).open("ab") as file:
+        file.write(b" ")
+    before, arguments = (
+        files_of(run),
+        ["linearize", teacher, photos, "--resume", "--no-report", "--output", run],
+    )
+    assert f"could replace {name}" in refusal(*arguments) and files_of(run) == before
+    (run / name).rename(tmp_path / name)
+    lisa(*arguments)
+    assert timm.create_model(f"local-dir:{run}", pretrained=True).num_classes == 3
+
+
+def test_an_edit_is_noticed_in_a_conversion_that_kept_no_checksums(converted, teacher, photos, tmp_path):
+    run = shutil.copytree(converted[0], tmp_path / "run")
+    settings = json.loads((run / "conversion.json").read_text())
+    del settings["results"]
+    settings["recipe"]["is_pyramid"] = False
+    (run / "conversion.json").write_text(json.dumps(settings))
+    arguments = ["linearize", teacher, photos, "--resume", "--no-report", "--output"]
+    lisa(*arguments, shutil.copytree(run, tmp_path / "untouched"))
+    edit_config(run, label_names=["a", "b", "c"])
+    assert "could replace config.json" in refusal(*arguments, run)
 
 
 def test_a_damaged_checkpoint_changes_nothing(converted, teacher, photos, tmp_path):
@@ -309,7 +353,7 @@ def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
     (folder / "damaged.JPG").write_bytes(b"no image")
     (folder / "notes.txt").write_text("stray")
     arguments = ["linearize", teacher, folder, *BRIEF, "--report", "--output", folder / "run"]
-    assert "holds 15 readable images" in refusal(*arguments)
+    assert "holds 15 readable images that differ" in refusal(*arguments)
     Image.new("CMYK", (9, 30)).save(folder / "print.JPG")
     assert "damaged.JPG" in lisa(*arguments).err
     lisa(*arguments, "--resume")  # its own picture, inside the folder, is not taken for a new image

@@ -2,13 +2,15 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from lisa_models.convert.fitting import Tuner
-from lisa_models.pictures import batches as choosing
+from lisa_models.convert.held_out import PictureFolder
+from lisa_models.pictures import batches
 from lisa_models.pictures.batches import Loader
 from lisa_models.runtime.hardware import choose_hardware
 from lisa_models.runtime.progress import Reporter
@@ -18,8 +20,8 @@ from tests.training.commands import lisa, refusal
 
 
 def hold_out(root, seed=0):
-    loader = Loader({"input_size": (3, 16, 16)}, False, choose_hardware("cpu"))
-    return choosing.Chooser(loader, Reporter()).hold_out(root, sorted(root.iterdir()), 0.2, seed, 16)
+    loader = Loader({"input_size": (3, 16, 16)}, False, choose_hardware("cpu"), Reporter())
+    return PictureFolder(root, loader.reporter).split(loader, 0.2, seed, 16)
 
 
 def test_held_out_pictures_are_seeded_and_never_fitted_on(photos):
@@ -28,10 +30,21 @@ def test_held_out_pictures_are_seeded_and_never_fitted_on(photos):
     assert same[1] == held != other[1]
 
 
+def test_a_pictures_side_follows_from_its_content(photos, tmp_path):
+    for number, path in enumerate(photos.iterdir()):
+        for copy in "ab":
+            shutil.copy(path, tmp_path / f"{copy}{number}.png")
+    (fitted, held), (_, held_before) = (
+        [{picture.path.read_bytes() for picture in side} for side in hold_out(root)]
+        for root in (tmp_path, photos)
+    )
+    assert held == held_before and len(fitted) == 48 and not fitted & held
+
+
 @pytest.mark.parametrize(("count", "parts"), [(1, 20), (3, 18)])
 def test_a_few_large_pictures_are_cut_into_parts_that_share_no_pixel(count, parts, tmp_path):
     for number in range(count):
-        Image.new("RGB", (560, 400)).save(tmp_path / f"{number}.png")
+        Image.new("RGB", (560, 400), (number, 0, 0)).save(tmp_path / f"{number}.png")
     fitted, held = hold_out(tmp_path)
     assert (len(fitted), len(held)) == (parts - 4, 4)
     uses = {path: np.zeros((400, 560)) for path in tmp_path.iterdir()}
@@ -51,6 +64,12 @@ def test_crops_keep_the_pictures_own_scale_on_request(teacher, tmp_path, monkeyp
     lisa("linearize", teacher, photos, *BRIEF, "--output", tmp_path / "shrunk")
     own, shrunk = (images.diff(dim=-1).abs() for images in seen)
     assert (own == 2).all() and shrunk.max() < 0.1
+
+
+def test_a_report_on_parts_of_the_fitted_pictures_says_so(teacher, tmp_path):
+    Image.effect_mandelbrot((96, 96), (-2, -1.2, 0.6, 1.2), 30).save(tmp_path / "a.png")
+    report = lisa("linearize", teacher, tmp_path, *BRIEF, "--report", "--output", tmp_path / "run").out
+    assert "on other parts of the images that it was fitted on" in report and "held-out" not in report
 
 
 def test_too_few_pixels_are_refused(teacher, tmp_path):
@@ -84,13 +103,13 @@ def test_dim_deep_pictures_are_refused_and_a_pixel_range_gives_the_eight_bit_res
     assert likeness(tmp_path / "clean", deep, "--pixel-range=0,255") == wanted
 
 
-@pytest.mark.parametrize("checked_bytes", [choosing.CHECKED_BYTES, 0])
+@pytest.mark.parametrize("checked_bytes", [batches.CHECKED_BYTES, 0])
 def test_every_picture_left_out_is_counted_with_its_reason(checked_bytes, teacher, tmp_path, monkeypatch):
     """A large folder is not read ahead, so its damage shows only as the pictures are drawn."""
-    monkeypatch.setattr(choosing, "CHECKED_BYTES", checked_bytes)
+    monkeypatch.setattr(batches, "CHECKED_BYTES", checked_bytes)
     photos = write_pictures(tmp_path / "photos", 40)
     for number in range(25):
-        (photos / f"damaged-{number}.jpg").write_bytes(b"no image")
+        (photos / f"damaged-{number}.jpg").write_bytes(b"no image %d" % number)
     (photos / "cut.png").write_bytes((photos / "0.png").read_bytes()[:200])
     (photos / "raw.cr2").write_bytes(b"")
     options = [*BRIEF, "--batch-size=200", "--output", tmp_path / "run"]

@@ -13,11 +13,11 @@ from timm.data import create_transform, resolve_data_config
 from timm.models._hub import save_for_hf
 
 from lisa_models import convert_pretrained
-from lisa_models.convert.plan import Plan
+from lisa_models.convert.plan import FOR_PYRAMIDS, Plan
 from lisa_models.convert.student import build_student
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
-from tests.convert.outputs import compared, cosines, recorded
+from tests.convert.outputs import compared, cosines, recorded, reported_sizes
 from tests.convert.teachers import LABELS, edit_config, load_teacher, randomise, write_pictures
 from tests.models.published import as_published_biformer, as_published_pvt, as_published_swin
 from tests.models.small import PYRAMIDS, create, perturbed
@@ -49,7 +49,7 @@ def save_timm(folder, **changes):
 
 def student_of(model, folder, **options):
     save_model_folder(model, folder)
-    plan = Plan(str(folder), img_size=[64], model_kwargs=options, is_pyramid=True)
+    plan = Plan(str(folder), img_size=[64], model_kwargs=options)
     return build_student(load_teacher(str(folder)), plan, pytest.fail)
 
 
@@ -111,7 +111,7 @@ def test_a_published_file_gives_the_registered_model(name, publish, tmp_path):
     torch.save({"model": publish(original.state_dict())}, tmp_path / "teacher.pth")
     teacher = load_teacher(str(tmp_path / "teacher.pth"))
     assert torch.equal(teacher.model(images), original(images)) and "tench" in teacher.class_names[0]
-    plan = Plan("", img_size=[224], model_kwargs={"focus_power": 3}, is_pyramid=True)
+    plan = Plan("", img_size=[224], model_kwargs={"focus_power": 3})
     student = build_student(teacher, plan, pytest.fail)
     wanted = timm.create_model(name, device="meta").resolved_options()
     assert (student.pretrained_cfg["architecture"], student.resolved_options()) == (name, wanted)
@@ -157,9 +157,9 @@ def test_each_stage_is_reported_at_the_dense_sizes(photos, tmp_path):
         options = ["--steps=4", "--batch-size=2", "--device=cpu", "--output", tmp_path / "run"]
         report = lisa("linearize", tmp_path / "teacher", photos, *options).out
     assert "pooled   stage 1   stage 2" in report
-    assert [line.split()[0] for line in report.splitlines()[4:7]] == ["32", "96", "128x192"]
+    assert reported_sizes(report) == ["32", "96", "128x192"]
     assert recorded(tmp_path / "run")["conversion"]["sizes"] == [32, 96, [128, 192]]
-    assert set(Plan("", img_size=[224], is_pyramid=True).size_cycle()) == {224, 512, (800, 1344)}
+    assert set(FOR_PYRAMIDS.size_cycle([224])) == {224, 512, (800, 1344)}
 
     (row,) = compared(tmp_path / "teacher", tmp_path / "run", photos, "--img-size=32")["rows"]
     student = load_model_folder(tmp_path / "run")

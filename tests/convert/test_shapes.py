@@ -4,24 +4,27 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lisa_models.convert.plan import Plan
+from lisa_models.convert.plan import FOR_VITS, Plan
 from lisa_models.convert.views import RandomViews
 from lisa_models.pictures import reading
 from lisa_models.pictures.batches import Loader, Picture
 from lisa_models.runtime.hardware import choose_hardware
-from tests.convert.outputs import compared, recorded
+from lisa_models.runtime.progress import Reporter
+from tests.convert.outputs import compared, recorded, reported_sizes
 from tests.training.commands import lisa, refusal, weights
 
 
 def loader():
-    return Loader({"input_size": (3, 16, 16), "mean": (0,), "std": (1,)}, False, choose_hardware("cpu"))
+    return Loader(
+        {"input_size": (3, 16, 16), "mean": (0,), "std": (1,)}, False, choose_hardware("cpu"), Reporter()
+    )
 
 
 def test_a_wide_conversion_is_fitted_resumed_and_compared(teacher, photos, tmp_path):
     arguments = ["linearize", teacher, photos, "--batch-size=2", "--device=cpu", "--output", tmp_path]
     assert "Use 16x24 or 16x28" in refusal(*arguments, "--img-size=16x26")
     report = lisa(*arguments, "--img-size=20,8x24", "--steps=1").out
-    assert [line.split()[0] for line in report.splitlines()[4:7]] == ["8x24", "20", "40"]
+    assert reported_sizes(report) == ["8x24", "20", "40"]
     assert recorded(tmp_path)["conversion"]["sizes"] == [[8, 24], 20]
     assert weights(tmp_path)["blocks.0.attn.key_pos"].shape[:2] == (2, 6)
     assert "8x24,20, not 24x8,20" in refusal(*arguments, "--resume", "--img-size=20,24x8")
@@ -30,6 +33,7 @@ def test_a_wide_conversion_is_fitted_resumed_and_compared(teacher, photos, tmp_p
         [8, 24],
         20,
         40,
+        "own",
     ]
 
 
@@ -37,7 +41,7 @@ def test_wide_views_keep_a_disc_round(tmp_path):
     rows, columns = np.ogrid[-48:48, -144:144]
     Image.fromarray(np.uint8(255) * (rows**2 + columns**2 < 8**2)).save(tmp_path / "a.png")
     plan = Plan("", img_size=[(32, 96)], batch_size=20)
-    images, _ = RandomViews([Picture(tmp_path / "a.png")], loader(), None, plan)[0]
+    images, _ = RandomViews([Picture(tmp_path / "a.png")], loader(), plan, FOR_VITS)[0]
     assert images.shape == (20, 3, 32, 96)
     bright = images[:, 0] > 0.5
     torch.testing.assert_close(bright.any(1).sum(1) / bright.any(2).sum(1), torch.ones(20), rtol=0, atol=0.6)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lisa_models.cli.app import build_app
-from lisa_models.compare import comparison as speed
+from lisa_models.compare import comparison
 from lisa_models.convert.fitting import Tuner
 
 RUNS = {
@@ -25,7 +25,7 @@ def main(teacher, photos, folder):
         step(tuner, images, progress)
         last.update(student=tuner.student.model.state_dict(), images=images)
 
-    Tuner.step, speed.PATCHES_PER_SIDE = recording, (4,)
+    Tuner.step, comparison.TIMED_PATCHES_PER_SIDE = recording, (4,)
     # One group serves all three, which saves starting torch again.
     dist.init_process_group("gloo")
     dist.init_process_group = dist.destroy_process_group = lambda *_: None

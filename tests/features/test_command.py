@@ -85,7 +85,7 @@ def test_a_rerun_does_only_what_is_missing(features, dino, photos, out, tmp_path
         ("--dtype=fp16", "dtype fp32, not fp16"),
         ("--layers=0,-1", "layers"),
         ("--attention=softmax", "attention"),
-        ("--model-kwargs=window=8", "attention_options"),
+        ("--tolerance=0.04", "attention_options"),
         ("--img-size=8x12", "img_size"),
         ("--scale=2", "scale"),
         ("--tile=8", "tile"),
@@ -119,6 +119,22 @@ def test_one_folder_never_holds_two_kinds_of_features(features, dino, out, tmp_p
     arguments = ["features", dino, others, "--output", out]
     assert "would not replace it" in refusal(*arguments, "--dtype=fp16", "--overwrite")
     assert "1 picture" in lisa(*arguments).out
+
+
+def test_files_of_format_1_are_skipped_unless_the_earlier_landmark_attention_made_them(tmp_path):
+    """An earlier release wrote both folders. Never make them again."""
+    teacher, saved = ROOT / "tests/convert/stopped-format-1/teacher", ROOT / "tests/features/format-1"
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    arguments = ["features", teacher, "photos", "--output"]
+    write_noise(tmp_path / "photos", "b.png")
+    summary = lisa(*arguments, "softmax", "--attention=softmax", "--components").out
+    assert "1 picture to" in summary and "1 done before" in summary
+    close(*(read(tmp_path / f"softmax/{name}.png.safetensors")[0] for name in "ab"))
+    assert (tmp_path / "softmax/a.png-components.png").is_file()
+    before = files_in(tmp_path / "landmark")
+    assert "an earlier landmark attention" in refusal(*arguments, "landmark")
+    assert files_in(tmp_path / "landmark") == before
+    assert "2 pictures" in lisa(*arguments, "landmark", "--overwrite").out
 
 
 def test_changed_pictures_and_foreign_files_are_named_and_kept(features, original, photos, out):

@@ -1,5 +1,7 @@
 """Which pixels each patch stands for: padding, turns, resizing and tiles."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from lisa_models import extract_features
+from lisa_models import FeatureExtractor, extract_features
 from lisa_models.errors import InputError
 from lisa_models.features.maps import Mosaic, cut
 from tests.features.support import by_transformers, close, noise
@@ -62,8 +64,28 @@ def test_deep_pixels_take_their_range(dino, original, tmp_path):
     assert (lighter["patches"] - found["patches"]).abs().max() > 1e-3
     with pytest.raises(InputError, match=r"pixel_range=\(0, 4095\)"):
         extract_features(dino, tmp_path / "cell.png")
-    with pytest.raises(InputError, match="Give its path"):
+    close(extract_features(dino, deep, pixel_range=(0, 4080))[0], found)
+    with pytest.raises(InputError, match="uint16 pixels have no fixed black and white"):
         extract_features(dino, deep)
+
+
+def test_one_extractor_takes_files_images_and_arrays(dino, original, tmp_path):
+    extractor = FeatureExtractor(shutil.copytree(dino, tmp_path / "model"), pixel_range=(0, 1))
+    shutil.rmtree(tmp_path / "model")
+    picture = noise(8, 12)
+    picture.save(tmp_path / "a.png")
+    with pytest.warns(UserWarning, match="deeper pictures only"):
+        close(extractor(tmp_path / "a.png")[0], wanted := by_transformers(original, picture))
+    values, grey = np.asarray(picture), picture.convert("L")
+    for form in (picture, values, values / 255, values[..., ::-1].copy()[..., ::-1]):
+        close(extractor(form)[0], wanted)
+    for form in (np.asarray(grey), np.asarray(grey)[..., None] / np.float32(255)):
+        close(extractor(form)[0], by_transformers(original, grey.convert("RGB")))
+    for wrong in (values.transpose(2, 0, 1), values[None], values[:0], np.zeros((8, 8, 4), np.uint8)):
+        with pytest.raises(InputError, match="must have the shape"):
+            extractor(wrong)
+    with pytest.raises(TypeError, match="not a Tensor"):
+        extractor(torch.zeros(3, 8, 8))
 
 
 def test_tiles_are_run_alone_and_fade_into_one_another(dino, original):
@@ -118,8 +140,10 @@ def test_a_dtype_only_rounds_the_result(name, dtype, dino):
         ({"layers": []}, "layers= takes"),
         ({"dtype": "int8"}, "dtype= takes"),
         ({"attention": "lisa"}, "landmark or softmax"),
-        ({"attention": "softmax", "model_kwargs": {"window": 8}}, "softmax takes none"),
-        ({"model_kwargs": {"depth": 1}}, "landmarks, window and exact_below.*depth"),
+        ({"attention": "softmax", "tolerance": 0.1}, "softmax takes none"),
+        ({"tolerance": -1}, "tolerance must be"),
+        ({"model_kwargs": {"window": 8}}, "no longer has window. Give tolerance="),
+        ({"model_kwargs": {"depth": 1}}, "tolerance and exact_below.*depth"),
         ({"img_size": (0, 4)}, "img_size= takes"),
         ({"img_size": 8, "scale": 2}, "not both"),
         ({"scale": float("nan")}, "scale= takes"),

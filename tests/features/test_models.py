@@ -10,25 +10,27 @@ import torch
 import transformers
 from PIL import Image
 
-from lisa_models import extract_features
+from lisa_models import FeatureExtractor, extract_features, linearize
 from lisa_models.errors import InputError
 from lisa_models.models.folder import save_model_folder
+from lisa_models.ops import record_landmarks
+from lisa_models.swap.linearize import describe_attention
 from tests.convert.teachers import TIMM_SHAPE, edit_config, randomise, save_timm, save_transformers
 from tests.features.support import by_transformers, close, noise, pixels
 from tests.models import small
 from tests.swap.tiny import OPTIONS, by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no preprocessor_config", "error:this attention stays exact")
-PICTURE, GRID = noise(40, 72), (10, 18)
+PICTURE, GRID = noise(96, 112), (24, 28)
 RESIZE = {"interpolate_pos_encoding": True}
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
 
 
-def both_attentions(folder, oracle, prefix):
+def both_attentions(folder, oracle):
     """`oracle()` gives the tensors. Its fused softmax is then replaced by hand, which must show."""
     with torch.no_grad():
         exact = oracle()
-        with by_hand(GRID, prefix):
+        with by_hand(), record_landmarks() as measured:
             linear = oracle()
     assert (exact["patches"] - linear["patches"]).abs().max() > 1e-3
     for wanted, options in ((exact, {"attention": "softmax"}), (linear, {"model_kwargs": OPTIONS})):
@@ -36,6 +38,8 @@ def both_attentions(folder, oracle, prefix):
         close(found, wanted)
         assert record["settings"]["attention"] == options.get("attention", "landmark")
         assert record["settings"]["attention_options"] == options.get("model_kwargs", {})
+        measures = (measured.error, measured.work) if wanted is linear else (None, None)
+        assert (record["error"], record["work"]) == pytest.approx(measures, rel=1e-2)
 
 
 def as_map(tokens, prefix):
@@ -51,7 +55,7 @@ def as_map(tokens, prefix):
         ("DINOv3ViTModel", {"num_register_tokens": 2}, 3, True, {}),
         ("ViTForImageClassification", {}, 1, False, RESIZE),
         ("DeiTModel", {}, 2, False, RESIZE),
-        ("ViTMAEModel", {"mask_ratio": 0.0}, 1, False, RESIZE | {"noise": torch.arange(180.0)[None]}),
+        ("ViTMAEModel", {"mask_ratio": 0.0}, 1, False, RESIZE | {"noise": torch.arange(672.0)[None]}),
         ("SiglipModel", {}, 0, True, RESIZE),
         ("CLIPModel", {}, 1, True, RESIZE),
     ],
@@ -69,7 +73,7 @@ def test_transformers_folders(architecture, changes, prefix, pooler, inputs, tmp
             "pooled": output.pooler_output[0] if pooler else output.last_hidden_state[0, 0],
         }
 
-    both_attentions(tmp_path, oracle, prefix)
+    both_attentions(tmp_path, oracle)
 
 
 @pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "eva02_tiny_patch14_224", "lisa_vit_tiny"])
@@ -83,7 +87,7 @@ def test_timm_folders(name, tmp_path):
         pooled = model.forward_head(tokens, pre_logits=True)[0]
         return {"patches": as_map(tokens, 1), "patches.0": first[0].permute(1, 2, 0), "pooled": pooled}
 
-    both_attentions(tmp_path, oracle, 1)
+    both_attentions(tmp_path, oracle)
 
 
 @pytest.mark.parametrize(
@@ -113,15 +117,54 @@ def test_a_folder_keeps_the_attention_that_it_was_trained_with(tmp_path):
     tokens = model.forward_features(pixels(picture.convert("L"), [0.3], [0.2]))[0]
     close(found, {"patches": tokens[1:].unflatten(0, (2, 3)), "pooled": tokens[0]})
     assert record["settings"]["attention"] == "lisa"
-    for options in ({"attention": "softmax"}, {"attention": "landmark"}, {"model_kwargs": {"window": 8}}):
+    for options in ({"attention": "softmax"}, {"attention": "landmark"}, {"tolerance": 0.1}):
         with pytest.raises(InputError, match="saved with, 'lisa'"):
             extract_features(tmp_path, picture, **options)
 
 
 def test_a_landmark_folder_keeps_the_options_that_are_not_given(tmp_path):
     save_model_folder(small.create("deit", attention="landmark", blocks=[1], **OPTIONS), tmp_path)
-    settings = extract_features(tmp_path, PICTURE, model_kwargs={"landmarks": 6})[1]["settings"]
-    assert settings["attention_options"] == OPTIONS | {"landmarks": 6, "blocks": [1]}
+    settings = extract_features(tmp_path, PICTURE, tolerance=6)[1]["settings"]
+    assert settings["attention_options"] == OPTIONS | {"tolerance": 6, "blocks": [1]}
+
+
+@pytest.mark.parametrize("kind", ["timm", "ours", "Dinov2Model", "ViTForImageClassification", "CLIPModel"])
+def test_a_model_object_gives_what_its_folder_does_and_stays_as_it_is(kind, tmp_path):
+    if kind in ("timm", "ours"):
+        model = (
+            save_timm(tmp_path)
+            if kind == "timm"
+            else save_timm(tmp_path, "lisa_vit_tiny", attention="softmax")
+        )
+    else:
+        model = type(save_transformers(tmp_path, kind)).from_pretrained(tmp_path)
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    before = repr(model.train())
+    extractor = FeatureExtractor(model, layers=[0, 1], model_kwargs=OPTIONS)
+    assert model.training and repr(model) == before and "landmark" not in describe_attention(model)
+    next(model.parameters()).data.zero_()
+    found, record = extractor(PICTURE)
+    close(found, extract_features(tmp_path, PICTURE, layers=[0, 1], model_kwargs=OPTIONS)[0])
+    assert record["error"] > 0 and record["settings"]["model"] == type(model).__name__
+
+
+@torch.no_grad()
+def test_an_object_keeps_an_attention_that_it_was_given_to_train(tmp_path):
+    model, picture = linearize(save_timm(tmp_path, dynamic_img_size=True), "lisa"), noise(16, 24)
+    found, record = extract_features(model, picture)
+    close(found["pooled"], model.forward_features(pixels(picture, [0.5], [0.5]))[0, 0])
+    assert record["settings"]["attention"] == "lisa"
+
+
+def test_objects_that_cannot_serve_are_refused(original, tmp_path):
+    fixed = save_timm(tmp_path, "eva02_tiny_patch14_224")
+    for model, cause in {
+        original: "mean and std",
+        fixed: "dynamic_img_size",
+        torch.nn.ReLU(): "no ViT",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            FeatureExtractor(model)
 
 
 def test_a_plain_vit_needs_no_transformers(dino, original, monkeypatch):

@@ -8,20 +8,19 @@ from typing import Annotated
 import typer
 
 from lisa_models.cli.options import (
+    PICTURES_HELP,
     AsJson,
+    Blocks,
     Device,
+    OwnScale,
     PixelRange,
     PrecisionChoice,
-    Workers,
-    parse_model_kwargs,
-    parse_pixel_range,
-)
-from lisa_models.cli.teacher_options import (
-    PICTURES_HELP,
-    Blocks,
-    OwnScale,
     TeacherName,
+    Tolerance,
+    Workers,
+    parse_attention_options,
     parse_blocks,
+    parse_pixel_range,
     parse_sizes,
 )
 from lisa_models.runtime.printing import print_lines, printable
@@ -53,9 +52,10 @@ def command(
         typer.Option(min=1, help="At its own size, shrink a picture of more patches.", show_default="16,384"),
     ] = None,
     timing: Annotated[bool, typer.Option(help="Time both models, which takes further passes.")] = True,
+    tolerance: Tolerance = None,
     model_kwargs: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="An option of landmark attention, such as landmarks=32."),
+        typer.Option(metavar="KEY=VALUE", help="An option of landmark attention, such as exact_below=0."),
     ] = None,
     blocks: Blocks = None,
     own_scale: OwnScale = False,
@@ -88,7 +88,7 @@ def command(
         max_images=max_images,
         max_patches=max_patches,
         timing=timing,
-        model_kwargs=parse_model_kwargs(model_kwargs or []),
+        model_kwargs=parse_attention_options(model_kwargs, tolerance),
         blocks=parse_blocks(blocks),
         pixel_range=parse_pixel_range(pixel_range),
         own_scale=own_scale,

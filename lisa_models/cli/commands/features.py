@@ -9,7 +9,8 @@ from lisa_models.cli.options import (
     Device,
     PixelRange,
     PrecisionChoice,
-    parse_model_kwargs,
+    Tolerance,
+    parse_attention_options,
     parse_pixel_range,
     parse_size,
 )
@@ -56,11 +57,12 @@ def command(
             rich_help_panel=MODEL,
         ),
     ] = None,
+    tolerance: Tolerance = None,
     model_kwargs: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KEY=VALUE",
-            help="An option of landmark attention, such as landmarks=512, or of a timm model's constructor.",
+            help="An option of landmark attention, such as exact_below=0, or of a timm model's constructor.",
             rich_help_panel=MODEL,
         ),
     ] = None,
@@ -103,7 +105,8 @@ def command(
     precision: PrecisionChoice = Precision.auto,
 ) -> None:
     """Write each picture's map of patch features, and its pooled vector."""
-    from lisa_models.features.folder import Request, extract_all
+    from lisa_models.features.extractor import Extractor
+    from lisa_models.features.folder import OutputFolder, find_jobs
     from lisa_models.features.options import MAX_PATCHES, Options
     from lisa_models.pictures.finding import counted
     from lisa_models.runtime.hardware import join_processes
@@ -111,7 +114,7 @@ def command(
 
     options = Options(
         attention=attention,
-        model_kwargs=parse_model_kwargs(model_kwargs or []),
+        model_kwargs=parse_attention_options(model_kwargs, tolerance),
         layers=[-1] if layers is None else _parse_layers(layers),
         dtype=dtype,
         img_size=None if img_size is None else parse_size(img_size),
@@ -122,9 +125,10 @@ def command(
         pixel_range=parse_pixel_range(pixel_range),
         are_flags=True,
     )
-    request = Request(model, pictures, output, options, components, overwrite)
     with join_processes(device, precision, 0) as hardware, Reporter(not hardware.is_primary) as reporter:
-        counts = extract_all(request, hardware, reporter)
+        jobs = hardware.on_primary(lambda: find_jobs(pictures, output, reporter.say))
+        extractor = Extractor(model, options, hardware, reporter.say)
+        counts = OutputFolder(output, extractor, components, overwrite, reporter).fill(jobs, hardware)
     if not hardware.is_primary:
         return
     summary = f"Wrote the features of {counted(counts['written'], 'picture')} to {output}"

@@ -6,21 +6,20 @@ from typing import Annotated
 import typer
 
 from lisa_models.cli.options import (
-    Device,
-    PixelRange,
-    PrecisionChoice,
-    Workers,
-    parse_model_kwargs,
-    parse_pixel_range,
-    recipe_option,
-)
-from lisa_models.cli.teacher_options import (
     PICTURES_HELP,
     Blocks,
+    Device,
     OwnScale,
+    PixelRange,
+    PrecisionChoice,
     TeacherName,
+    Tolerance,
+    Workers,
+    parse_attention_options,
     parse_blocks,
+    parse_pixel_range,
     parse_sizes,
+    recipe_option,
 )
 from lisa_models.convert.plan import GENTLE_LR, Plan
 from lisa_models.runtime.printing import print_lines
@@ -67,6 +66,7 @@ def command(
             "An attention option, such as truncation=5. Repeat for more.", "none", metavar="KEY=VALUE"
         ),
     ] = None,
+    tolerance: Tolerance = None,
     blocks: Blocks = None,
     batch_size: Annotated[
         int | None,
@@ -101,7 +101,7 @@ def command(
         "minutes": minutes,
         "steps": steps,
         "attention": attention,
-        "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
+        "model_kwargs": parse_attention_options(model_kwargs, tolerance) or None,
         "blocks": parse_blocks(blocks),
         "batch_size": batch_size,
         "lr": lr,
