@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 from matplotlib.figure import Figure
@@ -16,27 +17,47 @@ RowSize = Size | Literal["own"]  # one size for all pictures, or each picture's 
 PANEL_INCHES = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured:
     """One picture at one size."""
 
     name: str
     size: Size
     likeness: Likeness
-    error: float | None  # as landmark attention measured it; `None` for any other student
-    work: float | None  # its arithmetic, as a share of exact softmax's
+    error: float | None = None  # as landmark attention measured it
+    work: float | None = None  # its arithmetic, as a share of exact softmax's
+    teacher_seconds: float | None = None
+    student_seconds: float | None = None
+
+
+def worst_of(pictures: list[Measured]) -> Measured:
+    return min(pictures, key=lambda one: min(one.likeness.class_token, one.likeness.patches))
 
 
 @dataclass(frozen=True)
 class Row:
+    """All pictures at one size: the means of their scores, and the medians of their times."""
+
     size: RowSize
     likeness: Likeness
-    error: float | None  # means over the pictures
+    error: float | None
     work: float | None
-    teacher_seconds: float | None  # medians over the pictures
+    teacher_seconds: float | None
     student_seconds: float | None
-    worst: Measured  # by the lower of its two cosines
+    worst: Measured
     pictures: list[Measured]
+
+    @classmethod
+    def of(cls, size: RowSize, pictures: list[Measured]) -> "Row":
+        averages: Any = {"error": fmean, "work": fmean, "teacher_seconds": median, "student_seconds": median}
+        columns = {name: [getattr(one, name) for one in pictures] for name in averages}
+        numbers = {name: None if None in each else averages[name](each) for name, each in columns.items()}
+        likeness = Likeness.mean([one.likeness for one in pictures])
+        return cls(size, likeness, **numbers, worst=worst_of(pictures), pictures=pictures)
+
+    def is_faster(self) -> bool:
+        """Where the student is exact, a win is only noise."""
+        return not self.likeness.exact and (self.student_seconds or 0) < (self.teacher_seconds or 0)
 
 
 @dataclass(frozen=True)
@@ -54,7 +75,7 @@ class Report:
         lines = [f"{self.teacher} against its {self.attention} student, on {images}", "", *self._table(), ""]
         if self.largest_timed:
             verdict = "faster from {} pixels up" if self.faster_from else "not faster up to {} pixels"
-            size = _size_text(self.faster_from or self.largest_timed)
+            size = size_label(self.faster_from or self.largest_timed)
             lines.append(f"The student is {verdict.format(size)} (one image at a time; {self.device}).")
         if exact := [row.size for row in self.rows if row.likeness.exact and row.size != "own"]:
             lines.append(f"At {listed(exact)} pixels the student is exact: it gives the teacher's features.")
@@ -70,7 +91,7 @@ class Report:
         """Under each mean stands its worst picture."""
         table: list[tuple[dict[str, str], str]] = []
         for row in self.rows:
-            cells = {"pixels": _size_text(row.size), "images": f"{row.likeness.images:,}"} | _scores(row)
+            cells = {"pixels": size_label(row.size), "images": f"{row.likeness.images:,}"} | _scores(row)
             if row.teacher_seconds and row.student_seconds:
                 cells["teacher, ms"] = f"{1000 * row.teacher_seconds:,.1f}"
                 cells["student, ms"] = f"{1000 * row.student_seconds:,.1f}"
@@ -79,7 +100,7 @@ class Report:
                 cells["same class"] = f"{row.likeness.same_class:.1%}"
             table.append((cells, ""))
             if not row.likeness.exact:
-                own = f" ({_size_text(row.worst.size)})" if row.size == "own" else ""
+                own = f" ({size_label(row.worst.size)})" if row.size == "own" else ""
                 table.append(({"images": "worst"} | _scores(row.worst), printable(row.worst.name) + own))
         table.insert(0, ({name: name for name in table[0][0]}, ""))
         widths = {name: max(len(cells.get(name, "")) for cells, _ in table) for name in table[0][0]}
@@ -98,12 +119,12 @@ def _scores(found: Row | Measured) -> dict[str, str]:
     )
 
 
-def _size_text(size: RowSize) -> str:
+def size_label(size: RowSize) -> str:
     return size if size == "own" else size_text(size, grouped=True)
 
 
 def listed(sizes: Sequence[RowSize]) -> str:
-    *first, last = map(_size_text, sizes)
+    *first, last = map(size_label, sizes)
     return f"{', '.join(first)} and {last}" if first else last
 
 
@@ -130,7 +151,7 @@ def drawn(rows: Sequence[Panels]) -> bytes:
     for (photo, teacher, student, where), row in zip(grid, rows, strict=True):
         found = row.measured
         titles = {
-            photo: f"{printable(found.name)[-24:]}, {_size_text(found.size)} px",
+            photo: f"{printable(found.name)[-24:]}, {size_label(found.size)} px",
             teacher: "teacher",
             student: f"student: cosines {found.likeness.class_token:.3f}, {found.likeness.patches:.3f}",
             where: "1 − cosine of each patch",
@@ -144,6 +165,5 @@ def drawn(rows: Sequence[Panels]) -> bytes:
         top = max(row.distance.quantile(0.995).item(), 0.01)
         heat = where.imshow(row.distance.numpy(), "magma", vmin=0, vmax=top, interpolation="nearest")
         figure.colorbar(heat, where.inset_axes((1.03, 0, 0.04, 1)), extend="max")
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=100)
+    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
     return content.getvalue()

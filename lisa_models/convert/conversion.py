@@ -22,7 +22,7 @@ from lisa_models.convert.views import RandomViews
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.names import recorded_name
-from lisa_models.loading.opening import open_model
+from lisa_models.loading.opening import describe_model, open_model
 from lisa_models.models.folder import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -48,7 +48,6 @@ from lisa_models.runtime.hardware import Hardware, Precision, join_processes
 from lisa_models.runtime.output_folder import RunFolder
 from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.storage.repository import Repository
-from lisa_models.training.classifier import describe_classifier
 
 REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"
 STEP_FACTOR_ON_CUDA = 8
@@ -158,7 +157,7 @@ class Conversion:
         say(f"Images: {len(fitted):,} to fit on and {len(self.held_out):,} held out")
         batches = (f"{views.batch_size(each)} at {size_text(each)} px" for each in by_area(views.sizes))
         say(f"Sizes: {', '.join(batches)}")
-        say(describe_classifier(self.student, hardware))
+        say(describe_model(self.student, hardware))
         try:
             self._fit(fitter, HeldOut(self.original, self.held_out, views), with_report)
         except KeyboardInterrupt:

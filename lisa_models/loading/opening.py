@@ -14,6 +14,7 @@ from lisa_models.loading.encoder import Encoder, encoder_of, layers_of, vision_t
 from lisa_models.loading.names import Name, Resolved, resolve, unknown_model
 from lisa_models.loading.translation import check_timm, from_timm, imagenet_names, read_preprocessing
 from lisa_models.models.folder import load_model_folder, preprocessing_of, set_input_size
+from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.folder_config import is_ours
 from lisa_models.storage.repository import CONFIG_FILE, HUB_PREFIX, one_line
 from lisa_models.storage.stored import Stored, read_stored, trained_on
@@ -147,6 +148,20 @@ def create_model(name: str, options: dict[str, Any]) -> Any:
 def input_size_of(model: Any) -> tuple[int, int, int]:
     """Channels, height and width."""
     return preprocessing_of(model, model.pretrained_cfg)["input_size"]
+
+
+def describe_model(model: Any, hardware: Hardware) -> str:
+    _, height, width = input_size_of(model)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    layers = (module for module in model.modules() if hasattr(module, "explain_backend"))
+    backend, reason = next(
+        (layer.explain_backend(hardware.device) for layer in layers),
+        ("plain PyTorch", "this attention has no kernels of ours"),
+    )
+    return (
+        f"Model: {model.pretrained_cfg['architecture']} at {height}x{width}, "
+        f"{parameters:,} parameters\n  Device: {hardware.describe()}\n  Backend: {backend} ({reason})"
+    )
 
 
 def _outline(source: Resolved, options: dict[str, Any]) -> Any:

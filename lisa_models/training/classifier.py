@@ -105,20 +105,6 @@ def layout_of(model: Any, recipe: Recipe) -> dict[str, Any]:
     return {"name": model.pretrained_cfg["architecture"], "options": options}
 
 
-def describe_classifier(model: Any, hardware: Hardware) -> str:
-    _, height, width = input_size_of(model)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    layers = (module for module in model.modules() if hasattr(module, "explain_backend"))
-    backend, reason = next(
-        (layer.explain_backend(hardware.device) for layer in layers),
-        ("plain PyTorch", "this attention has no kernels of ours"),
-    )
-    return (
-        f"Model: {model.pretrained_cfg['architecture']} at {height}x{width}, "
-        f"{parameters:,} parameters\n  Device: {hardware.describe()}\n  Backend: {backend} ({reason})"
-    )
-
-
 @torch.no_grad()
 def place_on_device(model: Any, preprocessing: Preprocessing, hardware: Hardware) -> None:
     """Move the model and try one image, so that what cannot work fails before any real work is done."""

@@ -8,7 +8,7 @@ from typing import Any
 import timm
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.loading.opening import create_model
+from lisa_models.loading.opening import create_model, describe_model
 from lisa_models.pictures.class_folders import ClassFolders, Splits
 from lisa_models.pictures.finding import counted
 from lisa_models.pictures.survey import survey
@@ -17,7 +17,6 @@ from lisa_models.runtime.output_folder import CHECKPOINT_FILE
 from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.training.classifier import (
     build_classifier,
-    describe_classifier,
     init_config,
     layout_of,
     place_on_device,
@@ -84,7 +83,7 @@ def train(
         f"Data: {len(class_names)} classes ({first_names}), "
         f"{len(train_set):,} training and {len(val_set):,} held-out images"
     )
-    reporter.say(describe_classifier(model, hardware))
+    reporter.say(describe_model(model, hardware))
     if len(trainer.pieces) > 1:
         reporter.say(f"Batch: {trainer.batches.batch_size} images a step, taken {piece_size} at a time")
 
