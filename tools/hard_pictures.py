@@ -29,7 +29,9 @@ def strip(photos: list[Image.Image], variant: int, draw: random.Random) -> Image
     photo, views = draw.choice(photos), (4, 16)[variant % 2]
     side, picture = int(SIDE / views**0.5), Image.new("RGB", (int(SIDE * views**0.5), int(SIDE / views**0.5)))
     for view in range(views):
-        picture.paste(ImageOps.fit(photo, (side, side), centering=(view / (views - 1), 0.5)), (view * side, 0))
+        picture.paste(
+            ImageOps.fit(photo, (side, side), centering=(view / (views - 1), 0.5)), (view * side, 0)
+        )
     return picture if variant < 2 else picture.transpose(Image.Transpose.ROTATE_90)
 
 

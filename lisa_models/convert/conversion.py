@@ -47,6 +47,7 @@ from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware, Precision, join_processes
 from lisa_models.runtime.output_folder import RunFolder
 from lisa_models.runtime.progress import Reporter, format_duration
+from lisa_models.storage.folder_config import migrated_options
 from lisa_models.storage.repository import Repository
 
 REPORT_FILE, PICTURE_FILE = "report.txt", "features.png"
@@ -68,13 +69,9 @@ class ConversionFolder(RunFolder[ConversionSettings]):
 
     def _parse_settings(self, content: dict[str, Any]) -> ConversionSettings:
         recipe = content.pop("recipe")
-        recipe.pop(
-            "is_pyramid", None
-        )  # earlier releases kept this, and an earlier landmark attention's options
-        for gone in {"landmark": ["landmarks", "window"], "lisa_landmark": ["window"]}.get(
-            recipe["attention"], []
-        ):
-            recipe["model_kwargs"].pop(gone, None)
+        recipe.pop("is_pyramid", None)  # earlier releases kept this
+        options = migrated_options("", {"attention": recipe["attention"]} | recipe["model_kwargs"])
+        recipe["model_kwargs"] = {name: value for name, value in options.items() if name != "attention"}
         return ConversionSettings(Plan(**recipe), **content)
 
     def checksums(self) -> dict[str, str]:

@@ -30,7 +30,7 @@ from lisa_models.models.build import making_weights
 from lisa_models.models.checkpoint import load_stored, other_options
 from lisa_models.models.folder import amended_options
 from lisa_models.models.lisa_pvt import PyramidVisionTransformer
-from lisa_models.storage.folder_config import is_ours
+from lisa_models.storage.folder_config import is_ours, migrated_options
 from lisa_models.storage.repository import FOLDER_PREFIX
 from lisa_models.storage.stored import Stored
 from lisa_models.swap.linearize import linearize
@@ -93,6 +93,7 @@ class LiSABackbone(BaseModule):
                 f"{model_name} is a file. Name its architecture, and the file in {CHECKPOINT_SETTING}"
             )
         model_name = source.architecture
+        model_options = migrated_options(model_name, model_options)  # a run's saved config may be old
         if source.kind != "registered":
             self.folder_settings = source.config["pretrained_cfg"]
             if is_ours(model_name):

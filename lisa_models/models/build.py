@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.checkpoint import load_stored, load_weights
-from lisa_models.storage.folder_config import HEAD_SETTINGS, OWN_SETTINGS, read_model_config
+from lisa_models.storage.folder_config import HEAD_SETTINGS, OWN_SETTINGS, migrated_options, read_model_config
 from lisa_models.storage.repository import HUB_PREFIX, Repository
 from lisa_models.storage.stored import read_stored
 
@@ -105,6 +105,7 @@ def _build(
         # This refuses a newer format before its options can confuse us.
         config = read_model_config(Repository(place, given.get("cache_dir")))
         subject, saved = f"{name} with the options saved in {place}", config["model_args"]
+        given = migrated_options(name, given)  # timm passes the folder's options on as it finds them
         settings = {key: config["pretrained_cfg"].get(key) for key in (*HEAD_SETTINGS, *OWN_SETTINGS)}
     # Left to timm, a folder could not be given as `file`, and a head of the right size might be dropped.
     location = source.file or (

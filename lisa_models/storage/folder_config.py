@@ -17,6 +17,7 @@ HEAD_SETTINGS = ("label_names", "label_descriptions", "multi_label", "regression
 # The heads that are no plain classifiers, by our name and by transformers' `problem_type`.
 PROBLEM_TYPES = {"multi_label": "multi_label_classification", "regression": "regression"}
 UNKNOWN_LICENCE = "that of "  # followed by the teacher's name
+_FIRST_LANDMARK_OPTIONS = {"landmark": ("landmarks", "window"), "lisa_landmark": ("window",)}
 _NOT_OPTIONS = (*inspect.signature(timm.create_model).parameters, "features_only", "device", "dtype")
 
 
@@ -48,7 +49,7 @@ def read_model_config(folder: Source) -> dict[str, Any]:
         )
 
     options = {key: value for key, value in config.get("model_args", {}).items() if key not in _NOT_OPTIONS}
-    config["model_args"] = options
+    config["model_args"] = options = migrated_options(config["architecture"], options)
     for key in ("num_classes", "global_pool") if is_ours(config["architecture"]) else ("num_classes",):
         # Before 1.0.32, timm records these only outside model_args. So do we with num_classes.
         if key in config and options.setdefault(key, config[key]) != config[key]:
@@ -60,6 +61,13 @@ def read_model_config(folder: Source) -> dict[str, Any]:
         options.setdefault("global_pool", config["global_pool"])
     _settle_settings(config, path)
     return without_local_paths(config)
+
+
+def migrated_options(architecture: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved options, less those of the first landmark attention. Its weights serve today's as they are."""
+    default = "landmark" if architecture.startswith("lisa_vit_") and "_patch" in architecture else "lisa"
+    gone = _FIRST_LANDMARK_OPTIONS.get(str(options.get("attention") or default), ())
+    return {name: value for name, value in options.items() if name not in gone}
 
 
 def for_transformers(config: Mapping[str, Any]) -> dict[str, Any]:

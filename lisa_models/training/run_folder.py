@@ -5,7 +5,7 @@ import hashlib
 import io
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lisa_models.pictures.class_folders import TRAINING_NAMES, ClassFolders, Spl
 from lisa_models.pictures.finding import EXTENSIONS, FIRST_EXTENSIONS, Say
 from lisa_models.runtime.files import CURVES_FILE, SETTINGS_FILE, atomic_write
 from lisa_models.runtime.output_folder import RunFolder
+from lisa_models.storage.folder_config import migrated_options
 from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE, Repository, Source, repository_of
 from lisa_models.storage.stored import trained_on
 from lisa_models.training.loading import Preprocessing
@@ -46,7 +47,9 @@ class TrainingFolder(RunFolder[RunSettings]):
     result_files = (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, CURVES_FILE)
 
     def _parse_settings(self, content: dict[str, Any]) -> RunSettings:
-        return RunSettings(Recipe(**content.pop("recipe")), **content)
+        recipe = Recipe(**content.pop("recipe"))
+        options = migrated_options(recipe.model or "", recipe.model_kwargs)
+        return RunSettings(replace(recipe, model_kwargs=options), **content)
 
 
 class Results:

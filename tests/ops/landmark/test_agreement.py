@@ -48,9 +48,7 @@ def test_a_query_at_its_groups_centre_gets_softmax():
 
 @on_both
 @settings(max_examples=20)
-@example(
-    queries=300, keys=900, width=64, value_width=64, level=Level(2, 200, 100)
-)  # several tiles
+@example(queries=300, keys=900, width=64, value_width=64, level=Level(2, 200, 100))  # several tiles
 @example(queries=200, keys=40, width=3, value_width=5, level=Level(150, 40, 3))  # every key is exact
 @given(
     queries=st.integers(1, 150),
