@@ -10,9 +10,9 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-import lisa_models  # noqa: F401
+from lisa_models.models.folder import save_model_folder
 from mhla import MHLA
-from tests.training.commands import lisa, metrics, refusal, train_until_rename, weights
+from tests.training.commands import TINY, lisa, metrics, refusal, train_until_rename, weights
 from tests.training.folders import CLASSES, write_classes, write_noise, write_splits
 
 SAVED = Path(__file__).with_name("format-1")
@@ -26,6 +26,28 @@ def test_a_model_folder_opens_whole_and_computes_the_same(family):
     assert model.pretrained_cfg["label_names"] == ["cat", "dog", "yak"]
     expected = load_file(SAVED / family / "expected.safetensors")
     torch.testing.assert_close(model(expected["images"]), expected["logits"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["landmark", "lisa_landmark"])
+def test_a_folder_with_a_window_and_landmarks_computes_the_same_and_saves_again(attention, tmp_path):
+    folder = SAVED.with_name("format-1-landmarks") / attention
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    expected = load_file(folder / "expected.safetensors")
+    torch.testing.assert_close(model(expected["images"]), expected["logits"], rtol=1e-4, atol=1e-4)
+    save_model_folder(model, tmp_path)
+    options = json.loads((tmp_path / "config.json").read_text())["model_args"]
+    assert options["tolerance"] == 0.08 and "window" not in options
+    assert options.get("landmarks") == (6 if attention == "lisa_landmark" else None)
+
+
+def test_a_run_that_named_a_window_resumes(tmp_path):
+    data, run = write_classes(tmp_path / "data", 4), tmp_path / "run"
+    lisa("train", data, *TINY, "--model-kwargs=attention=landmark", "--epochs=1", "--output", run)
+    settings = json.loads((run / "run.json").read_text())
+    settings["recipe"]["model_kwargs"] |= {"window": 24, "landmarks": 512}
+    (run / "run.json").write_text(json.dumps(settings))
+    lisa("train", "--resume", "--epochs=2", "--output", run)
+    assert len(metrics(run)) == 2
 
 
 def test_a_stopped_run_resumes_to_the_same_end(tmp_path):

@@ -1,6 +1,5 @@
 """The way into landmark attention, and the record of how good it was."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +16,7 @@ from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.dispatch import choose_backend, requested_backend
 from lisa_models.ops.landmark import native, placeholder, portable, reference
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.ops.landmark.planning import FIRST_LEVEL, Choice, Plan, Steps, attend_head, plan_heads
+from lisa_models.ops.landmark.planning import Choice, Level, Plan, Steps, attend_head, plan_heads
 from lisa_models.ops.native import library
 from lisa_models.ops.precision import full_precision, widened
 from lisa_models.ops.torch_internals import is_transformed
@@ -80,7 +79,7 @@ def stays_exact(q: Tensor, k: Tensor, options: LandmarkOptions) -> bool:
         return True
     if k.shape[2] < fewest_keys(q.device, options) or options.tolerance == 0 or q.numel() == 0:
         return True
-    return not FIRST_LEVEL.pays(q.shape[2], k.shape[2])
+    return not Level.first(k.shape[2]).pays(q.shape[2], k.shape[2])
 
 
 def fewest_keys(device: torch.device, options: LandmarkOptions) -> int:
@@ -225,9 +224,8 @@ _forward.register_autograd(
 
 @register_flop_formula(torch.ops.lisa_models.landmark_attention)
 def _(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
-    """The work depends on the picture. This is that of the second level, which most heads take."""
-    work = min(FIRST_LEVEL.doubled().work(q[2], k[2], q[2]), k[2])
-    return round(2 * math.prod(q[:3]) * work * (k[3] + v[3]))
+    """The work depends on the picture. This is that of the first level, which most heads take."""
+    return round(2 * q[0] * q[1] * Level.first(k[2]).work(q[2], k[2]) * (k[3] + v[3]))
 
 
 class Call(NamedTuple):

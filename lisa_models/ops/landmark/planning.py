@@ -14,7 +14,7 @@ PROBES = 32  # the queries on which a head's error is measured
 LEADING, OUTLYING = 16, 32  # exact queries: any class and register tokens, and those far from their group
 KMEANS = 0.93  # the arithmetic of a whole k-means, for one token and centre, in exact keys
 WORTHWHILE = 0.7  # a level that needs more of softmax's arithmetic than this saves no time
-FALL = 0.5  # an error seldom falls further in one level, so levels that would need more are passed over
+FALL = 0.65  # an error seldom falls further in one level, so levels that would need more are passed over
 
 
 class Level(NamedTuple):
@@ -22,21 +22,31 @@ class Level(NamedTuple):
     exact_keys: int
     clusters: int
 
-    def doubled(self) -> "Level":
-        return Level(*(2 * count for count in self))
+    @staticmethod
+    def first(keys: int) -> "Level":
+        """Heads that attend nearby need smaller groups on a larger picture."""
+        groups = max(64, 16 * round(0.08 * keys**0.5))
+        return Level(groups, 2 * groups, groups // 2)
 
-    def work(self, queries: int, keys: int, attending: int) -> float:
-        """The arithmetic of clustering, and of serving `attending` queries, in exact keys for each query."""
-        clustering = KMEANS * (self.groups * queries + self.clusters * keys)
-        tilting = 1.5 * min(self.groups, attending) * keys
-        return (clustering + tilting + attending * (self.exact_keys + self.clusters)) / queries
+    def next(self) -> "Level":
+        """Twice the exact keys, which needs no new clustering; and then twice the groups and clusters."""
+        if self.exact_keys < 4 * self.groups:
+            return self._replace(exact_keys=2 * self.exact_keys)
+        return self._replace(groups=2 * self.groups, clusters=2 * self.clusters)
+
+    def clustering_work(self, queries: int, keys: int) -> float:
+        """Work is counted in pairs of a query and an exact key, of which softmax has `queries * keys`."""
+        return KMEANS * (self.groups * queries + self.clusters * keys)
+
+    def attending_work(self, queries: int, keys: int) -> float:
+        return 1.5 * min(self.groups, queries) * keys + queries * (self.exact_keys + self.clusters)
+
+    def work(self, queries: int, keys: int) -> float:
+        exact_rows = (PROBES + LEADING + OUTLYING) * keys
+        return self.clustering_work(queries, keys) + self.attending_work(queries, keys) + exact_rows
 
     def pays(self, queries: int, keys: int) -> bool:
-        exact_rows = (PROBES + LEADING + OUTLYING) * keys
-        return queries > 0 and self.work(queries, keys, queries) + exact_rows / queries < WORTHWHILE * keys
-
-
-FIRST_LEVEL = Level(64, 128, 32)
+        return self.work(queries, keys) < WORTHWHILE * queries * keys
 
 
 class Plan(NamedTuple):
@@ -71,18 +81,21 @@ def plan_heads(q: Tensor, k: Tensor, v: Tensor, tolerance: float, steps: Steps) 
 
     def choose(q: Tensor, k: Tensor, v: Tensor, wanted: Tensor) -> Choice:
         queries, keys = len(q), len(k)
-        level, work, least_error = FIRST_LEVEL, PROBES * keys / queries, 0.0
+        level, plan, work, least_error = Level.first(keys), None, float(PROBES * keys), 0.0
         while level.pays(queries, keys):
             if least_error <= tolerance:
-                plan = plan_at(level, q, k, steps)
+                if plan is None or plan.level.groups != level.groups:
+                    plan = plan_at(level, q, k, steps)
+                    work += level.clustering_work(queries, keys)
+                plan = plan._replace(level=level)
                 got = steps.attend_groups(q[probes], k, v, plan._replace(groups=plan.groups[probes]))
                 least_error = error = ((got - wanted).norm() / spread).item()
-                work += level.work(queries, keys, PROBES)
+                work += level.attending_work(PROBES, keys)
                 if error <= tolerance:
-                    work += level.work(queries, keys, queries) - level.work(queries, keys, 0)
-                    return Choice(plan, error, work + (LEADING + OUTLYING) * keys / queries)
-            level, least_error = level.doubled(), FALL * least_error
-        return Choice(None, 0.0, work + keys)
+                    work += level.attending_work(queries, keys) + (LEADING + OUTLYING) * keys
+                    return Choice(plan, error, work / queries)
+            level, least_error = level.next(), FALL * least_error
+        return Choice(None, 0.0, work / queries + keys)
 
     return [choose(_finite(q[head]), k[head], v[head], wanted[head]) for head in range(len(q))]
 
