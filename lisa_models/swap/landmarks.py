@@ -17,12 +17,13 @@ import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _unchecked
 from torch.overrides import TorchFunctionMode
 
 from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.dispatch import settled_backend
 from lisa_models.ops.landmark import placeholder
-from lisa_models.ops.landmark.attention import attend, stays_exact
+from lisa_models.ops.landmark.attention import attend, fewest_keys, stays_exact
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.torch_internals import has_own_hooks
 
@@ -31,6 +32,7 @@ FAST_PATHS = {
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",
     nn.TransformerEncoder: "use_nested_tensor",
 }
+_SAM = ("SamVisionSdpaAttention", "SamHQVisionSdpaAttention")
 _EAGER_OR_FUSED = "lisa_eager_or_fused"
 # A mode is off while it answers a function, so it misses the attention inside this one. This copy is never
 # handed to a mode, and can run under ours. torch 2.11 has no `redispatch_function`.
@@ -62,9 +64,12 @@ class Swap:
     eager: Callable | None = None  # in transformers, its model's own eager attention
     watcher: Callable[[AttentionCall], None] | None = None
 
-    def wants(self, tokens: int) -> bool:
+    def approximates(self, tokens: int, device: torch.device) -> bool:
+        return self.options.tolerance > 0 and tokens >= fewest_keys(device, self.options)
+
+    def wants(self, tokens: int, device: torch.device) -> bool:
         """Elsewhere the model's own code runs, so that its results keep every bit."""
-        return self.watcher is not None or placeholder.is_wanted() or tokens >= self.options.exact_below
+        return self.watcher is not None or placeholder.is_wanted() or self.approximates(tokens, device)
 
 
 def install(module: Any, swap: Swap) -> None:
@@ -107,22 +112,25 @@ def _forward(module: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         return forward(module, *args, **kwargs)
     # Only an estimate, since layouts differ. The mode sees the true number.
     tokens = max(math.prod(x.shape[x.ndim > 2 : -1]) for x in inputs if x.ndim == inputs[0].ndim)
+    is_wanted = swap.wants(tokens, inputs[0].device)
     for kind, switch in FAST_PATHS.items():
         if isinstance(module, kind):
-            return forward(_twin(module, {switch: False}) if swap.wants(tokens) else module, *args, **kwargs)
-    if isinstance(module, nn.MultiheadAttention) and module.batch_first and not swap.wants(tokens):
+            return forward(_twin(module, {switch: False}) if is_wanted else module, *args, **kwargs)
+    if isinstance(module, nn.MultiheadAttention) and module.batch_first and not is_wanted:
         return forward(module, *args, **kwargs)  # any mode turns its fast path off
     mode = _Interceptor(swap, settled_backend(module))
-    if getattr(module, "fused_attn", None) is False and inputs[0].ndim == 3 and swap.wants(tokens):  # timm's
+    if getattr(module, "fused_attn", None) is False and inputs[0].ndim == 3 and is_wanted:  # timm's
         if hasattr(module, "attn_drop") and has_own_hooks(module.attn_drop):
             stay_exact("a hook on attn_drop asks for the whole matrix")
             return forward(module, *args, **kwargs)
         module, mode.scale = _twin(module, {"fused_attn": True}), getattr(module, "scale", None)
     elif swap.eager is not None and module.config._attn_implementation in (None, "eager"):
         module = _twin(module, {"config": _EagerConfig(module.config, mode)})
-    with mode:
-        result = forward(module, *args, **kwargs)
-    if not mode.was_reached and tokens >= swap.options.exact_below:
+    elif is_wanted and type(module).__name__ in _SAM and module.use_rel_pos:
+        forward = _sam_forward
+    # torch.compile takes entering a mode for a side effect, which it forbids in a checkpointed block.
+    result = _unchecked(mode.run, forward, module, *args, **kwargs)
+    if not mode.was_reached and swap.approximates(tokens, inputs[0].device):
         stay_exact(
             f"{type(module).__name__} did not call torch's scaled_dot_product_attention. Another library has "
             "replaced that function or the layer, or a setting such as attn_implementation chooses another"
@@ -136,6 +144,10 @@ class _Interceptor(TorchFunctionMode):
         self.swap, self.backend, self.was_reached = swap, backend, False
         self.scale: float | None = None  # of an unfused module, whose fused branch does not pass it on
 
+    def run(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch._C._nn.scaled_dot_product_attention:  # also behind another library's wrapper
@@ -146,9 +158,8 @@ class _Interceptor(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             self.was_reached = True
             if not kwargs["need_weights"]:
-                with self:
-                    return _multi_head_attention(*args, **kwargs)
-            if min(len(args[0]), len(args[1])) >= self.swap.options.exact_below:
+                return self.run(_multi_head_attention, *args, **kwargs)
+            if not stays_exact(args[0][None, None], args[1][None, None], self.swap.options):  # tokens first
                 stay_exact("need_weights asks for the whole matrix; pass need_weights=False")
         return func(*args, **kwargs)
 
@@ -165,7 +176,7 @@ class _Interceptor(TorchFunctionMode):
     ) -> Tensor | None:
         """`None` leaves the call to torch."""
         swap = self.swap
-        if query.is_nested or not swap.wants(key.shape[-2]):
+        if query.is_nested or not swap.wants(key.shape[-2], key.device):
             return None
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
@@ -221,6 +232,22 @@ def _read_padding(mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return keys, None if queries.all() else queries
 
 
+def _sam_forward(module: Any, hidden_states: Tensor, output_attentions: bool = False) -> tuple[Tensor, None]:
+    """SAM's bias is a row term plus a column term. Wider queries hold both, and wider keys pick their own."""
+    height, width = hidden_states.shape[1:3]
+    q, k, v = (
+        module.qkv(hidden_states).unflatten(3, (3, module.num_attention_heads, -1)).movedim((3, 4), (0, 2))
+    )
+    by_row = torch.einsum("bnhwc,hkc->bnhwk", q, module.get_rel_pos(height, height, module.rel_pos_h))
+    by_column = torch.einsum("bnhwc,wkc->bnhwk", q, module.get_rel_pos(width, width, module.rel_pos_w))
+    # Softmax ignores a term's mean, which would only mislead the grouping of the queries.
+    q = torch.cat([q * module.scale, *(term - term.mean(4, keepdim=True) for term in (by_row, by_column))], 4)
+    rows, columns = (torch.eye(side, dtype=k.dtype, device=k.device) for side in (height, width))
+    k = torch.cat([k, rows[:, None].expand_as(by_row), columns.expand_as(by_column)], 4)
+    y = F.scaled_dot_product_attention(*(x.flatten(2, 3) for x in (q, k, v)), scale=1.0)
+    return module.proj(y.transpose(1, 2).reshape(hidden_states.shape)), None
+
+
 class _EagerConfig:
     """A view of transformers' config, which is shared and saved, that names `_eager_or_fused` instead."""
 
@@ -239,7 +266,7 @@ class _EagerConfig:
 
 def _eager_or_fused(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
     config = module.config
-    config.mode.was_reached, is_fused = True, config.mode.swap.wants(k.shape[2])
+    config.mode.was_reached, is_fused = True, config.mode.swap.wants(k.shape[2], k.device)
     if is_fused and kwargs.get("output_attentions", config.output_attentions):
         is_fused = stay_exact("output_attentions asks for the whole matrix")
     if is_fused:  # eager attention reads its mask alone

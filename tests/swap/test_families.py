@@ -1,6 +1,7 @@
 """Which models `linearize` takes, which parts of them it changes, and what it refuses."""
 
 import copy
+import json
 from functools import partial
 
 import pytest
@@ -19,6 +20,7 @@ from lisa_models import linearize
 from lisa_models.errors import InputError
 from lisa_models.ops import record_landmarks
 from lisa_models.pictures.reading import read_image
+from lisa_models.swap.landmarks import watch_attention
 from lisa_models.swap.linearize import describe_attention
 from tests.manual import run_snippets
 from tests.swap import tiny
@@ -84,6 +86,14 @@ def naflex_in_timm():
     return model, lambda: model.forward_features(x, coordinates, real)["patches"]
 
 
+def sam():
+    model, x = (
+        tiny.from_transformers("SamVisionModel", image_size=80, mlp_dim=16, global_attn_indexes=[0, 1]),
+        smooth(1, 3, 80, 80),
+    )
+    return model, lambda: model(x).last_hidden_state
+
+
 def sam2():
     config = transformers.Sam2HieraDetConfig(
         hidden_size=16,
@@ -126,6 +136,7 @@ def torchs_encoder():
         vjepa2,
         naflex_in_transformers,
         naflex_in_timm,
+        sam,
         sam2,
         diffusion_transformer,
         torchvisions_vit,
@@ -179,6 +190,17 @@ def test_only_the_product_changes(build, inputs):
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(features(linearize(model, "softmax"), x, **inputs), exact)
+
+
+@pytest.mark.parametrize("name", ["SamVisionModel", "SamHQVisionModel"])
+def test_sams_bias_is_folded_exactly(name):
+    """On so few tokens no level pays, so the wider queries and keys get exact softmax."""
+    model = tiny.from_transformers(name, mlp_dim=16, num_hidden_layers=1, global_attn_indexes=[0])
+    layer, x, calls = model.vision_encoder.layers[0].attn, torch.randn(2, 5, 7, 16), {}
+    exact = layer(hidden_states=x)
+    with watch_attention(linearize(model), calls.__setitem__):
+        close(layer(hidden_states=x), exact)
+    assert [call.k.shape for call in calls.values()] == [(2, 2, 35, 8 + 5 + 7)]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -337,18 +359,49 @@ def test_published_models(name, changes, inputs, real_data):
     assert F.cosine_similarity(result, large, dim=-1).mean() > 0.9
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_published_sam(real_data):
+    """Prints the manual's figures: each object's mask, from its box, against the mask under softmax."""
+    model = transformers.SamModel.from_pretrained("facebook/sam-vit-base")
+    processor, overlaps = transformers.SamProcessor.from_pretrained("facebook/sam-vit-base"), []
+    coco = json.loads((real_data / "coco-mini/annotations/instances_val2017.json").read_text())
+    for entry in coco["images"][:3]:
+        boxes = [one["bbox"] for one in coco["annotations"] if one["image_id"] == entry["id"]]
+        inputs = processor(
+            read_image(real_data / "coco-mini/val2017" / entry["file_name"]),
+            input_boxes=[[[x, y, x + width, y + height] for x, y, width, height in boxes]],
+            return_tensors="pt",
+        )
+        masks = []
+        for attention in ("softmax", "landmark"):
+            with record_landmarks() as record:
+                embedded = linearize(model, attention).get_image_embeddings(inputs["pixel_values"])
+            logits = model(
+                image_embeddings=embedded, input_boxes=inputs["input_boxes"], multimask_output=False
+            ).pred_masks
+            sizes = inputs["original_sizes"], inputs["reshaped_input_sizes"]
+            masks.append(processor.post_process_masks(logits, *sizes)[0].flatten(1))
+        assert len(record.calls) == 4 and record.work < 0.7
+        overlaps += ((masks[0] & masks[1]).sum(1) / (masks[0] | masks[1]).sum(1)).tolist()
+    mean = sum(overlaps) / len(overlaps)
+    print(f"{len(overlaps)} masks: mean IoU {mean:.3f}, worst {min(overlaps):.3f}")
+    assert mean > 0.95
+
+
 @pytest.mark.parametrize("published", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_manual(published, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if published:
         read_image(min((request.getfixturevalue("real_data") / "coco-mini").rglob("*.jpg"))).save("photo.jpg")
     else:  # a folder of the same name spares the download
-        config = transformers.Dinov2Config(hidden_size=384, num_hidden_layers=2, num_attention_heads=6)
+        config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
         transformers.Dinov2Model(config).save_pretrained("facebook/dinov2-small")
         transformers.BitImageProcessor().save_pretrained("facebook/dinov2-small")
         Image.radial_gradient("L").convert("RGB").save("photo.jpg")
     names = run_snippets("docs/swap.md")
-    assert names["tokens"].shape == (1, 1 + 48 * 64, 384)
+    assert names["tokens"].shape == (1, 1 + 48 * 64, 384 if published else 16)
+    assert len(names["record"].calls) == (12 if published else 2)
     close(names["same_tokens"], names["tokens"])
     assert [type(block.attn).__name__ for block in names["hybrid"].blocks[7:9]] == [
         "LiSAAttention",
