@@ -244,11 +244,17 @@ def test_the_manual(tmp_path):
     page = ROOT / "docs/features.md"
     # A folder of the same name spares the download.
     save_transformers(
-        "facebook/dinov2-small", "Dinov2Model", num_hidden_layers=12, patch_size=14, image_size=28
+        "facebook/dinov2-small", "Dinov2Model", patch_size=14, image_size=28
     )
     write_noise(tmp_path, "photos/field.jpg", "large.jpg", size=(150, 250))
+    labels = np.ones((150, 250), np.uint8)
+    labels[:, 110:] = 2
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(labels).save("masks/field.png")
+    Image.fromarray(np.uint8([[0, 0, 0], [200, 30, 30], [30, 30, 200]])[labels]).save("photos/field.jpg")
     for words in commands(page):
         lisa(*words)
     names = run_snippets(page)
     close(names["vector"], names["features"]["patches"][7, 14])
+    assert (names["row"], names["column"]) == (7, 14) and (names["mask"] == labels).mean() > 0.98
     assert (tmp_path / "features/field.jpg-components.png").is_file()
