@@ -1,6 +1,7 @@
 """`lisa compare TEACHER landmark`, against each library's own model under `lisa_models.linearize`."""
 
 import copy
+import re
 import shutil
 
 import numpy as np
@@ -20,6 +21,7 @@ from lisa_models.loading.encoder import Encoder
 from lisa_models.ops import record_landmarks
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared
 from tests.convert.teachers import SHAPE, randomise, save_timm, save_transformers, write_pictures
+from tests.features.support import noise
 from tests.training.commands import lisa, refusal
 
 SIDE, PATCHES = 104, 676
@@ -29,17 +31,20 @@ TWO_TOWERS = {"vision_config": VISION, "text_config": TEXT | {"vocab_size": 8}}
 ANY_SIZE = {"interpolate_pos_encoding": True}
 
 
+def sharpen(model):
+    """Random weights attend to all tokens alike, and then every approximation is right."""
+    for name, parameter in model.named_parameters():
+        if re.search(r"(query|q_proj|qkv)\.weight", name):
+            parameter.data *= 6
+    return model
+
+
 def class_token(output):
     return output.last_hidden_state[:, 0], output.last_hidden_state
 
 
 def pooled(output):
     return output.pooler_output, output.last_hidden_state
-
-
-def unshuffled(output):
-    tokens = output.last_hidden_state
-    return tokens[:, 0], tokens[:, 1:][:, output.ids_restore[0]]
 
 
 def depth_anything():
@@ -58,7 +63,7 @@ FROM_TRANSFORMERS = {
     "CLIPModel": (lambda: TWO_TOWERS, lambda m, x: pooled(m.vision_model(x, **ANY_SIZE))),
     "ViTMAEForPreTraining": (
         lambda: VISION | {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1},
-        lambda m, x: unshuffled(m.vit(x, **ANY_SIZE)),
+        lambda m, x: class_token(m.vit(x, noise=torch.arange(float(PATCHES))[None], **ANY_SIZE)),
     ),
     "DepthAnythingForDepthEstimation": (
         depth_anything,
@@ -71,7 +76,7 @@ FROM_TRANSFORMERS = {
 def picture(tmp_path_factory):
     """A folder with one picture, of the size that is compared."""
     folder = tmp_path_factory.mktemp("one")
-    Image.effect_mandelbrot((SIDE, SIDE), (-2, -1.2, 0.6, 1.2), 30).convert("RGB").save(folder / "a.png")
+    noise(SIDE, SIDE).save(folder / "a.png")
     return folder
 
 
@@ -98,7 +103,7 @@ def check_against(model, features, folder, picture, mean=0.5, std=0.5):
 def test_a_teacher_from_transformers(architecture, picture, tmp_path):
     settings, features = FROM_TRANSFORMERS[architecture]
     kind = getattr(transformers, architecture)
-    model = randomise(kind(kind.config_class(**settings())))
+    model = sharpen(randomise(kind(kind.config_class(**settings()))))
     model.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.4], "image_std": [0.3]}')
     model.config.mask_ratio = 0.0
@@ -115,7 +120,9 @@ def test_a_teacher_from_transformers(architecture, picture, tmp_path):
     ],
 )
 def test_a_teacher_from_timm(architecture, changes, picture, tmp_path):
-    save_timm(tmp_path, architecture, **changes)
+    safetensors.torch.save_model(
+        sharpen(save_timm(tmp_path, architecture, **changes)), tmp_path / "model.safetensors"
+    )
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, dynamic_img_size=True).eval()
 
     def features(model, image):
@@ -223,12 +230,13 @@ def test_the_drawing_shows_where_the_student_differs(teacher, tmp_path, monkeypa
     assert Image.open(tmp_path / "a.png").width > 500
 
 
-def test_a_saved_student_scores_as_the_one_with_no_folder(teacher, picture, tmp_path):
+def test_a_saved_student_scores_as_the_one_with_no_folder(picture, tmp_path):
+    sharpen(save_transformers(teacher := tmp_path / "teacher")).save_pretrained(teacher)
     options = [*COARSE_FLAGS, "--blocks=1"]
     lisa("linearize", teacher, "--attention=landmark", "--minutes=0", *options, "--output", tmp_path / "half")
     lisa("linearize", teacher, "--attention=softmax", "--minutes=0", "--output", tmp_path / "ours")
     saved, *others = (
-        compared(name, student, picture, f"--img-size={SIDE}", *given)["rows"][0]["likeness"]
+        compared(name, student, picture, f"--img-size={SIDE}", "--no-timing", *given)["rows"][0]["likeness"]
         for name, student, given in (
             (teacher, tmp_path / "half", []),
             (teacher, "landmark", options),

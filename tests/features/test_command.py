@@ -243,9 +243,7 @@ def test_a_killed_run_goes_on(dino, tmp_path, out):
 def test_the_manual(tmp_path):
     page = ROOT / "docs/features.md"
     # A folder of the same name spares the download.
-    save_transformers(
-        "facebook/dinov2-small", "Dinov2Model", patch_size=14, image_size=28
-    )
+    save_transformers("facebook/dinov2-small", "Dinov2Model", patch_size=14, image_size=28)
     write_noise(tmp_path, "photos/field.jpg", "large.jpg", size=(150, 250))
     labels = np.ones((150, 250), np.uint8)
     labels[:, 110:] = 2

@@ -38,8 +38,8 @@ def both_attentions(folder, oracle):
         close(found, wanted)
         assert record["settings"]["attention"] == options.get("attention", "landmark")
         assert record["settings"]["attention_options"] == options.get("model_kwargs", {})
-        measures = (measured.error, measured.work) if wanted is linear else (None, None)
-        assert (record["error"], record["work"]) == pytest.approx(measures, rel=1e-2)
+        measures = pytest.approx((measured.error, measured.work), rel=1e-2)
+        assert (record["error"], record["work"]) == (measures if wanted is linear else (None, None))
 
 
 def as_map(tokens, prefix):
