@@ -96,7 +96,7 @@ class Comparison:
             images: Iterator[Tensor] = (loader.at_own_size(p, self.teacher.stride, limit) for p in pictures)
         else:
             images = loader.plain_batches(pictures, size, 1)
-        images = loader.reporter.track(images, f"{verb} at {size_label(size)} pixels", len(pictures))
+        images = loader.reporter.track(images, f"{verb} at size {size_label(size)}", len(pictures))
         found: list[Measured] = []
         for image, picture in zip(images, pictures, strict=True):
             measured, wanted, got = self._measure(picture, image)
