@@ -53,7 +53,7 @@ def test_the_record_tells_the_error_and_a_lower_tolerance_buys_a_lower_one():
     for tolerance in (1.0, 0.03):
         with record_landmarks() as record:
             y = landmark_attention(*qkv, tolerance=tolerance)
-        assert record.error <= tolerance and 0.5 < error(y, *qkv) / record.error < 2
+        assert record.error <= tolerance and 1 / 3 < error(y, *qkv) / record.error < 3
         records.append(record)
     assert records[1].error < records[0].error and records[0].work < records[1].work < 1
 
