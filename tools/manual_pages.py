@@ -49,11 +49,11 @@ def index_of_names() -> str:
         "Models": _links(timm.list_models("lisa_*"), "models.md"),
         "Attentions": _links(ATTENTIONS, "attentions.md"),
         "Attentions' options": _links(ATTENTION_OPTIONS, "models.md#attentions"),
-        "Backends": _links(["auto", *BACKENDS, "LISA_BACKEND"], "operator.md#backends"),
+        "Backends": _links([*BACKENDS, "LISA_BACKEND"], "operator.md#backends"),
     }
     for toolbox, page in CONFIG_PAGES.items():
         groups[f"Configs for {toolbox}"] = _links((p.name for p in config_folder(toolbox).glob("*.*")), page)
-    return "Each of these keeps working in later releases.\n" + "".join(
+    return "Each of these keeps working in later releases, or has an upgrade step.\n" + "".join(
         f"\n## {title}\n\n" + "".join(f"- {link}\n" for link in links) for title, links in groups.items()
     )
 
