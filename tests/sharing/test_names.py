@@ -30,7 +30,9 @@ PIXELS |= {"crop_mode": "squash", "interpolation": "bilinear"}
 IN_TIMMS_FORMAT = ["ours", "local-dir:ours", "timms", "me/ours", "hf-hub:me/timms"]
 NAMES = [*IN_TIMMS_FORMAT, "theirs", "me/theirs", "hf-hub:me/theirs", "vit_published", "lisa_vit_published"]
 default_cfgs = {
-    "vit_published": pretrained_cfg("patch_embed.proj", num_classes=3, hf_hub_id="me/timms", **PIXELS)
+    "vit_published": pretrained_cfg(
+        "patch_embed.proj", num_classes=3, hf_hub_id="me/timms", fixed_input_size=True, **PIXELS
+    )
 }
 
 
@@ -200,7 +202,7 @@ def test_a_wrong_tag_is_named():
 def test_an_outage_is_not_taken_for_a_missing_file(file, hub, client, home):
     hub.repos[name := f"me/down-{file[:6]}x"] = Repo(dict(hub.repos["me/theirs"].files))
     hub.failures[name, "processor_config.json"] = 404  # as a mirror says that there is no such file
-    hub.failures[name, file] = 503
+    hub.failures[name, file] = 521  # the client would wait and retry after a 503
     assert f"cannot be downloaded ({file}" in client(refusal, "predict", name, home / "one/a.png")
     del hub.failures[name, file]
     client(within, home, check, predict, name, None)
