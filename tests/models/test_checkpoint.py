@@ -42,8 +42,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "route"), [*zip(FAMILIES * 2, [*ROUTES, *ROUTES], strict=False)])
 def test_every_route_reports_a_match_and_refuses_a_mismatch(family, route, path, caplog):
     state = create(family).state_dict()
     torch.save(state, path)

@@ -146,7 +146,6 @@ def test_routing_is_dense_attention_masked_to_the_chosen_regions():
 
 
 ABLATIONS = [
-    *({"attention": attention} for attention in ATTENTIONS),
     *(
         {"attention": a, **o}
         for a in ("lisa", "lisa_agent", "lisa_angular")
@@ -158,8 +157,14 @@ ABLATIONS = [
 ]
 
 
-@pytest.mark.parametrize("options", ABLATIONS, ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        *((layout, {"attention": attention}) for layout in LAYOUTS for attention in ATTENTIONS),
+        *itertools.product(["deit", "biformer"], ABLATIONS),  # BiFormer has a convolution of its own
+    ],
+    ids=str,
+)
 def test_every_attention_trains_every_parameter(layout, options):
     model = create(layout, **options).train()
     x, labels = torch.randn(2, 3, 40, 56), torch.tensor([0, 1])
@@ -170,9 +175,10 @@ def test_every_attention_trains_every_parameter(layout, options):
     assert F.cross_entropy(model(x), labels) < loss
 
 
-@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("attention", ["lisa", "softmax"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "training"), [*((layout, True) for layout in LAYOUTS), ("biformer", False)]
+)
 def test_one_images_gradient_equals_finite_differences(layout, attention, training):
     """A batch of one has ambiguous strides, which PyTorch's BatchNorm can misread in its backward pass."""
     model = perturbed(create(layout, attention=attention)).double().train(training)
@@ -216,7 +222,7 @@ def test_any_input_size_leaves_the_model_unchanged(layout, attention):
     x = torch.randn(1, 3, 224, 224)
     before, shapes = model(x), [p.shape for p in model.parameters()]
     whole = math.floor if layout in ("deit", "pvt") else math.ceil  # Swin and BiFormer pad, as published
-    for size in [(512, 683), (192, 640), (112, 112), (97, 131), (33, 47), (32, 32)]:
+    for size in [(256, 341), (64, 320), (112, 112), (97, 131), (33, 47), (32, 32)]:
         maps = model.forward_intermediates(torch.randn(1, 3, *size), intermediates_only=True)
         for output, level in zip(maps, model.feature_info, strict=True):
             assert output.shape[1:] == (

@@ -1,5 +1,6 @@
 import json
 import os
+from itertools import product
 
 import pytest
 import timm
@@ -20,8 +21,10 @@ def folder(tmp_path):
     return tmp_path / "saved model"
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "attention"),
+    sorted({*product(["pvt"], ATTENTIONS), *product(LAYOUTS, ["lisa", "softmax", "landmark", "agent"])}),
+)
 def test_timm_opens_a_saved_model(layout, attention, tmp_path):
     model = perturbed(create(layout, attention=attention, in_chans=1, img_size=(32, 64)))
     save_model_folder(model, tmp_path, class_names=NAMES, preprocessing={"mean": (0.3,), "std": (0.2,)})

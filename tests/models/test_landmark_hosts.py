@@ -12,7 +12,7 @@ from lisa_models.models.folder import save_model_folder
 from tests.models.small import FAMILIES, PYRAMIDS, create, perturbed, two_levels, without_gradient
 from tests.training.commands import lisa
 
-COARSE = {"landmarks": 4, "window": 8, "exact_below": 0}
+COARSE = {"tolerance": 100.0, "exact_below": 0}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -30,7 +30,7 @@ def test_a_softmax_model_loads_strictly_and_answers_as_before(family, tmp_path, 
 
 @pytest.mark.parametrize("family", ["deit", "pvt", "biformer"])
 def test_large_grids_are_approximated_and_the_walk_starts_at_nothing(family):
-    softmax, x = perturbed(two_levels(family, attention="softmax")), torch.randn(1, 3, 112, 128)
+    softmax, x = perturbed(two_levels(family, attention="softmax")), torch.randn(1, 3, 288, 320)
     landmark, walking = (
         two_levels(family, attention=name, **COARSE) for name in ("landmark", "lisa_landmark")
     )
@@ -42,17 +42,17 @@ def test_large_grids_are_approximated_and_the_walk_starts_at_nothing(family):
     assert_close(walking.forward_features(x), near)
     walking(x).sum().backward()
     assert not without_gradient(walking)
-    assert_close(torch.jit.script(landmark)(x), landmark(x), rtol=1e-4, atol=1e-4)
+    assert_close(torch.jit.script(landmark)(x), softmax(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["pvt", "biformer"])
 def test_the_replaced_product_can_be_shown(family, tmp_path):
     model = perturbed(two_levels(family, attention="lisa_landmark", **COARSE))
     layer, caught = model.stages[-1].blocks[0].attn, []
-    x = torch.randn(1, 144 + model.num_prefix_tokens, 16)
+    x = torch.randn(1, 1440 + model.num_prefix_tokens, 16)
     with layer.product.register_forward_hook(lambda module, inputs, y: caught.append(y)):
-        layer(x, (12, 12))
-    assert_close(layer.factors(x, (12, 12)).mixed.transpose(1, 2).flatten(2), caught[0])
+        layer(x, (36, 40))
+    assert_close(layer.factors(x, (36, 40)).mixed.transpose(1, 2).flatten(2), caught[0])
     save_model_folder(model, tmp_path)
     Image.effect_noise((64, 64), 50).save(tmp_path / "noise.png")
     lisa("show", tmp_path, tmp_path / "noise.png", "--output", tmp_path / "maps.png")
@@ -62,8 +62,8 @@ def test_the_replaced_product_can_be_shown(family, tmp_path):
 def test_swin_says_that_it_has_nothing_to_replace(caplog):
     create("swin", attention="landmark")
     assert "replaces nothing in Swin" in caplog.text
-    with pytest.raises(InputError, match="landmarks"):
-        create("swin", attention="landmark", landmarks=0)
+    with pytest.raises(InputError, match="tolerance"):
+        create("swin", attention="landmark", tolerance=-1)
 
 
 @pytest.mark.parametrize("family", PYRAMIDS)

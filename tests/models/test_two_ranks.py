@@ -17,9 +17,9 @@ CASES = [
 ]
 
 
-def train_on_this_rank():
-    torch.distributed.init_process_group("gloo")
-    torch.manual_seed(torch.distributed.get_rank())
+def train_on_this_rank(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(rank)
     for family, options in CASES:
         features = create(family, features_only=True, **options).train()
         features.model.levels()[0].requires_grad_(False)
@@ -37,19 +37,12 @@ def train_on_this_rank():
     torch.distributed.destroy_process_group()
 
 
-def test_pruned_and_frozen_backbones_train_on_two_ranks(pytestconfig):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [*launch, "-m", "tests.models.test_two_ranks"]
+def test_pruned_and_frozen_backbones_train_on_two_ranks(pytestconfig, tmp_path):
+    command = [sys.executable, "-m", "tests.models.test_two_ranks", tmp_path / "store"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("agreed") == 2 * len(CASES), done.stderr
 
 
 if __name__ == "__main__":
-    train_on_this_rank()
+    torch.set_num_threads(1)  # the ranks are forked, so that torch is imported once
+    torch.multiprocessing.start_processes(train_on_this_rank, sys.argv[1:], nprocs=2, start_method="fork")

@@ -35,8 +35,8 @@ def assert_no_path(tmp_path, *files):
             assert private.encode() not in file.read_bytes(), (file, private)
 
 
-def test_an_export_keeps_the_teachers_last_name(stored, tmp_path):
-    lisa("export", stored, "--fixed-size", "--output", tmp_path / "model.onnx")
+def test_an_export_keeps_the_teachers_last_name(stored, client, tmp_path):
+    client(lisa, "export", stored, "--fixed-size", "--output", tmp_path / "model.onnx")
     assert metadata(tmp_path / "model.onnx")["license"] == "that of dino"
     assert_no_path(tmp_path, tmp_path / "model.onnx")
 

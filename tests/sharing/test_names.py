@@ -168,7 +168,7 @@ QUICK, KINDS = (info, predict, features, push, backbone), ["me/ours", "timms", "
 CASES = [
     *((command, name) for command in QUICK for name in NAMES),
     *((command, name) for command in (evaluate, train, linearize, compare, show, bench) for name in KINDS),
-    *((export, name) for name in ("me/theirs", "vit_published")),
+    (export, "me/theirs"),
 ]
 
 

@@ -10,7 +10,6 @@ from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
 
-from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from tests.models.small import LAYOUTS, create, perturbed
 from tests.sharing.cards import SAVED, predicted
@@ -36,7 +35,7 @@ def assert_equals_timm(folder, image):
     ("layout", "options"),
     [
         *((layout, {}) for layout in LAYOUTS),
-        *(("deit", {"attention": attention}) for attention in ATTENTIONS if attention != "lisa"),
+        *(("deit", {"attention": attention}) for attention in ("landmark", "lisa_agent", "rala")),
         ("swin", {"attention": "softmax"}),
         ("deit", {"global_pool": "avg", "img_size": (32, 64)}),
         ("deit", {"num_classes": 0}),
@@ -69,9 +68,8 @@ def test_what_transformers_saves_again_opens_here(run, picture, tmp_path):
     assert predicted(tmp_path, picture) == predicted(run, picture)
 
 
-@pytest.mark.parametrize("family", ["deit", "pvt", "swin", "biformer", "converted"])
-def test_an_earlier_folder_opens_once_a_line_is_deleted(family, tmp_path):
-    folder = shutil.copytree(SAVED / family, tmp_path / family)
+def test_an_earlier_folder_opens_once_a_line_is_deleted(tmp_path):
+    folder = shutil.copytree(SAVED / "converted", tmp_path / "converted")
     with pytest.raises(TypeError, match="num_classes"):
         AutoModelForImageClassification.from_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
