@@ -136,9 +136,11 @@ def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
     from matplotlib.figure import Figure  # here, since scoring needs this module and no plots
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 3.6))  # with fixed margins, as a layout engine would draw it twice
     figure.suptitle(title, parse_math=False)
-    losses, accuracy = figure.subplots(1, 2)
+    losses, accuracy = figure.subplots(
+        1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.14, "top": 0.9}
+    )
     epochs = [row["epoch"] for row in history]
     for axes, column, label, colour in (
         (losses, "train_loss", "training (smoothed labels)", ORANGE),

@@ -100,7 +100,7 @@ def train(
         if edited:
             reporter.say(f"The run had finished, so your changes to {' and '.join(edited)} are kept.")
     if not trainer.finished:
-        if not checkpoint:  # a run that has begun may always go on
+        if trainer.position.step == 0:  # a run that has begun may always go on
             survey(paths, preprocessing.get("pixel_range"), reporter.say, is_saved=not recipe.pixel_range)
         _preload([train_set, val_set], reporter, check_all=trainer.position.step == 0)
         settings = RunSettings(

@@ -1,28 +1,13 @@
-import json
 import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from matplotlib.image import imread
 from numpy.testing import assert_allclose
-from rich.progress import Progress
 
 from mhla import MHLA, _benchmark
 from mhla.experiments import associative_memory, dfa_transformer, excess_risk, learn_machine, width_depth
-from mhla.experiments._runner import Name, run_experiment
-
-
-@pytest.mark.parametrize("name", Name)
-def test_each_experiment_writes_results_and_a_figure(tmp_path, name):
-    progress = Progress(disable=True)
-    summary = run_experiment(name, "quick", tmp_path, 3, None, progress)
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results["complete"] and results["summary"] == summary
-    assert {row["seed"] for row in results["rows"]} == {3}
-    assert len(results["rows"]) == progress.tasks[0].total
-    assert imread(tmp_path / "figure.png").std() > 0.02
 
 
 @pytest.mark.parametrize("experiment", [width_depth, associative_memory, dfa_transformer, excess_risk])

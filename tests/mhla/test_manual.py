@@ -31,15 +31,19 @@ def test_the_eeg_example_gives_its_figures(mhla, capsys):
 
 
 @pytest.mark.parametrize("name", ["width-depth", "associative-memory", "dfa-transformer"])
-def test_the_kept_trials_redraw_their_figure(mhla, tmp_path, name):
-    """A changed setting would shut the manual's command out of its own folder."""
+def test_the_manuals_command_redraws_the_kept_trials(mhla, tmp_path, monkeypatch, name):
+    """A changed setting would shut the command out of its own folder. Rendering is tested on smaller runs."""
+    drawn = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.extend(figure.axes)
+    )
     kept = f"docs/results/{name}/results.json"
     (tmp_path / kept).parent.mkdir(parents=True)
     shutil.copy(ROOT / kept, tmp_path / kept)
     text = (ROOT / "docs/mhla-experiments.md").read_text("utf-8")
     (command,) = re.findall(rf"^mhla (.* docs/results/{name})$", text, re.M)
     mhla(*command.split())
-    assert (tmp_path / kept).with_name("figure.png").exists()
+    assert drawn and all(axes.has_data() for axes in drawn)
     assert json.loads((tmp_path / kept).read_bytes()) == json.loads((ROOT / kept).read_bytes())
 
 

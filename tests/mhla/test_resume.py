@@ -1,6 +1,5 @@
 import importlib
 import json
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from matplotlib.image import imread
 from rich.progress import Progress
 
-from mhla.experiments import _runner, excess_risk
+from mhla.experiments import excess_risk
 from mhla.experiments._runner import Name, run_experiment
-from tests.manual import ROOT, snippets
 
 COMMAND = "experiment", "excess-risk", "--quick", "--out", "run"
 RESULTS = Path("run/results.json")
@@ -32,17 +31,18 @@ class StopsAfterTwoTrials(Progress):
 
 
 @pytest.mark.parametrize("name", Name)
-def test_a_run_in_pieces_gives_the_same_rows(tmp_path, name):
+def test_a_run_in_pieces_gives_the_same_rows_and_a_figure(tmp_path, name):
     experiment = importlib.import_module(f"mhla.experiments.{name.name}")
-    whole = [{"seed": 0, **row} for row in experiment.run(experiment.SIZES["quick"], 0)]
+    whole = [{"seed": 3, **row} for row in experiment.run(experiment.SIZES["quick"], 3)]
     for done in (2, 4):
         with pytest.raises(KeyboardInterrupt):
-            run_experiment(name, "quick", tmp_path, 0, None, StopsAfterTwoTrials(disable=True), resume=True)
+            run_experiment(name, "quick", tmp_path, 3, None, StopsAfterTwoTrials(disable=True), resume=True)
         assert (results(tmp_path)["complete"], results(tmp_path)["rows"]) == (False, whole[:done])
     progress = Progress(disable=True)
-    run_experiment(name, "quick", tmp_path, 0, None, progress, resume=True)
+    summary = run_experiment(name, "quick", tmp_path, 3, None, progress, resume=True)
     assert (results(tmp_path)["complete"], results(tmp_path)["rows"]) == (True, whole)
-    assert progress.tasks[0].completed == len(whole)
+    assert progress.tasks[0].completed == progress.tasks[0].total == len(whole)
+    assert results(tmp_path)["summary"] == summary and imread(tmp_path / "figure.png").std() > 0.02
 
 
 def test_a_killed_run_keeps_its_trials_and_frees_its_folder(mhla):
@@ -58,7 +58,8 @@ def test_a_killed_run_keeps_its_trials_and_frees_its_folder(mhla):
     assert saved["complete"] and saved["rows"][0]["excess_risk"] == 123 and saved["cpu_seconds"] >= 1000
 
 
-def test_seeds_can_be_added(mhla):
+def test_seeds_can_be_added(mhla, monkeypatch):
+    monkeypatch.setattr(excess_risk, "draw", lambda figure, rows: None)
     mhla(*COMMAND, "--seed", "1")
     mhla(*COMMAND, "--seeds", "2", "--resume")
     added = results("run")["rows"]
@@ -86,15 +87,3 @@ def test_other_settings_never_mix_in(mhla, monkeypatch):
         assert "damaged" in mhla(*resume) and RESULTS.read_text() == text
     RESULTS.unlink()
     assert "no results.json" in mhla(*resume) and Path("run/figure.png").exists()
-
-
-def test_the_manuals_commands_go_on_from_the_kept_trials(mhla, monkeypatch):
-    """Fails when a change of settings strands the runs in the repository."""
-    monkeypatch.setattr(_runner, "_finish", lambda _, run, *__: [{"kept": len(run["rows"])}])
-    lines = "\n".join(snippets("docs/mhla-experiments.md", "sh")).splitlines()
-    commands = [line.split()[1:] for line in lines if "--resume" in line]
-    begun = [words for words in commands if (ROOT / words[-1] / "results.json").exists()]
-    assert begun
-    for words in begun:
-        folder = shutil.copytree(ROOT / words[-1], words[-1])
-        assert mhla(*words).split()[:2] == ["kept", str(len(results(folder)["rows"]))]

@@ -9,10 +9,13 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
+import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from lisa_models.cli.app import main
+from lisa_models.training import run_folder
 
 TINY_LAYOUT = {"depths": [1, 1], "embed_dims": [16, 32], "drop_path_rate": 0.2}
 TINY = [
@@ -29,11 +32,19 @@ class Outcome(NamedTuple):
     err: str
 
 
-def run_lisa(*arguments):
+def plain_curves(history, title):
+    """A PNG that follows the losses too. Matplotlib would take most of a tiny run's time."""
+    losses = repr([title, *(row["val_loss"] for row in history)]).encode()
+    Image.frombytes("L", (len(losses), 1), losses).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def run_lisa(*arguments, curves=plain_curves):
     """In this process, which saves importing torch. An exception here is a traceback for a user."""
     out, err, status = io.StringIO(), io.StringIO(), 0
     argv = patch.object(sys, "argv", ["lisa", *map(str, arguments)])
-    with argv, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    drawing = patch.object(run_folder, "plot_curves", curves)
+    with argv, drawing, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             main()
         except SystemExit as stop:
@@ -41,8 +52,8 @@ def run_lisa(*arguments):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
-def lisa(*arguments):
-    outcome = run_lisa(*arguments)
+def lisa(*arguments, **options):
+    outcome = run_lisa(*arguments, **options)
     assert outcome.status == 0, outcome
     return outcome
 
@@ -89,3 +100,10 @@ def metrics(run):
 def assert_same_run(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
     assert metrics(first) == metrics(second)
+
+
+def logits_by_timm(folder, paths):
+    """As someone would compute them who has only the folder and timm's manual."""
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return model(torch.stack([transform(Image.open(path)) for path in paths]))

@@ -11,10 +11,15 @@ import torch
 from scipy import stats
 
 from lisa_models.cli.options import parse_model_kwargs
-from tests.training.commands import TINY, assert_same_run, lisa, metrics, weights
+from tests.training.commands import TINY, assert_same_run, lisa, metrics, plain_curves, weights
 from tools import ablate
 
 SCRIPT = Path(__file__).parents[2] / "tools/ablate.py"
+
+
+@pytest.fixture(autouse=True)
+def quick_curves(monkeypatch):
+    monkeypatch.setattr("lisa_models.training.run_folder.plot_curves", plain_curves)
 
 
 @pytest.mark.parametrize("truncation", [None, 5])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+from lisa_models.training.run_folder import plot_curves
 from tests.training.commands import QUICK_DEMO, lisa, metrics, refusal, weights
 
 
@@ -14,12 +15,14 @@ def test_the_sample_is_small_and_credited():
     assert "Zalando SE" in (folder / "LICENSE.txt").read_text()
 
 
-def test_the_demo_runs_twice_and_its_hint_works(tmp_path, monkeypatch):
+def test_the_demo_takes_a_new_folder_and_its_hint_works(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("demo", "demo-2"):
-        hint = lisa("train", "--demo", *QUICK_DEMO).out.split("Next: lisa ")[1]
-        assert Image.open(tmp_path / "runs" / name / "predictions.png").width > 1000
-        assert metrics(tmp_path / "runs" / name)[-1]["val_top1"] > 40
+    (tmp_path / "runs/demo").mkdir(parents=True)
+    hint = lisa("train", "--demo", *QUICK_DEMO, curves=plot_curves).out.split("Next: lisa ")[1]
+    for name in ("predictions.png", "curves.png"):
+        picture = Image.open(tmp_path / "runs/demo-2" / name)
+        assert picture.width > 800 and picture.convert("L").getextrema() == (0, 255)
+    assert metrics(tmp_path / "runs/demo-2")[-1]["val_top1"] > 40
     assert "sneaker" in lisa(*hint.split()).out.split(": ")[1]
     assert "Resuming runs/demo-2" in lisa("train", "--demo", "--resume", *QUICK_DEMO).err
 

@@ -2,24 +2,15 @@ import json
 import shutil
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from safetensors.torch import save_file
 
-from tests.training.commands import lisa, metrics, refusal, run_lisa, weights
+from tests.training.commands import lisa, logits_by_timm, metrics, refusal, run_lisa, weights
 from tests.training.folders import CLASSES, write_classes
 
 
 @torch.no_grad()
-def logits_by_timm(folder, paths):
-    """As someone would compute them who has only the folder and timm's manual."""
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return model(torch.stack([transform(Image.open(path)) for path in paths]))
-
-
 def test_eval_repeats_the_last_epoch(trained, colours):
     scores = json.loads(lisa("eval", trained, colours, "--json", "--device", "cpu").out)
     assert scores["loss"] == pytest.approx(metrics(trained)[-1]["val_loss"], rel=1e-4)

@@ -23,13 +23,13 @@ from tests.training.commands import (
     TINY_LAYOUT,
     assert_same_run,
     lisa,
+    logits_by_timm,
     metrics,
     refusal,
     run_lisa,
     weights,
 )
 from tests.training.folders import CLASSES
-from tests.training.test_inference import logits_by_timm
 
 DEFAULT_BATCH = [
     *("--model=lisa_pvt_tiny", "--img-size=16", "--epochs=3", "--device=cpu", "--precision=fp32"),

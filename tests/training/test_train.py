@@ -4,7 +4,6 @@ import shutil
 import pytest
 import timm
 import torch
-from PIL import Image
 
 from lisa_models.training import loading, loop
 from tests.training.commands import TINY, TINY_LAYOUT, assert_same_run, lisa, metrics, refusal, weights
@@ -15,7 +14,6 @@ def test_a_run_learns_and_ends_as_a_timm_model(trained):
     history = metrics(trained)
     assert [row["epoch"] for row in history] == [1, 2, 3, 4]
     assert history[-1]["val_top1"] == 100 and history[-1]["train_loss"] < 0.7 * history[0]["train_loss"]
-    assert Image.open(trained / "curves.png").format == "PNG"
     model = timm.create_model(f"local-dir:{trained}", pretrained=True)
     assert model.pretrained_cfg["label_names"] == list(CLASSES)
     assert tuple(model.pretrained_cfg["input_size"]) == (3, 16, 16)
