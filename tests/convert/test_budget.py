@@ -17,8 +17,7 @@ from lisa_models.runtime import hardware
 from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, cosines, recorded
 from tests.convert.teachers import write_pictures
-from tests.training.commands import lisa, refusal, run_lisa, weights
-from tests.training.test_distributed import TORCHRUN
+from tests.training.commands import TORCHRUN, lisa, refusal, run_lisa, weights
 
 
 def last_student(run):

@@ -19,8 +19,7 @@ from lisa_models.pictures.finding import find_images
 from tests.convert.teachers import edit_config, save_transformers
 from tests.features.support import by_transformers, close, files_in, noise, read, write_noise
 from tests.manual import ROOT, commands, run_snippets
-from tests.training.commands import lisa, refusal, run_lisa
-from tests.training.test_distributed import torchrun
+from tests.training.commands import lisa, refusal, run_lisa, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no preprocessor_config")
 NAMES = ["a.jpg", "a.png", "sub/a.png", "[red] é.PNG"]

@@ -32,7 +32,12 @@ IN_THE_MANUAL = {
     "lisa_models.pictures.reading": ["read_image"],
     "mhla.nn": ["LinearAttention"],
 }
-MADE_BY_US = ("Certificate", "LandmarkMaps", "LandmarkRecord", "LayerMaps")  # results, whose constructors take private types
+MADE_BY_US = (
+    "Certificate",
+    "LandmarkMaps",
+    "LandmarkRecord",
+    "LayerMaps",
+)  # results, whose constructors take private types
 
 
 def arguments(name, function):

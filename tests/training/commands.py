@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import os
+import subprocess
 import sys
 from typing import NamedTuple
 from unittest.mock import patch
@@ -24,6 +25,16 @@ TINY = [
     *("--device", "cpu"),
 ]
 QUICK_DEMO = ["--epochs=1", "--model-kwargs=depth=1", "--model-kwargs=patch_size=14", "--device=cpu"]
+
+
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run"),
+    *("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"),
+]
+
+
+def torchrun(*arguments):
+    return subprocess.run([*TORCHRUN, *arguments], capture_output=True, text=True)
 
 
 class Outcome(NamedTuple):

@@ -1,19 +1,9 @@
 import subprocess
-import sys
 
 import pytest
 
 from tests.training import two_ranks
-from tests.training.commands import QUICK_DEMO, TINY, assert_same_run, lisa, metrics
-
-TORCHRUN = [
-    *(sys.executable, "-m", "torch.distributed.run"),
-    *("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"),
-]
-
-
-def torchrun(*arguments):
-    return subprocess.run([*TORCHRUN, *arguments], capture_output=True, text=True)
+from tests.training.commands import QUICK_DEMO, TINY, TORCHRUN, assert_same_run, lisa, metrics, torchrun
 
 
 def test_two_ranks_learn_what_one_does(colours, tmp_path):
