@@ -5,7 +5,6 @@ FOLDER keeps the ONNX files, and those that are missing are exported first. Empt
 
 import argparse
 import json
-import shutil
 import statistics
 import tempfile
 from collections import defaultdict
@@ -20,11 +19,12 @@ from torch import Tensor
 
 from lisa_models import use_backend
 from lisa_models.analysis.bench.meters import median_seconds
-from lisa_models.analysis.export import int8
-from lisa_models.analysis.export.check import outputs_of, runner
+from lisa_models.analysis.export.check import outputs_of, read_pictures, runner
+from lisa_models.analysis.export.graph import quantise
 from lisa_models.analysis.export.subject import Subject, subject_of
 from lisa_models.analysis.export.write import Request, export_onnx
 from lisa_models.pictures.finding import gather_images
+from lisa_models.runtime.files import atomic_write
 
 PRETRAINED = "lisa_vit_small_patch14_dinov2"
 FAMILIES = [f"lisa_{family}_tiny" for family in ("deit", "pvt", "swin", "biformer")]
@@ -44,9 +44,8 @@ def files_of(name: str, subject: Subject, folder: Path) -> tuple[Path, Path]:
     if not full.exists():
         export_onnx(subject, Request(full))
     if not small.exists():
-        draft = shutil.copyfile(full, folder / "draft.onnx")
-        int8.quantise(draft)
-        draft.replace(small)
+        with atomic_write(small) as file:
+            file.write(quantise(full.read_bytes()))
     return full, small
 
 
@@ -90,7 +89,7 @@ def in_bf16(subject: Subject, images: Tensor) -> tuple[Tensor, ...]:
 def likeness(subject: Subject, full: Path, small: Path, paths: list[Path]) -> list[float]:
     """The mean cosine of the patches with PyTorch's in fp32: for bf16, onnxruntime and int8."""
     ways, cosines = (partial(in_bf16, subject), runner(full), runner(small)), []
-    for images in int8.read_pictures(subject, paths):
+    for images in read_pictures(subject, paths):
         wanted = outputs_of(subject, images)[0]
         cosines.append([F.cosine_similarity(way(images)[0].float(), wanted, -1).mean() for way in ways])
     return torch.tensor(cosines).mean(0).tolist()

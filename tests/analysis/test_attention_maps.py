@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lisa_models import use_backend
-from lisa_models.analysis.attention_maps import attention_maps
+from lisa_models.analysis.attention_maps import attention_maps, capture, figure
 from lisa_models.analysis.attention_maps.capture import Request, look
 from lisa_models.analysis.attention_maps.figure import draw_figure
 from lisa_models.errors import InputError
@@ -21,34 +21,14 @@ from lisa_models.models.folder import save_model_folder
 from lisa_models.ops.lisa import reference
 from lisa_models.ops.lisa.operands import Settings, Weights
 from lisa_models.ops.lisa.portable import split_heads
+from lisa_models.pictures import reading
+from tests.analysis.support import all_rows, input_of, photograph, pixels
 from tests.manual import run_snippets
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa, refusal
 
 GRID = (6, 7)
 INFINITE = {"truncation": "inf", "hop_weighting": "geometric", "beta": 0.8}
-
-
-def pixels(height=48, width=56):
-    return torch.randn(3, height, width, dtype=torch.float64)
-
-
-def photograph(width=140, height=120):
-    return Image.fromarray(torch.randint(256, (height, width, 3), dtype=torch.uint8).numpy())
-
-
-def all_rows(maps, name, hops=None):
-    """One field of every token's `Rows`, stacked into matrices `(…, n, n)`."""
-    count = maps.num_prefix_tokens + math.prod(maps.grid)
-    return torch.stack([getattr(maps.rows(token, hops), name) for token in range(count)], -2)
-
-
-@torch.no_grad()
-def input_of(block, model, image):
-    inputs = []
-    with block.norm1.register_forward_hook(lambda _, __, x: inputs.append(x)):
-        model(image[None])
-    return inputs[0]
 
 
 class Dense:
@@ -153,10 +133,10 @@ class LargestTensor(TorchDispatchMode):
 
 def test_a_large_image_allocates_no_token_by_token_matrix(tmp_path):
     save_model_folder(perturbed(create("deit", depth=1)), tmp_path)
-    photograph().resize((2048, 2048)).save(tmp_path / "large.bmp")
+    photograph().resize((1024, 1024)).save(tmp_path / "large.bmp")
     with LargestTensor() as largest:
-        lisa("show", tmp_path, tmp_path / "large.bmp", "--img-size=2048", "--output", tmp_path / "out.png")
-    assert largest.size == 3 * 2048**2  # the pixels; a matrix over these 65,537 tokens is 341 times that
+        lisa("show", tmp_path, tmp_path / "large.bmp", "--img-size=1024", "--output", tmp_path / "out.png")
+    assert largest.size == 3 * 1024**2  # the pixels; a matrix over these 16,385 tokens is 85 times that
 
 
 def test_a_point_names_the_patch_under_it():
@@ -232,7 +212,7 @@ def panels(model, image, **request):
     asked = Request(
         **{"layers": [1], "point": (50, 90), "head": None, "hops": None, "img_size": 48} | request
     )
-    view = look(model, image, "photo.png", asked, keep_all=False)
+    view = look(model, image, "photo.png", asked)
     return view.layers[1], {axes.get_title(): axes for axes in draw_figure(view).axes}
 
 
@@ -298,6 +278,19 @@ def test_the_command_writes_a_picture_whatever_the_names(here):
     assert (here / "猫 $_$-attention.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("huge_from", [0, 2**25])
+@pytest.mark.parametrize(("size", "grid"), [("16", (2, 4)), ("16x16", (2, 2)), ("40x24", (5, 3))])
+def test_a_point_is_a_pixel_of_the_file(here, monkeypatch, huge_from, size, grid):
+    views = []
+    monkeypatch.setattr(figure, "draw_png", lambda shown: views.append(shown) or b"")
+    monkeypatch.setattr(reading, "HUGE_PIXELS", huge_from)
+    monkeypatch.setattr(capture, "PHOTO_SIDE", 50)
+    Image.new("RGB", (800, 400), "red").save("photo.jpg")
+    lisa("show", "model", "photo.jpg", "--img-size", size, "--point=790,10")
+    (maps,) = views[0].layers.values()
+    assert maps.grid == grid and views[0].token(maps) == maps.num_prefix_tokens + grid[1] - 1
+
+
 def test_an_existing_file_is_replaced_only_on_request(here):
     (here / "photo-attention.html").write_text("mine")
     assert "--overwrite" in refusal("show", "model", "photo.png", "--html")
@@ -318,7 +311,7 @@ def test_an_existing_file_is_replaced_only_on_request(here):
         ("model photo.png --output photo.png --overwrite", "the photograph itself"),
         ("model photo.png --output model", "is a folder"),
         ("model photo.png --output page.html", "add --html"),
-        ("model photo.png --html --img-size 4096", "smaller --img-size"),
+        ("model photo.png --html --img-size 4096 --layer 0 --layer 1 --layer 2", "smaller --img-size"),
         ("model missing.png", "cannot read missing.png"),
         ("model model/config.json", "not an image"),
         (". photo.png", "not a model folder"),

@@ -1,5 +1,6 @@
 """The page of `lisa show --html`, in a real browser."""
 
+import re
 import shutil
 
 import matplotlib
@@ -9,9 +10,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from lisa_models.analysis.attention_maps import attention_maps
-from lisa_models.analysis.attention_maps.capture import Request
-from lisa_models.analysis.attention_maps.page import estimated_bytes
 from lisa_models.models.folder import save_model_folder
+from tests.analysis.support import with_landmarks
 from tests.models.small import create, perturbed
 from tests.training.commands import lisa
 
@@ -126,18 +126,21 @@ def test_every_choice_gives_pythons_numbers(show, photo, layout, options):
         assert f"α = {maps.alpha:.2f}" in page.inner_text("#status")
 
 
-@pytest.mark.parametrize("exact_below", [0, 1000])
-def test_landmark_attention_gives_pythons_numbers(show, photo, exact_below):
-    options = {"attention": "lisa_landmark", "landmarks": 6, "window": 10, "exact_below": exact_below}
-    model = perturbed(create("deit", depth=1, **options))
-    page = show(model, "--img-size=96", "--point=200,100", "--head=1")
-    maps = attention_maps(model, photo, img_size=96)[0]
+@pytest.mark.parametrize(("attention", "options"), [("landmark", {}), ("lisa_landmark", {"landmarks": 6})])
+def test_landmark_attention_gives_pythons_numbers(show, photo, attention, options):
+    model = with_landmarks(attention, **options)
+    page = show(model, "--img-size=200", "--point=200,100")
+    maps = attention_maps(model, photo, img_size=200)[0]
     token = maps.token_at(200, 100)
-    rows = maps.rows(token)
-    expected = {"mix": rows.mixed, "exact": maps.exact_row(token), "hop 2": rows.hops[2]}
-    for name, row in (expected | ({} if exact_below else {"walk": rows.walk, "local": rows.local})).items():
+    (direct, through), rows = maps._branches(token), maps.rows(token)
+    expected = {"mix": rows.mixed, "exact": maps.exact_row(token), "local": direct, "walk": through}
+    assert (rows.mixed - expected["exact"]).abs().sum() > 0.05
+    for name, row in (expected | {f"hop {t}": row for t, row in enumerate(rows.hops)}).items():
         page.select_option("#map", name)
-        assert_close(values(page), row[1], rtol=5e-3, atol=1e-5)
+        assert (values(page) - row.mean(0)).abs().sum() < 0.01  # rounding may swap the last of the exact keys
+    page.click("#prefix")
+    page.select_option("#map", "mix")
+    assert_close(values(page), maps.rows(0).mixed.mean(0), rtol=2e-2, atol=1e-5)
 
 
 def test_the_colours_and_the_readout_show_those_numbers(show, photo):
@@ -168,11 +171,14 @@ def test_file_and_class_names_stay_text(show):
     assert page.inner_text("#status").startswith("Row 4")  # the script ran to its end
 
 
-@pytest.mark.parametrize("attention", ["lisa", "flatten", "lisa_agent", "lisa_angular", "lisa_landmark"])
-def test_the_size_is_known_before_the_model_runs(photo, tmp_path, attention):
-    model, output = create("deit", attention=attention), tmp_path / "page.html"
-    save_model_folder(model, tmp_path)
-    photo.save(tmp_path / "photo.png")
-    lisa("show", tmp_path, tmp_path / "photo.png", "--html", "--img-size=600", "--output", output)
-    estimate = estimated_bytes(model, photo, Request([], None, None, None, 600))
-    assert estimate < output.stat().st_size < estimate + 100_000  # the photograph and the script
+@pytest.mark.parametrize("attention", ["lisa", "landmark", "lisa_landmark"])
+def test_a_page_keeps_as_many_layers_as_stay_small(photo, tmp_path, monkeypatch, attention):
+    save_model_folder(create("deit", attention=attention, depth=6), tmp_path)
+    photo.resize((21, 18)).save(tmp_path / "photo.png")
+    output = tmp_path / "page.html"
+    command = "show", tmp_path, tmp_path / "photo.png", "--html", "--img-size=300", "--overwrite", "--output"
+    assert "only these" not in lisa(*command, output, "--layer=0").out
+    limit = 2.5 * output.stat().st_size
+    monkeypatch.setattr("lisa_models.analysis.attention_maps.page.USUAL_BYTES", limit)
+    assert re.search(r"only these layers: (0, 3|1, 3, 5|3)\.", lisa(*command, output).out)
+    assert output.stat().st_size < limit

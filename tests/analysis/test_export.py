@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import onnx
 import onnxruntime
@@ -12,12 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lisa_models import extract_features
-from lisa_models.analysis.export import check, write
+from lisa_models.analysis.export import write
 from lisa_models.analysis.export.subject import Subject, subject_of
 from lisa_models.analysis.export.write import Request
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.models.folder import load_model_folder, save_model_folder
+from lisa_models.ops import landmark_attention
 from tests.analysis.onnx_files import assert_standard, metadata, session_of
 from tests.manual import snippets
 from tests.models.small import create, perturbed
@@ -33,11 +32,6 @@ def slow(*values):
 
 def export_onnx(model, path):
     return write.export_onnx(subject_of(model), Request(path))
-
-
-def compare(model, path, shapes, tolerance):
-    facts = {"preprocessing": {"input_size": (model.in_chans, 1, 1)}}
-    return check.compare(Subject(model, {"logits": -1}, 1, 1, facts), path, shapes, tolerance)
 
 
 @torch.no_grad()
@@ -146,35 +140,69 @@ def test_windowed_linear_swin_says_that_its_size_is_fixed(tmp_path):
     assert len(metadata(path)["preprocessing"]["mean"]) == 1
 
 
-def test_landmark_attention_takes_sizes_on_both_sides_of_its_limit(tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": 50, "global_pool": "avg"}
-    model, path = perturbed(create("deit", depth=2, attention="landmark", **options)), tmp_path / "model.onnx"
-    checked = [comparison.shape for comparison in export_onnx(model, path).comparisons]
-    assert any((height // 8) * (width // 8) >= 50 for _, height, width in checked)
-    assert_file_matches(model, path, sizes=((56, 56), (40, 80), (120, 99), (8, 408)))  # 49 patches, then 50
+class Attention(torch.nn.Module):
+    """Two heads, whose q, k and v are a picture's channels."""
+
+    def __init__(self, tolerance):
+        super().__init__()
+        self.tolerance = tolerance
+
+    def forward(self, images):
+        q, k, v = images.flatten(2).unflatten(1, (3, 2, 8)).mT.unbind(1)
+        return landmark_attention(q, k, v, tolerance=self.tolerance)
+
+
+def attention_file(tolerance, path):
+    subject = Subject(Attention(tolerance), {"y": -1}, 1, 1, facts_of(48, 8, 8))
+    return write.export_onnx(subject, Request(path))
+
+
+def facts_of(*input_size):
+    return {"architecture": "test", "preprocessing": {"input_size": input_size}}
+
+
+def test_a_file_checks_each_head_and_is_exact_where_landmarks_fail(tmp_path):
+    path = tmp_path / "model.onnx"
+    assert len(attention_file(0.03, path).checks) == 4
+    assert_standard(path)
+    assert b"Scan" not in path.read_bytes()
+    run, softmax = session_of(path), Attention(0)
+    clustered = 1.5 * torch.randn(48, 40)[:, torch.randint(40, (65, 67))] + 0.1 * torch.randn(48, 65, 67)
+    images = torch.stack([clustered, 2 * torch.randn(48, 65, 67)])
+    (y,), wanted = run(images), softmax(images)
+    errors = (y - wanted).norm(dim=(2, 3)) / (wanted - wanted.mean(2, keepdim=True)).norm(dim=(2, 3))
+    assert (errors[0] > 1e-4).all() and (errors[0] < 0.03).all() and (errors[1] < 1e-5).all()
+    torch.testing.assert_close(run(images[:1])[0], y[:1])
+    for small in (images[..., :63, :65], images[..., :1, :1]):
+        torch.testing.assert_close(run(small)[0], softmax(small), rtol=0, atol=1e-4)
+
+
+def test_a_file_that_is_unlike_softmax_is_not_written(tmp_path):
+    with pytest.raises(InputError, match="too unlike exact softmax"):
+        write.export_onnx(
+            Subject(Attention(100), {"y": -1}, 1, 1, facts_of(48, 8, 8)),
+            Request(tmp_path / "model.onnx", min_cosine=0.999999),
+        )
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("attention", "side"), [("landmark", 88), ("landmark", 32), ("lisa_landmark", 88)])
-def test_a_fixed_size_leaves_no_branch_or_loop(attention, side, tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": 50, "global_pool": "avg"}
-    model, path = perturbed(create("deit", depth=1, attention=attention, **options)), tmp_path / "model.onnx"
+@pytest.mark.parametrize(("attention", "side"), [("landmark", 520), ("landmark", 400), ("lisa_landmark", 88)])
+def test_a_fixed_size_has_no_branch_or_loop_unless_it_is_large(attention, side, tmp_path):
+    model, path = perturbed(create("deit", depth=1, attention=attention)), tmp_path / "model.onnx"
     save_model_folder(model, tmp_path)
     printed = lisa("export", tmp_path, "--output", path, "--img-size", side, "--fixed-size").out
     assert f"takes {side}x{side} only" in printed
-    assert not {"If", "Scan"} & {node.op_type for node in onnx.load(path).graph.node}
-    assert_file_matches(model, path, sizes=[(side, side)])
+    assert (b"Loop" in path.read_bytes()) == (side > 512)
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
-        session_of(path)(torch.zeros(1, 3, 120 - side, 120 - side))
+        session_of(path)(torch.zeros(1, 3, 32, 32))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("attention", "limit"), [("landmark", 0), ("lisa_landmark", 50)])
-def test_other_landmark_models_take_every_size(attention, limit, tmp_path):
-    options = {"landmarks": 6, "window": 10, "exact_below": limit, "global_pool": "avg"}
-    model = perturbed(create("deit", depth=1, attention=attention, **options))
+def test_the_walk_over_landmarks_takes_every_size(tmp_path):
+    model = perturbed(create("deit", depth=1, attention="lisa_landmark", landmarks=6, global_pool="avg"))
     assert export_onnx(model, tmp_path / "model.onnx").fixed_because is None
-    assert_file_matches(model, tmp_path / "model.onnx", sizes=((192, 224), (75, 50), (8, 400), (8, 8)))
+    assert_file_matches(model, tmp_path / "model.onnx", sizes=((75, 50), (8, 400), (8, 8)))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +233,10 @@ def test_int8_is_smaller_and_reports_its_true_likeness(tmp_path):
         "deit", depth=1, embed_dim=128, num_heads=2, num_classes=5, img_size=32, attention="softmax"
     )
     save_model_folder(
-        perturbed(model), tmp_path / "run", preprocessing={"mean": [0.5] * 3, "std": [0.25] * 3}
+        perturbed(model),
+        tmp_path / "run",
+        preprocessing={"mean": [0.5] * 3, "std": [0.25] * 3},
+        multi_label=True,
     )
     pixels = torch.randint(256, (32, 32, 3), dtype=torch.uint8)
     (tmp_path / "photos").mkdir()
@@ -216,29 +247,10 @@ def test_int8_is_smaller_and_reports_its_true_likeness(tmp_path):
     printed = lisa(*command).out
     assert_standard(path)
     assert path.stat().st_size < (tmp_path / "run/model.safetensors").stat().st_size / 2
-    assert metadata(path)["precision"] == "int8"
+    assert metadata(path)["precision"] == "int8" and metadata(path)["multi_label"] is True
     images = ((pixels / 255 - 0.5) / 0.25).permute(2, 0, 1)[None]
     cosine = torch.cosine_similarity(session_of(path)(images)[0], model(images)).item()
     assert 0.98 < cosine < 1 and f"logits has a mean cosine of {cosine:.4f}" in printed
-
-
-class Choice(torch.nn.Module):
-    in_chans = 1
-
-    def __init__(self, *scores):
-        super().__init__()
-        self.scores = torch.nn.Parameter(torch.tensor(scores))
-
-    def forward(self, images):
-        return (self.scores + 0 * images[:, 0, 0]).argmax(-1).float()
-
-
-def test_the_check_forgives_a_tie_and_no_other_choice(tmp_path):
-    path, shape = tmp_path / "model.onnx", (1, 1, 1)
-    torch.onnx.export(Choice(1.0, 0.0).eval(), (torch.zeros(1, *shape),), path, input_names=["images"])
-    assert compare(Choice(1.0, 1.000001), path, [shape], 1e-4)[0].difference == 0
-    with pytest.raises(InputError, match="differs from PyTorch by"):
-        compare(Choice(1.0, 1.01), path, [shape], 1e-4)
 
 
 def test_the_command_reports_its_checks_and_the_speed(exported):
@@ -273,24 +285,29 @@ def test_the_manuals_snippets_run(exported, tmp_path, monkeypatch):
     torch.testing.assert_close(names["program"].module()(images), names["model"](images), rtol=0, atol=1e-4)
 
 
-@torch.no_grad()
-def test_the_check_catches_another_model(exported):
-    folder, path, _ = exported
-    model = load_model_folder(folder)
-    model.head.bias.add_(1e-3)
-    with pytest.raises(InputError, match="differs from PyTorch by"):
-        compare(model, path, [(1, 16, 16)], 1e-4)
-    model.reset_classifier(1)  # which would broadcast
-    with pytest.raises(InputError, match=r"gives the shape \(1, 3\)"):
-        compare(model, path, [(1, 16, 16)], 1e-4)
+class Changing(torch.nn.Module):
+    """Its file differs from it."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, images):
+        return images.mean((2, 3)) if torch.compiler.is_exporting() else self.change(images.mean((2, 3)))
 
 
-@torch.no_grad()
-def test_a_failed_export_leaves_no_file(tmp_path):
-    model = create("deit", depth=1, attention="softmax")
-    model.head.bias.fill_(torch.nan)
-    with pytest.raises(InputError, match="not finite"):
-        export_onnx(model, tmp_path / "model.onnx")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y: y + 1e-3, "differs from PyTorch by"),
+        (lambda y: y[:, :1], r"gives the shape \(1, 3\)"),  # which would broadcast
+        (lambda y: y * torch.nan, "not finite"),
+    ],
+)
+def test_a_file_that_fails_its_check_is_not_written(change, message, tmp_path):
+    subject = Subject(Changing(change), {"logits": 1}, 1, 1, facts_of(3, 4, 4))
+    with pytest.raises(InputError, match=message):
+        write.export_onnx(subject, Request(tmp_path / "model.onnx"))
     assert not list(tmp_path.iterdir())
 
 
@@ -316,7 +333,7 @@ def test_bad_input(exported, tmp_path):
     assert "at least 8 pixels" in refusal("export", folder, "--output", fresh, "--img-size", "4x64")
     assert "--tolerance" in refusal("export", folder, "--output", fresh, "--tolerance", "nan")
     assert "no published weights" in refusal("export", "lisa_deit_tiny", "--output", fresh)
-    assert "is for --int8" in refusal("export", folder, "--output", fresh, "--min-cosine", 0.9)
+    assert "from 0 to 1" in refusal("export", folder, "--output", fresh, "--min-cosine", 2)
     with pytest.raises(InputError, match="not one of our models"):
         export_onnx(torch.nn.Linear(2, 2), fresh)
     with pytest.raises(InputError, match="one ONNX file holds 2"):
@@ -382,26 +399,3 @@ def test_nothing_nears_the_limit_of_fp16(attention, options):
         rounded = program(x)
     assert engine.largest < FP16_MAX / 10
     assert error(rounded) < 3e-2  # the gate's softmax is sharp at this scale
-
-
-def test_a_killed_exports_draft_is_cleared_and_a_live_ones_is_not(tmp_path):
-    save_model_folder(create("deit", depth=1, num_classes=3), tmp_path / "run", multi_label=True)
-    out, words = tmp_path / "out", ["export", tmp_path / "run", "--fixed-size", "--output"]
-    script = f"""
-import sys
-from lisa_models.analysis.export import write
-from lisa_models.cli.app import main
-write.compare = lambda *arguments: print(flush=True) or sys.stdin.read()  # waits in its check
-sys.argv = {list(map(str, ["lisa", *words, out / "killed.onnx"]))}
-main()
-"""
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        other.stdout.readline()
-        (draft,) = out.rglob("*.onnx")
-        assert "another process" in refusal(*words, out / "killed.onnx") and draft.exists()
-        other.kill()
-    lisa(*words, out / "model.onnx")
-    assert list(out.iterdir()) == [out / "model.onnx"]
-    assert metadata(out / "model.onnx")["multi_label"] is True

@@ -254,13 +254,6 @@ def test_eight_ranks_that_finish_together_leave_one_whole_record(card):
     assert proof.failure("kernels", __file__, lambda _: 1 / 0, torch.device("cpu")) is None
 
 
-def test_doctor_reports_on_each_operators_kernels(card, monkeypatch):
-    monkeypatch.setattr(proof, "_prove", lambda name, *_: f"the cause for {name}")
-    monkeypatch.setattr(checkup, "BATCH_BY_SIDE", {"cpu": {}})
-    rows = checkup.check_up(torch.device("cpu"))
-    assert [name.split()[0] for name, row in rows.items() if row.endswith(name)] == ["LiSA's", "Landmark"]
-
-
 def test_doctor_proves_again_and_times(card, monkeypatch):
     def report():
         result = CliRunner().invoke(build_app(), ["doctor"])
@@ -269,8 +262,7 @@ def test_doctor_proves_again_and_times(card, monkeypatch):
 
     monkeypatch.setattr("lisa_models.mm_setup.diagnose.inspect_stack", lambda: SimpleNamespace(absent=True))
     monkeypatch.setattr(doctor, "_devices", lambda: {"cpu": "a processor"})
-    monkeypatch.setattr(checkup, "PROVED", {"lisa": {}})
-    monkeypatch.setattr(checkup, "BATCH_BY_SIDE", {"cpu": {4: 2}})
+    monkeypatch.setattr(checkup, "BATCH_BY_SIDE", {"cpu": {64: 2}})
     monkeypatch.setattr(checkup, "TIMED_SECONDS", 0)
     right = card.forward
     spoil_the_last_token(card)

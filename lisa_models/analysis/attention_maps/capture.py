@@ -13,23 +13,22 @@ from PIL import Image
 from timm.data import str_to_pil_interp
 from torch import Tensor, nn
 
-from lisa_models.analysis.attention_maps.clustered import Clustered
 from lisa_models.analysis.attention_maps.maps import (
     Columns,
     LandmarkMaps,
     LayerMaps,
     check_point,
     local_share,
-    sample_factors,
     take_apart,
 )
 from lisa_models.errors import InputError
-from lisa_models.layers.factors import LandmarkFactors
+from lisa_models.layers.factors import Factors, LandmarkFactors
 from lisa_models.layers.factory import ATTENTIONS, attention_class
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import Block, to_windows
 from lisa_models.models.folder import preprocessing_of, probabilities
 from lisa_models.models.lisa_swin import WindowedBlock
+from lisa_models.ops.landmark.planning import Plan
 from lisa_models.ops.precision import full_precision, widened
 from lisa_models.pictures.framing import normalised
 from lisa_models.pictures.picture import AnyImage, DeepImage, for_display, to_rgb
@@ -51,9 +50,22 @@ class Site(NamedTuple):
     reduction: int
     prefix: int  # tokens ahead of the grid
 
-    def factors(self, x: Tensor, grid: tuple[int, int]) -> Any:
+    @torch.no_grad()
+    def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors | LandmarkFactors:
         layer: Any = self.block.attn
-        return layer.factors(x, grid)
+        found = layer.factors(x, grid)
+        if not isinstance(found, LandmarkFactors):
+            return found
+        if isinstance(self.block, WindowedBlock):
+            raise InputError(
+                "landmark attention inside Swin's windows cannot be shown. Leave out window_size."
+            )
+        return _on_cpu(found)
+
+    def sample(self) -> Factors | LandmarkFactors:
+        """The factors of a single patch, which tell what does not depend on the picture."""
+        weight = self.block.norm1.weight
+        return self.factors(weight.new_zeros(1, self.prefix + 1, len(weight)), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -99,12 +111,12 @@ def attention_maps(
     return capture(model, image, layers, img_size)[0]
 
 
-def look(model: Any, image: AnyImage, name: str, request: Request, keep_all: bool) -> View:
-    """Check the request, then run the model. Without `keep_all`, only the layer to be drawn is kept."""
+def look(model: Any, image: AnyImage, name: str, request: Request, kept: Sequence[int] = ()) -> View:
+    """Check the request, then run the model. It keeps the layers in `kept`, or else the one to draw."""
     sites = find_sites(model, request.layers or None)
     # Not the last: its grid is a pyramid's coarsest, and a class token's head never reads its patches.
     layer = request.layers[0] if request.layers else list(sites)[len(sites) // 2]
-    heads = sample_factors(sites[layer].block, sites[layer].prefix).values.shape[1]
+    heads = sites[layer].sample().values.shape[1]
     if request.head is not None and request.head >= heads:
         raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {heads - 1}.")
     if request.point is not None:
@@ -112,9 +124,8 @@ def look(model: Any, image: AnyImage, name: str, request: Request, keep_all: boo
     elif not (model.has_cls_token and sites[layer].prefix):
         raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
 
-    kept = list(sites) if keep_all else [layer]
     layers, alphas, output = capture(
-        model, image, kept, request.img_size, every_alpha=True, full_size=request.full_size
+        model, image, kept or [layer], request.img_size, every_alpha=True, full_size=request.full_size
     )
     title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
     if (attention_name := model.resolved_options()["attention"]) != "lisa":
@@ -155,7 +166,11 @@ def capture(
         grid = model._grid((height, width), site.reduction)
         if index in kept:
             maps[index] = _layer_maps(site, x[0], grid, size, extent)
-        alphas[index] = maps[index].alpha if index in kept else _alpha_alone(site, x[0], grid)
+            alphas[index] = maps[index].alpha
+        elif isinstance(sample := site.sample(), LandmarkFactors):  # whose α depends on the picture
+            alphas[index] = local_share(site.factors(x, grid))
+        else:
+            alphas[index] = local_share(sample)
 
     with ExitStack() as stack, full_precision(pixels.device):
         for module in model.modules():  # one by one, because a part may be frozen in eval mode
@@ -273,21 +288,6 @@ def _checked_pixels(
 def _layer_maps(
     site: Site, x: Tensor, grid: tuple[int, int], size: tuple[int, int], extent: tuple[float, float]
 ) -> LayerMaps:
-    is_clustered = isinstance(sample_factors(site.block, site.prefix), LandmarkFactors)
-    alpha, factors, windows, sums = (_clustered if is_clustered else _factored)(site, x, grid)
-    if not sums.isfinite().all():
-        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
-    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
-    patches, total = grid[0] * grid[1], sums.square().sum(-1)
-    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
-    kind = LandmarkMaps if is_clustered else LayerMaps
-    return kind(
-        site.name, grid, site.prefix, alpha, cosines[:-1], cosines[-1], factors, windows, size, extent
-    )
-
-
-def _factored(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any, Tensor, Tensor]:
-    """α, what rows are made of, each token's window, and the sums of `take_apart`."""
     pieces, sums, members = [], [], []
     for tokens, window in _windows(site, len(x), grid):
         factors = site.factors(x[tokens], window)
@@ -298,23 +298,33 @@ def _factored(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any,
     order = torch.cat(members).argsort()
     windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
     columns = Columns(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
-    return local_share(factors), columns, windows, torch.stack(sums).sum(0)
+    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
+    patches, total = grid[0] * grid[1], torch.stack(sums).sum(0).square().sum(-1)
+    if not total.isfinite().all():
+        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
+    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
+    kind = partial(LandmarkMaps, _one_hop=factors) if isinstance(factors, LandmarkFactors) else LayerMaps
+    return kind(
+        name=site.name,
+        grid=grid,
+        num_prefix_tokens=site.prefix,
+        alpha=local_share(factors),
+        similarity=cosines[:-1],
+        mixed_similarity=cosines[-1],
+        _factors=columns,
+        _windows=windows,
+        _image_size=size,
+        _extent=extent,
+    )
 
 
-def _clustered(site: Site, x: Tensor, grid: tuple[int, int]) -> tuple[float, Any, Tensor, Tensor]:
-    if isinstance(site.block, WindowedBlock):
-        raise InputError("landmark attention inside Swin's windows cannot be shown. Leave out window_size.")
-    factors = site.factors(x[None], grid)
-    clustered = Clustered(factors, grid)
-    sums = clustered.direction_sums(widened(factors.values[0]).cpu(), widened(factors.mixed[0]).cpu())
-    return clustered.mean_direct_share(), clustered, torch.zeros(len(x), dtype=torch.long), sums
-
-
-def _alpha_alone(site: Site, x: Tensor, grid: tuple[int, int]) -> float:
-    sample = sample_factors(site.block, site.prefix)
-    if isinstance(sample, LandmarkFactors):  # where it depends on the picture
-        return Clustered(site.factors(x[None], grid), grid).mean_direct_share()
-    return local_share(sample)
+def _on_cpu(part: Any) -> Any:
+    """With every tensor in it, and in at least fp32."""
+    if isinstance(part, Tensor):
+        return (widened(part) if part.is_floating_point() else part).detach().cpu()
+    if isinstance(part, LandmarkFactors | Plan):
+        return part._make(map(_on_cpu, part))
+    return list(map(_on_cpu, part)) if isinstance(part, list) else part
 
 
 def _windows(site: Site, count: int, grid: tuple[int, int]) -> Iterator[tuple[Tensor, tuple[int, int]]]:

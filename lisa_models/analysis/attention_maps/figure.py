@@ -170,45 +170,47 @@ class _Sheet:
 class _LandmarkSheet(_Sheet):
     """The branches, their mix and exact softmax share one logarithmic scale, so that they can be compared."""
 
+    maps: LandmarkMaps
+
     def branch_panels(self) -> list[Panel]:
-        clustered = self.maps._factors
-        exact, (direct, through) = clustered.exact(self.token), clustered.branches(self.token)
-        if self.rows.walk is None:
-            reason = "for a prefix token" if clustered.window else "at this size"
-            rows = {f"exact softmax, {reason}": exact} | (
-                {"the mix": self.rows.mixed} if clustered.gain.any() else {}
-            )
-        else:
+        exact, (direct, through) = self.maps.exact_row(self.token), self.maps._branches(self.token)
+        heads = range(self.maps.num_heads) if self.view.request.head is None else [self.view.request.head]
+        planned = [head for head in heads if self.maps._one_hop.plans[head]]
+        if self._head(through).any():
             alpha = self._head(direct).sum()
             rows = {
-                f"the window: α = {alpha:.2f}": direct,
+                f"its exact keys: α = {alpha:.2f}": direct,
                 f"through the landmarks: {1 - alpha:.2f}": through,
                 "the mix": self.rows.mixed,
                 "exact softmax, for comparison": exact,
             }
+        else:
+            rows = {f"exact softmax, {'for this token' if planned else 'as landmarks would not pay'}": exact}
+            rows |= {"the mix": self.rows.mixed} if self.maps._one_hop.gain.any() else {}
         high = max(self.maps.on_grid(self._head(exact)).max().item() * exact.shape[1], 2.0)
         panels: list[Panel] = [
             partial(self.draw_share, row=row, title=title, high=high) for title, row in rows.items()
         ]
-        return [*panels, self.draw_clusters] if clustered.window else panels
+        return panels + [partial(self.draw_clusters, head=head) for head in planned[:1]]
 
     def draw_share(self, axes: Axes, row: Tensor, title: str, high: float) -> None:
         self._note_prefix(axes, row)
         values = self.maps.on_grid(self._head(row)) * row.shape[1]
-        values = values.where(values >= 0, FAINTEST)  # the first-order term can take a weight below zero
+        values = values.where(values >= 0, FAINTEST)  # the walk can take a weight below zero
         self._paint(axes, values, title, COLOURS, LogNorm(FAINTEST, high))
 
-    def draw_clusters(self, axes: Axes) -> None:
-        """Alike keys get alike colours: the three main directions of their landmarks' keys."""
-        clustered, head = self.maps._factors, self.view.request.head or 0
-        keys = clustered.mean_keys[head, clustered.members[head]]
+    def draw_clusters(self, axes: Axes, head: int) -> None:
+        """Alike keys get alike colours: the three main directions of their clusters' mean keys."""
+        members = self.maps.clusters[head].flatten()
+        keys = self.maps._one_hop.keys[0, head, self.maps.num_prefix_tokens :]
+        keys = keys.scatter_reduce(0, members[:, None].expand_as(keys), keys, "mean", include_self=False)[
+            members
+        ]
         keys = F.pad(keys - keys.mean(0), (0, 3))  # a head may be narrower than that
         main = keys @ torch.linalg.eigh(keys.T @ keys).eigenvectors[:, -3:]
-        colours = (
-            (0.5 + main / (4 * main.std(0, correction=0) + 1e-12)).clamp(0, 1).unflatten(0, self.maps.grid)
-        )
-        axes.imshow(colours.numpy(), interpolation="nearest", **self.placing)
-        self._finish(axes, f"the {int(clustered.sizes[head].count_nonzero())} clusters of head {head}")
+        colours = (0.5 + main / (4 * main.std(0, correction=0) + 1e-12)).clamp(0, 1)
+        axes.imshow(colours.unflatten(0, self.maps.grid).numpy(), interpolation="nearest", **self.placing)
+        self._finish(axes, f"the {len(members.unique())} clusters of keys in head {head}")
 
 
 def _plot_alphas(axes: Axes, view: View) -> None:
@@ -216,7 +218,8 @@ def _plot_alphas(axes: Axes, view: View) -> None:
     bars = axes.bar(list(view.alphas), list(view.alphas.values()), color=colours)
     axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 if len(colours) > 12 else 0)
     axes.set(xlabel="layer", ylabel="α", ylim=(0, 1.15))
-    axes.set_title("The local branch's share in each layer", fontsize=10)
+    branch = "exact keys'" if isinstance(view.layers[view.layer], LandmarkMaps) else "local branch's"
+    axes.set_title(f"The {branch} share in each layer", fontsize=10)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import MAX_HOPS, Factors, LandmarkFactors, Walk
+from lisa_models.ops.landmark import portable
+from lisa_models.ops.landmark.planning import attend_head, exact_queries
+from lisa_models.ops.landmark.reference import shares
 from lisa_models.ops.precision import widened
 
 
@@ -44,7 +48,7 @@ class LayerMaps:
     alpha: float
     similarity: Tensor = field(repr=False)  # (12, h): the mean cosine between patches of Sᵗ v
     mixed_similarity: Tensor = field(repr=False)  # (h,): the same for the layer's mix
-    _factors: Any = field(repr=False)  # `Columns` without the batch axis, or `Clustered`
+    _factors: Columns = field(repr=False)  # without the batch axis
     _windows: Tensor = field(repr=False)  # (n,): tokens see each other only where these numbers agree
     _image_size: tuple[int, int] = field(repr=False)  # width and height, as in Pillow
     _extent: tuple[float, float] = field(repr=False)  # the same in patches, where a part of one counts
@@ -119,30 +123,47 @@ class LayerMaps:
         return F.pad(F.pad(weights.unflatten(1, (2 * reach + 1, -1)), margins).flatten(1), (prefix, 0))
 
 
+@dataclass(frozen=True, eq=False)
 class LandmarkMaps(LayerMaps):
-    """The local branch is the window with the prefix tokens, and `alpha` is its mean share."""
+    """The local branch is a token's exact keys, and the walk is what it takes through the landmarks."""
+
+    _one_hop: LandmarkFactors = field(repr=False)  # on the CPU
 
     @property
     def clusters(self) -> Tensor:
-        """`(h, H, W)`: each patch's landmark."""
-        return self._factors.members.unflatten(1, self.grid)
+        """`(h, H, W)`: each patch's cluster of keys, or −1 in a head that takes exact softmax."""
+        none = torch.full_like(self._windows, -1)
+        return self.on_grid(torch.stack([plan.clusters if plan else none for plan in self._one_hop.plans]))
 
     @torch.autocast("cpu", enabled=False)
     def rows(self, token: int, hops: int | None = None) -> Rows:
-        hops, beta = self._checked_hops(token, hops), self.hop_weights[:, :, token, None]
-        powers = self._factors.hops(token, max(hops, len(beta)))
-        direct, through = self._factors.branches(token)
+        hops = self._checked_hops(token, hops)
+        if hops and not len(self.hop_weights):
+            raise InputError("landmark attention has no hops to show; lisa_landmark has. Leave them out.")
+        walked, (direct, through) = super().rows(token, max(hops, 2)), self._branches(token)
         mixed = direct + through
-        if len(beta):
-            mixed += self._factors.gain[:, None] * ((beta * powers[: len(beta)]).sum(0) - powers[1])
-        walk, local = (row / row.sum(-1, keepdim=True).clamp_min(1e-30) for row in (through, direct))
-        return Rows(powers[:hops], walk if through.any() else None, local, mixed)
+        if walked.walk is not None:
+            mixed += self._one_hop.gain[:, None] * (walked.walk - walked.hops[1])
+        walk, local = (F.normalize(row, p=1, dim=-1, eps=1e-30) for row in (through, direct))
+        return Rows(walked.hops[:hops], walk if through.any() else None, local, mixed)
 
     @torch.autocast("cpu", enabled=False)
     def exact_row(self, token: int) -> Tensor:
         """`(h, n)`: what softmax attention would give, on this layer's queries and keys."""
         self._checked_hops(token, None)
-        return self._factors.exact(token)
+        return torch.einsum("hd,hnd->hn", self._one_hop.queries[0, :, token], self._one_hop.keys[0]).softmax(
+            -1
+        )
+
+    def _branches(self, token: int) -> tuple[Tensor, Tensor]:
+        """What `token` takes from each token directly, and by way of that token's landmark."""
+        direct, alone = self.exact_row(token), slice(token, token + 1)
+        through = torch.zeros_like(direct)
+        for head, plan in enumerate(self._one_hop.plans):
+            q, k = self._one_hop.queries[0, head], self._one_hop.keys[0, head]
+            if plan and token not in exact_queries(q, plan):
+                direct[head], through[head] = shares(q[alone], k, plan._replace(groups=plan.groups[alone]))
+        return direct, through
 
 
 def check_point(x: float, y: float, size: tuple[int, int]) -> None:
@@ -153,41 +174,65 @@ def check_point(x: float, y: float, size: tuple[int, int]) -> None:
         )
 
 
-def take_apart(factors: Factors, prefix: int) -> tuple[Columns, Tensor]:
+def take_apart(factors: Factors | LandmarkFactors, prefix: int) -> tuple[Columns, Tensor]:
     """The columns, and sums `(MAX_HOPS + 1, h, d)` of the patches' unit vectors.
 
     The sums are of Sᵗ v for each t, and last of the layer's mix. They give mean cosines without any pairs.
     """
-    left, right, v = widened(factors.left), widened(factors.right), widened(factors.values)
-    nothing, one_hop = v[..., :0], v.new_tensor([0, 1]).expand(*v.shape[:3], 2)
-    walk = factors.walk or Walk(one_hop, nothing, nothing, 0.0, left @ (right @ v))
+    v = widened(factors.values)
+    nothing = v[..., :0]
+    if isinstance(factors, LandmarkFactors):
+        left, right = (
+            _walk_over_clusters(factors, prefix) if factors.members.numel() else (nothing, nothing.mT)
+        )
+        walk = Walk(factors.hop_weights, nothing, nothing, 0.0, widened(factors.mixed))
+    else:
+        left, right, one_hop = widened(factors.left), widened(factors.right), v.new_tensor([0, 1])
+        walk = factors.walk or Walk(
+            one_hop.expand(*v.shape[:3], 2), nothing, nothing, 0.0, left @ (right @ v)
+        )
 
     def direction_sum(values: Tensor) -> Tensor:
         return F.normalize(values[:, :, prefix:], dim=-1, eps=1e-30).sum((0, 2))
 
-    sums = []
-    for _ in range(MAX_HOPS):
+    sums = [direction_sum(v)]
+    while len(sums) < MAX_HOPS:
+        v = (
+            _attend(factors, v)
+            if isinstance(factors, LandmarkFactors) and not left.numel()
+            else left @ (right @ v)
+        )
         sums.append(direction_sum(v))
-        v = left @ (right @ v)
     columns = Columns(left, right.mT, walk.endless, walk.hop_weights, walk.local)
     return columns, torch.stack([*sums, direction_sum(walk.mixed)])
 
 
-@torch.no_grad()
-def sample_factors(block: Any, prefix: int) -> Factors | LandmarkFactors:
-    """Those of a single patch, which tell what does not depend on the picture."""
-    weight = block.norm1.weight
-    return block.attn.factors(weight.new_zeros(1, prefix + 1, len(weight)), (1, 1))
+def _walk_over_clusters(factors: LandmarkFactors, prefix: int) -> tuple[Tensor, Tensor]:
+    """L and R of `lisa_landmark`."""
+    belongs = F.pad(F.one_hot(factors.members).mT, (prefix, 0)).to(factors.keys)
+    sizes = belongs.sum(-1, keepdim=True)
+    right = belongs / sizes.clamp_min(1)
+    return (factors.queries @ (right @ factors.keys).mT + sizes.log().mT).softmax(-1), right
 
 
-def local_share(factors: Factors) -> float:
-    """α."""
-    return 0.0 if factors.walk is None else factors.walk.alpha
+def _attend(factors: LandmarkFactors, values: Tensor) -> Tensor:
+    """Landmark attention on other values, under the same plans."""
+    heads = zip(factors.queries[0], factors.keys[0], values[0], factors.plans, strict=True)
+    exact = partial(F.scaled_dot_product_attention, scale=1.0)
+    results = [
+        attend_head(q, k, v, plan, portable) if plan else exact(*(x[None, None] for x in (q, k, v)))[0, 0]
+        for q, k, v, plan in heads
+    ]
+    return torch.stack(results)[None]
 
 
-def columns_per_token(factors: Factors | LandmarkFactors) -> int:
-    """Over all heads."""
-    if isinstance(factors, LandmarkFactors):
-        parts = (factors.queries, factors.keys, factors.hop_weights, factors.members)
-        return sum(part[0, :, 0].numel() for part in parts)
-    return sum(part[0, :, 0].numel() for part in take_apart(factors, 0)[0])
+def local_share(factors: Factors | LandmarkFactors) -> float:
+    """α. In landmark attention, it is what the mean query of a token's group gives to its exact keys."""
+    if isinstance(factors, Factors):
+        return 0.0 if factors.walk is None else factors.walk.alpha
+    total = float(factors.plans.count(None))
+    for k, plan in zip(factors.keys[0], factors.plans, strict=True):
+        if plan:
+            exact = (plan.centres @ k.T).softmax(1).topk(plan.level.exact_keys).values
+            total += exact.sum(1)[plan.groups].mean().item()
+    return total / len(factors.plans)

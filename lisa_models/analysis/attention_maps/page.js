@@ -26,7 +26,7 @@ function openLayer(index) {
     const at = (head, token, column) => scale * HALVES[bits[(head * layer.count + token) * columns + column]];
     layer[name] = { columns, at };
   }
-  layer.side = layer.landmarks ? 0 : Math.sqrt(layer.local.columns);
+  layer.side = Math.sqrt(layer.local.columns);
   return layer;
 }
 
@@ -90,10 +90,53 @@ function localRow(layer, head, token) {
   return row;
 }
 
+// Landmark attention, as in ops/landmark/reference.py
+
+const dot = (a, b) => a.reduce((total, value, i) => total + value * b[i], 0);
+const sum = (row) => row.reduce((total, value) => total + value, 0);
+
+function softmax(logits) {
+  const top = logits.reduce((a, b) => Math.max(a, b)), powers = logits.map((logit) => Math.exp(logit - top));
+  const total = sum(powers);
+  return powers.map((power) => power / total);
+}
+
+/** What the token takes directly, and by way of the landmarks. Without a plan, that is exact softmax. */
+function landmarkBranches(layer, head, token, plan = layer.plans[head]) {
+  const vector = (factor, j) => columnsOf(factor, (column) => factor.at(head, j, column));
+  const query = vector(layer.queries, token), keys = tokensOf(layer).map((j) => vector(layer.keys, j));
+  const logits = keys.map((key) => dot(query, key)), far = new Set();
+  if (plan && !plan.exactQueries.includes(token)) {
+    const [groups, clusters] = [plan.groups, plan.clusters].map((text) => new Uint16Array(bytesOf(text)));
+    const group = tokensOf(layer).filter((j) => groups[j] === groups[token]), centre = query.map(() => 0);
+    for (const j of group) addTo(centre, 1 / group.length, vector(layer.queries, j));
+    const scores = keys.map((key) => dot(centre, key)), members = [];
+    for (const j of tokensOf(layer).sort((a, b) => scores[b] - scores[a]).slice(plan.exactKeys)) {
+      far.add(j);
+      (members[clusters[j]] ??= []).push(j);
+    }
+    members.forEach((cluster) => {
+      // (query − centre) · landmark, which each of the landmark's keys adds to its score
+      const shift = dot(softmax(cluster.map((j) => scores[j])), cluster.map((j) => logits[j] - scores[j]));
+      for (const j of cluster) logits[j] = scores[j] + shift;
+    });
+  }
+  const row = softmax(logits);
+  return [false, true].map((isFar) => row.map((weight, j) => (far.has(j) === isFar ? weight : 0)));
+}
+
+function landmarkMap(layer, head, token, kind) {
+  if (kind === "exact") return landmarkBranches(layer, head, token, null)[0];
+  const [direct, through] = landmarkBranches(layer, head, token);
+  if (kind !== "mix") return kind === "local" ? direct : through;
+  const gain = layer.gain[head], mix = addTo(direct, 1, through);
+  return gain ? addTo(addTo(mix, gain, walkRow(layer, head, token)), -gain, hopRows(layer, head, token, 2)[1]) : mix;
+}
+
 function mapOf(layer, head, token, kind, t) {
   if (kind === "gate") return tokensOf(layer).map((j) => layer.hop_weights.at(head, j, t));
-  if (layer.landmarks) return landmarkMap(layer, head, token, kind, t);
   if (kind === "hop") return hopRows(layer, head, token, t + 1)[t];
+  if (layer.plans) return landmarkMap(layer, head, token, kind);
   if (kind === "local") return localRow(layer, head, token);
   const walk = walkRow(layer, head, token);
   return kind === "walk" ? walk : addTo(walk.map((w) => (1 - layer.alpha) * w), layer.alpha, localRow(layer, head, token));
@@ -106,7 +149,7 @@ function chosenHeads() {
   return head === "mean" ? [...Array(state.layer.heads).keys()] : [Number(head)];
 }
 
-const overHeads = (value) => chosenHeads().reduce((sum, head, _, all) => sum + value(head) / all.length, 0);
+const overHeads = (value) => sum(chosenHeads().map((head) => value(head))) / chosenHeads().length;
 
 const inUnits = (value) => Number((value * state.unit).toPrecision(3));
 
@@ -119,7 +162,7 @@ function tokenAt([x, y]) {
 function colourRange(kind) {
   const { layer, token, values } = state;
   let spanned = (kind === "gate" ? tokensOf(layer) : visibleFrom(layer, token)).filter((j) => j >= layer.prefix);
-  if (!layer.landmarks && (kind === "mix" || kind === "walk")) {
+  if (!layer.plans && (kind === "mix" || kind === "walk")) {
     // The token and its neighbours outweigh the others many times over, and would leave them all black.
     const near = new Set(kind === "mix" && token >= layer.prefix ? neighbours(layer, token).map(([j]) => j) : []);
     const distant = spanned.filter((j) => j !== token && !near.has(j));
@@ -139,7 +182,7 @@ function drawMap(kind) {
   });
   heat.getContext("2d").putImageData(picture, 0, 0);
 
-  const isShare = kind === "gate" || kind === "local";
+  const isShare = kind === "gate" || (kind === "local" && !layer.plans);
   state.unit = isShare ? 1 : visibleFrom(layer, token).length;
   element("low").textContent = inUnits(low);
   element("high").textContent = inUnits(high) + (values.slice(layer.prefix).some((v) => v > high) ? "+" : "");
@@ -154,11 +197,11 @@ function drawMap(kind) {
 function describe(kind) {
   const { layer, token, values } = state, [row, column] = cellOf(layer, token);
   const beta = columnsOf(layer.hop_weights, (t) => overHeads((head) => layer.hop_weights.at(head, token, t)));
-  const onPrefix = values.slice(0, layer.prefix).reduce((sum, value) => sum + value, 0);
+  const onPrefix = sum(values.slice(0, layer.prefix));
   const listed = beta.slice(0, layer.hops).map((weight) => weight.toFixed(2)).join(", ");
   element("status").textContent = [
     token < layer.prefix ? "The first prefix token." : `Row ${row}, column ${column} of ${layer.grid.join(" × ")}.`,
-    `α = ${(layer.landmarks ? overHeads((head) => directShare(layer, head, token)) : layer.alpha).toFixed(2)}.`,
+    `α = ${(layer.plans ? overHeads((head) => sum(landmarkBranches(layer, head, token)[0])) : layer.alpha).toFixed(2)}.`,
     beta.length ? `Hop weights: ${listed}${beta.length > layer.hops ? ", …" : "."}` : "",
     layer.prefix && kind !== "gate" ? `${(100 * onPrefix).toFixed(1)}% goes to prefix tokens.` : "",
   ].join(" ");
@@ -222,9 +265,10 @@ function changeLayer(head) {
   offer("head", [["mean", "mean"], ...upTo(layer.heads, (i) => [i, i])], head);
   offer("map", [
     ["mix", "the mix"],
-    ...((layer.landmarks ? layer.window : weighted) ? [["walk", "global branch"]] : []),
-    ...(layer.side || layer.window ? [["local", "local branch"]] : []),
-    ...(layer.landmarks ? [["exact", "exact softmax"]] : []),
+    ...(weighted && !layer.plans ? [["walk", "global branch"]] : []),
+    ...(layer.side ? [["local", "local branch"]] : []),
+    ...(layer.plans?.some(Boolean) ? [["local", "its exact keys"], ["walk", "through the landmarks"]] : []),
+    ...(layer.plans ? [["exact", "exact softmax"]] : []),
     ...upTo(layer.hops, (t) => [`hop ${t}`, `hop ${t}${t < weighted ? "" : " (not used by the layer)"}`]),
     ...upTo(Math.min(layer.hops, weighted), (t) => [`gate ${t}`, `each patch's weight for hop ${t}`]),
   ]);

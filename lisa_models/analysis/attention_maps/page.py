@@ -19,41 +19,43 @@ from lisa_models.analysis.attention_maps.capture import (
     find_sites,
     input_size,
 )
-from lisa_models.analysis.attention_maps.clustered import Clustered
 from lisa_models.analysis.attention_maps.maps import (
-    Columns,
     LandmarkMaps,
     LayerMaps,
-    columns_per_token,
-    sample_factors,
+    take_apart,
 )
 from lisa_models.errors import InputError
+from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.models.backbone import Backbone
-from lisa_models.ops.landmark.options import DAMPING, TILE
+from lisa_models.ops.landmark.planning import Plan, exact_queries
 from lisa_models.pictures.picture import AnyImage
 
-MAX_BYTES = 100_000_000
+USUAL_BYTES, MAX_BYTES = 12_000_000, 100_000_000
 _HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
 
 
-def check_page_size(model: Backbone, image: AnyImage, request: Request) -> None:
-    if (size := estimated_bytes(model, image, request)) > MAX_BYTES:
+def layers_of_page(model: Backbone, image: AnyImage, request: Request) -> list[int]:
+    """Those asked for, or evenly spaced ones that make a small page. Shapes alone decide, before any work."""
+    height, width = input_size(model, request.full_size or image.size, request.img_size)
+    sizes = {}
+    for index, site in find_sites(model, request.layers or None).items():
+        sample = site.sample()
+        columns = sum(part[0, :, 0].numel() for part in take_apart(sample, site.prefix)[0])
+        if isinstance(sample, LandmarkFactors):  # q, k, a group, a cluster, and any walk's L and R
+            heads, _, head_width = sample.keys[0].shape
+            columns += 2 * heads * (head_width + 1 + getattr(site.block.attn, "landmarks", 0))
+        tokens = (height // site.reduction) * (width // site.reduction) + site.prefix
+        sizes[index] = tokens * (2 * columns + 4) * 4 // 3  # fp16 and a window's number, in base64
+    layers = every = list(sizes)
+    for step in range(2, len(every) + 1):
+        if not request.layers and sum(sizes[index] for index in layers) > USUAL_BYTES:
+            layers = every[len(every) // 2 % step :: step]  # with the middle one, at which the page opens
+    if (size := sum(sizes[index] for index in layers)) > MAX_BYTES:
         raise InputError(
             f"the page would take {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. "
             "Give a smaller --img-size, or fewer layers with --layer, or leave out --html."
         )
-
-
-def estimated_bytes(model: Backbone, image: AnyImage, request: Request) -> int:
-    """The factors' share of the page, from shapes alone, so that a refusal comes before any work."""
-    sites = find_sites(model, request.layers or None).values()
-    height, width = input_size(model, request.full_size or image.size, request.img_size)
-    total = 0
-    for site in sites:
-        tokens = (height // site.reduction) * (width // site.reduction) + model.num_prefix_tokens
-        columns = columns_per_token(sample_factors(site.block, site.prefix))
-        total += tokens * (2 * columns + 4)  # fp16, and the window's number
-    return total * 4 // 3  # base64
+    return layers
 
 
 def build_page(view: View) -> bytes:
@@ -75,14 +77,24 @@ def build_page(view: View) -> bytes:
     }
     # Without a "<", no name can close the element that holds the data.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    template, *scripts = (
-        files(__package__).joinpath(name).read_text("utf-8")
-        for name in ("page.html", "landmarks.js", "page.js")
-    )
-    return template.replace("/* script */", "".join(scripts)).replace("/* data */", text).encode()
+    template, script = ((files(__package__) / name).read_text("utf-8") for name in ("page.html", "page.js"))
+    return template.replace("/* script */", script).replace("/* data */", text).encode()
 
 
 def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
+    parts, landmarks = maps._factors._asdict(), {}
+    if isinstance(maps, LandmarkMaps):
+        one_hop = maps._one_hop
+        # Softmax ignores an offset that all keys share, and fp16 would spend its digits on it.
+        parts |= {
+            "queries": one_hop.queries[0],
+            "keys": one_hop.keys[0] - one_hop.keys[0].mean(1, keepdim=True),
+        }
+        heads = zip(one_hop.queries[0], one_hop.plans, strict=True)
+        landmarks = {
+            "plans": [plan and _describe_plan(q, plan) for q, plan in heads],
+            "gain": one_hop.gain.tolist(),
+        }
     return {
         "name": maps.name,
         "grid": maps.grid,
@@ -92,26 +104,17 @@ def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
         "similarity": maps.similarity.T.tolist(),
         "mixedSimilarity": maps.mixed_similarity.tolist(),
         "windows": _encode(maps._windows, "<u4"),
-        **(_clustered(maps._factors) if isinstance(maps, LandmarkMaps) else _factored(maps._factors)),
+        "factors": {name: _pack(part) for name, part in parts.items()},
+        **landmarks,
     }
 
 
-def _factored(columns: Columns) -> dict[str, Any]:
-    return {"factors": {name: _pack(part) for name, part in columns._asdict().items()}}
-
-
-def _clustered(clustered: Clustered) -> dict[str, Any]:
-    # Softmax ignores an offset that all keys share, and fp16 would spend its digits on it.
-    keys = clustered.keys - clustered.keys.mean(1, keepdim=True)
-    parts = {"queries": clustered.queries, "keys": keys, "hop_weights": clustered.hop_weights}
+def _describe_plan(q: Tensor, plan: Plan) -> dict[str, Any]:
     return {
-        "factors": {name: _pack(part) for name, part in parts.items()},
-        "members": _encode(clustered.members, "<u2"),
-        "landmarks": clustered.landmarks,
-        "window": clustered.window,
-        "tile": TILE,
-        "damping": DAMPING,
-        "gain": clustered.gain.tolist(),
+        "exactKeys": plan.level.exact_keys,
+        "exactQueries": exact_queries(q, plan).tolist(),
+        "groups": _encode(plan.groups, "<u2"),
+        "clusters": _encode(plan.clusters, "<u2"),
     }
 
 

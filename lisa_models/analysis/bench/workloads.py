@@ -18,6 +18,7 @@ from lisa_models.analysis.counts import Counts, count, count_model
 from lisa_models.errors import InputError
 from lisa_models.layers.registry import attention_class, attention_names
 from lisa_models.loading.names import recorded_name
+from lisa_models.ops import record_landmarks
 from lisa_models.ops.dispatch import use_backend
 
 AS_IS = "as-is"
@@ -177,6 +178,21 @@ class Result:
     rivals: dict[str, Measurement] = field(default_factory=dict)
 
 
+def take_turns(entrants: dict[str, Workload], x: Tensor, seconds_each: float) -> dict[str, float]:
+    """Each one's median seconds for a call. In turns, a change in the machine's speed touches them all."""
+    turns: dict[str, list[float]] = {name: [] for name in entrants}
+    calls, spent = dict.fromkeys(entrants, 1), dict.fromkeys(entrants, 0.0)
+    while waiting := [
+        name for name in entrants if len(turns[name]) < MIN_ROUNDS or spent[name] < seconds_each
+    ]:
+        for name in waiting:
+            elapsed = meters.seconds(functools.partial(entrants[name].run, x, calls[name]), x.device)
+            turns[name].append(elapsed / calls[name])
+            spent[name] += elapsed
+            calls[name] = math.ceil(TURN_SECONDS / min(turns[name]))
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
 class Runner:
     """Give it cases from small to large: it judges from the earlier ones whether a rival will fit."""
 
@@ -188,6 +204,7 @@ class Runner:
         if device.type == "cpu" and dtype != torch.float32:  # the kernel widens, and a CPU may emulate halves
             self.product_rate = max(self.product_rate, meters.product_rate(device, torch.float32, seconds))
         self.results: list[Result] = []
+        self.met_landmarks = False  # past the size below which it is exact
         self.megabytes = meters.usable_bytes(device) / 1e6
 
     def measure(self, case: Case, names: list[str]) -> Result:
@@ -203,7 +220,9 @@ class Runner:
             try:
                 workload = Workload(case, rival, self.device, self.dtype)
                 x = workload.new_input() if x is None else x
-                workload.run(x)  # compiles, and warms up
+                with record_landmarks() as record:
+                    workload.run(x)  # compiles, and warms up
+                self.met_landmarks |= bool(record.calls)
                 entrants[name] = workload
             except torch.OutOfMemoryError:
                 continue
@@ -213,27 +232,13 @@ class Runner:
         floor = case.product_macs()
         result = Result(case, None if floor is None else 1e3 * floor / self.product_rate)
         if x is not None:
-            for name, turns in self._take_turns(entrants, x).items():
+            for name, seconds in take_turns(entrants, x, self.seconds_per_rival).items():
                 parameters = sum(parameter.numel() for parameter in entrants[name].module.parameters())
                 result.rivals[name] = Measurement(
-                    1e3 * statistics.median(turns), *self._memory(entrants[name], x), parameters, macs[name]
+                    1e3 * seconds, *self._memory(entrants[name], x), parameters, macs[name]
                 )
         self.results.append(result)
         return result
-
-    def _take_turns(self, entrants: dict[str, Workload], x: torch.Tensor) -> dict[str, list[float]]:
-        """Each rival's seconds for a call. In turns, a change in the machine's speed touches them all."""
-        turns: dict[str, list[float]] = {name: [] for name in entrants}
-        calls, spent = dict.fromkeys(entrants, 1), dict.fromkeys(entrants, 0.0)
-        while waiting := [
-            name for name in entrants if len(turns[name]) < MIN_ROUNDS or spent[name] < self.seconds_per_rival
-        ]:
-            for name in waiting:
-                elapsed = meters.seconds(functools.partial(entrants[name].run, x, calls[name]), self.device)
-                turns[name].append(elapsed / calls[name])
-                spent[name] += elapsed
-                calls[name] = math.ceil(TURN_SECONDS / min(turns[name]))
-        return turns
 
     def _memory(self, workload: Workload, x: torch.Tensor) -> tuple[float, float | None]:
         parameters = list(workload.module.parameters())

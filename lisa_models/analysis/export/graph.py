@@ -1,33 +1,38 @@
 """From a module to an ONNX graph, in the forms that onnxruntime runs fastest."""
 
+import json
 import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
 import onnx_ir
 import torch
 from onnx_ir.passes import Sequential, common
+from onnxruntime.quantization import quantize_dynamic
 from onnxscript import opset18, optimizer
 from torch import Tensor, nn
 
+from lisa_models.errors import InputError
 from lisa_models.ops.dispatch import use_backend
 
 OPSET = 18  # the first with an antialiased Resize
+MIN_WEIGHTS = 2**13  # of a layer that is quantised, which leaves out LiSA's gate
 op: Any = opset18  # its annotations refuse the plain numbers that it takes
 
 
-def trace(
-    module: nn.Module, inputs: dict[str, tuple[Tensor, dict[int, str]]], outputs: Sequence[str]
-) -> onnx_ir.Model:
-    """`inputs` gives each name an example, and names for the axes that are free."""
+Inputs = dict[str, tuple[Tensor, dict[int, str]]]  # for each name, an example and its free axes
+
+
+def trace(module: nn.Module, inputs: Inputs, outputs: Sequence[str]) -> onnx_ir.Model:
     examples, axes = zip(*inputs.values(), strict=True)
     aten = torch.ops.aten
     forms: Any = {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.lerp.Tensor: _lerp}
-    with use_backend("portable"), torch.no_grad(), quiet():
+    with use_backend("portable"), torch.no_grad(), _quiet():
         program = torch.onnx.export(
             module,
             examples,
@@ -50,14 +55,30 @@ def inline(model: onnx_ir.Model) -> None:
     Sequential(common.InlinePass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass())(model)
 
 
-def save(model: onnx_ir.Model, path: Path) -> None:
+def serialise(model: onnx_ir.Model) -> bytes:
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the machine that exported
-    onnx_ir.save(model, path)
+    return onnx_ir.to_proto(model).SerializeToString()
+
+
+def quantise(content: bytes) -> bytes:
+    """Linear layers in 8 bits. Weights get a scale for each output channel, and inputs one at each call."""
+    file = onnx.load_from_string(content)
+    facts = {entry.key: entry.value for entry in file.metadata_props} | {"precision": json.dumps("int8")}
+    large = {weight.name for weight in file.graph.initializer if math.prod(weight.dims) >= MIN_WEIGHTS}
+    layers = [node.name for node in file.graph.node if node.op_type == "Gemm" and node.input[1] in large]
+    if not layers:
+        raise InputError(f"no linear layer has {MIN_WEIGHTS:,} weights, so none would gain. Leave out --int8")
+    with _quiet(), TemporaryDirectory() as folder:
+        renamed = [f"{name}_MatMul" for name in layers]  # the quantiser first rewrites each Gemm
+        quantize_dynamic(file, f"{folder}/int8.onnx", ["MatMul"], per_channel=True, nodes_to_quantize=renamed)
+        file = onnx.load(f"{folder}/int8.onnx")
+    onnx.helper.set_model_props(file, facts)  # without the quantiser's own note, which is not JSON
+    return file.SerializeToString()
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """The exporter warns of its own internals, at length. The check is what judges the file."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)

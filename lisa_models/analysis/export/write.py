@@ -2,40 +2,37 @@
 
 import json
 import math
-import shutil
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
+import onnx_ir
 import torch
-from filelock import FileLock, Timeout
 from torch import nn
 
-from lisa_models.analysis.export import graph, int8, landmarks
-from lisa_models.analysis.export.check import Comparison, Shape, compare
+from lisa_models.analysis.export import check, graph, landmarks
 from lisa_models.analysis.export.subject import Size, Subject
 from lisa_models.errors import InputError
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.lisa_swin import WindowedBlock
 from lisa_models.ops.landmark import placeholder
+from lisa_models.runtime.files import atomic_write
 from lisa_models.storage.folder_config import public_name
 
-DRAFTS = ".lisa-draft"  # the ending of an unfinished export's hidden folder
 FORMAT_VERSION = 1  # of the metadata
 MAX_WEIGHT_BYTES = 2_000_000_000  # protobuf's limit is 2³¹, and the graph needs room too
-MAX_ADDED_SIDE = 2048  # of a check that nobody asked for
-TOLERANCE = 1e-4
-MIN_COSINE = 0.98
+MAX_ADDED_PIXELS = 2048**2  # of a check that nobody asked for
 
 
 @dataclass(frozen=True)
 class Request:
     output: Path
-    tolerance: float = TOLERANCE
+    tolerance: float = 1e-4
     fixed_size: bool = False
     int8_pictures: Sequence[Path] = ()  # with none, the file stays in fp32
-    min_cosine: float = MIN_COSINE
+    min_cosine: float = 0.98
 
     def __post_init__(self) -> None:
         if self.output.suffix != ".onnx":
@@ -50,52 +47,65 @@ class Request:
 @dataclass(frozen=True)
 class Export:
     fixed_because: str | None  # why height and width are not dynamic
-    comparisons: list[Comparison]  # in fp32
-    likeness: int8.Likeness | None
+    checks: list[str]  # what each comparison found
 
 
 def export_onnx(subject: Subject, request: Request) -> Export:
     _check_subject(subject)
     fixed_because = "--fixed-size was given" if request.fixed_size else _why_size_is_fixed(subject.module)
-    pictures = int8.read_pictures(subject, request.int8_pictures)
+    pictures = check.read_pictures(subject, request.int8_pictures)
+    request.output.parent.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=request.output.parent).close()  # a folder that cannot be written fails before the work
 
-    likeness = None
-    with _draft_of(request.output) as draft:
-        limits = _write(subject, bool(fixed_because), draft)
-        shapes = [(1, *subject.size), (3, *subject.size)] if fixed_because else _shapes(subject, limits)
-        comparisons = compare(subject, draft, shapes, request.tolerance)
-        if pictures:
-            int8.quantise(draft)
-            likeness = int8.compare(subject, draft, pictures, request.min_cosine)
-        require_free(request.output)  # minutes may have passed
-        draft.replace(request.output)
-    return Export(fixed_because, comparisons, likeness)
+    content, checks = _checked_in_fp32(subject, request, bool(fixed_because))
+    if pictures:
+        content = graph.quantise(content)
+        found = check.compare(subject, check.runner(content), pictures)
+        checks.append(f"in int8, on {len(pictures)} picture(s): {found.likeness}")
+        if not found.is_like(request.min_cosine):
+            raise InputError(
+                f"int8 is too unlike fp32: {found.likeness}, and the least is {request.min_cosine:g}. "
+                "No file was written; leave out --int8, or if you can accept that much, lower --min-cosine"
+            )
+    require_free(request.output)  # minutes may have passed
+    with atomic_write(request.output) as file:
+        file.write(content)
+    return Export(fixed_because, checks)
+
+
+def _checked_in_fp32(subject: Subject, request: Request, is_fixed: bool) -> tuple[bytes, list[str]]:
+    """The file, and what its checks found."""
+    shapes = [(1, *subject.size), (3, *subject.size)] if is_fixed else _shapes(subject)
+    fullness = check.with_softmax(subject, check.pattern(subject, shapes[0]))[1]
+    model = _trace(subject, is_fixed, with_landmarks=not is_fixed or fullness >= 1)
+    if not is_fixed and 0 < fullness < 1:  # a size at which it uses them, with room for prefix tokens
+        height, width = (math.ceil(side * math.sqrt(1.2 / fullness)) for side in subject.size)
+        shapes += [(1, height, width)] * (height * width <= MAX_ADDED_PIXELS)
+    always_clusters = any(node.op_type == "ArgMax" for node in model.graph)  # as lisa_landmark's walk does
+    content = graph.serialise(model)
+    run, checks = check.runner(content), []
+    for shape in shapes:
+        found = check.compare(subject, run, [check.pattern(subject, shape)])
+        if found.difference <= request.tolerance:
+            checks.append(f"{found.place}: differs by {found.difference:.1e}")
+        elif not (always_clusters or found.fullness >= 1):
+            raise InputError(
+                f"at {found.place}, onnxruntime differs from PyTorch by {found.difference:.1e}, which is "
+                f"over {request.tolerance:g}. No file was written; if you can accept that, raise --tolerance"
+            )
+        elif found.is_like(request.min_cosine):
+            checks.append(f"{found.place}, with landmarks against exact softmax: {found.likeness}")
+        else:
+            raise InputError(
+                f"at {found.place}, landmarks are too unlike exact softmax: {found.likeness}. No file was "
+                "written; save the model with a lower tolerance, or lower --min-cosine"
+            )
+    return content, checks
 
 
 def require_free(output: Path) -> None:
     if output.exists() or output.is_symlink():
         raise InputError(f"{output} already exists. Remove it, or choose another --output")
-
-
-@contextmanager
-def _draft_of(output: Path) -> Iterator[Path]:
-    """A hidden file beside `output`. Any draft there whose lock is free is a killed export's, and goes."""
-    for other in output.parent.glob(f".*{DRAFTS}"):
-        with suppress(OSError), FileLock(other / ".lock", timeout=0):  # `Timeout` is an OSError
-            shutil.rmtree(other)
-    folder = output.with_name(f".{output.stem}{DRAFTS}")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / ".lock").acquire(timeout=1)
-    except Timeout:
-        raise InputError(
-            f"another process is writing {output}. Stop it, or choose another --output"
-        ) from None
-    with held:
-        try:
-            yield folder / "model.onnx"
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_subject(subject: Subject) -> None:
@@ -115,16 +125,12 @@ def _why_size_is_fixed(model: nn.Module) -> str | None:
     return next(filter(None, reasons), None)
 
 
-def _write(subject: Subject, is_fixed: bool, path: Path) -> set[int]:
-    """Returns the numbers of patches at which the file turns to landmark attention."""
+def _trace(subject: Subject, is_fixed: bool, with_landmarks: bool) -> onnx_ir.Model:
     size = subject.size if is_fixed else _example_size(subject)
     axes = {0: "batch"} if is_fixed else {0: "batch", 2: "height", 3: "width"}
     inputs = {"images": (torch.zeros(2, subject.channels, *size), axes)}
-    cases: dict[placeholder.Case, str] = {}
     try:
-        with ExitStack() as stack:
-            if not is_fixed:
-                cases = stack.enter_context(placeholder.collecting())
+        with placeholder.collecting() if with_landmarks else nullcontext({}) as cases:
             model = graph.trace(subject.module, inputs, list(subject.outputs))
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
@@ -134,8 +140,7 @@ def _write(subject: Subject, is_fixed: bool, path: Path) -> set[int]:
     facts = {"format_version": FORMAT_VERSION, "precision": "fp32", **subject.facts}
     facts["architecture"] = public_name(facts["architecture"])  # a run's backbone may be named by its folder
     model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
-    graph.save(model, path)
-    return {case.options.exact_below for case in cases}
+    return model
 
 
 def _example_size(subject: Subject) -> Size:
@@ -146,16 +151,11 @@ def _example_size(subject: Subject) -> Size:
     return cells * subject.stride, (cells + 2) * subject.stride
 
 
-def _shapes(subject: Subject, limits: Collection[int]) -> list[Shape]:
-    """The recorded size, one that needs padding, a tiny one, and one past each of `limits`."""
+def _shapes(subject: Subject) -> list[check.Shape]:
+    """The recorded size, one that needs padding, and a tiny one."""
     stride = subject.stride
     height, width = 6 * stride + 3, 9 * stride + 1
     if (height, width) == subject.size:
         height, width = width, height
     tiny = max(stride, subject.smallest_side)
-    shapes = [(1, *subject.size), (3, height, width), (1, tiny, 2 * tiny)]
-    for limit in sorted(limits):
-        side = math.isqrt(limit) * stride
-        if limit > 1 and side <= MAX_ADDED_SIDE:
-            shapes.append((2, side + 1, side + 2 * stride + 3))
-    return shapes
+    return [(1, *subject.size), (3, height, width), (1, tiny, 2 * tiny)]

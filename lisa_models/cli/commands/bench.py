@@ -106,6 +106,11 @@ def command(
         run = [done for done in runner.results if (done.case.subject, done.case.batch) == (name, each_batch)]
         print(f"\n{run[0].case.label}, batch {each_batch}\n\n{report.markdown(run, rivals[name])}")
     report.write_plot(output / "bench.png", machine, runner.results)
+    if runner.met_landmarks:
+        console.print(
+            "\nLandmark attention's time depends on the picture, and these inputs are random, which is its "
+            "worst case. lisa compare times it on your pictures."
+        )
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
 
 

@@ -27,7 +27,7 @@ def command(
         typer.Option(help="The size to record and check, as 384 or 800x1344.", show_default="the model's"),
     ] = None,
     fixed_size: Annotated[
-        bool, typer.Option("--fixed-size", help="Take that size only, in a graph with no If or Scan.")
+        bool, typer.Option("--fixed-size", help="Take that size only. A small one needs no If or Loop.")
     ] = False,
     tolerance: Annotated[float, typer.Option(help="How far the file may differ from PyTorch.")] = 1e-4,
     int8: Annotated[
@@ -35,8 +35,8 @@ def command(
         typer.Option(metavar="PICTURES", help="Run linear layers in 8 bits, and check that on this folder."),
     ] = None,
     min_cosine: Annotated[
-        float | None, typer.Option(help="How like fp32 the int8 file must be.", show_default="0.98")
-    ] = None,
+        float, typer.Option(help="How like PyTorch's the outputs must be with landmarks, or in int8.")
+    ] = 0.98,
     speed: Annotated[
         bool, typer.Option("--speed", help="Also time one image in onnxruntime and in PyTorch, on the CPU.")
     ] = False,
@@ -53,27 +53,21 @@ def command(
             f"--img-size {img_size} is past the limit of {MAX_IMAGE_SIDE}x{MAX_IMAGE_SIDE} pixels in all: "
             "the check runs the model at that size. Give a smaller one."
         )
-    if min_cosine is not None and not int8:
-        raise InputError("--min-cosine is for --int8. Give both, or neither.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(f"exporting needs more packages. Run: pip install {' '.join(missing)}")
 
     from lisa_models.analysis.export.check import seconds_per_call
-    from lisa_models.analysis.export.write import MIN_COSINE, Request, export_onnx
+    from lisa_models.analysis.export.write import Request, export_onnx
 
     say = Reporter().say
     pictures = gather_images([int8], say) if int8 else []
-    request = Request(
-        output, tolerance, fixed_size, pictures, MIN_COSINE if min_cosine is None else min_cosine
-    )
+    request = Request(output, tolerance, fixed_size, pictures, min_cosine)
     with Reporter(activity="Exporting and checking") as reporter:
         subject = _open(model, size, patches, reporter.say)
         reporter.say("Exporting and checking, which can take minutes.")
         export = export_onnx(subject, request)
 
-    print("Against PyTorch, in onnxruntime:", *export.comparisons, sep="\n  ")
-    if export.likeness:
-        print(f"That was in fp32. In int8, {export.likeness}.")
+    print("Against PyTorch, in onnxruntime:", *export.checks, sep="\n  ")
     height, width = subject.size
     sides = f"{height}, {width}" if export.fixed_because else "height, width"
     written = f"Wrote {output}: images (batch, {subject.channels}, {sides}) to {', '.join(subject.outputs)}."

@@ -62,6 +62,8 @@ def command(
     print(
         f"Multiply-accumulates: {counts.macs / 1e9:.3f} G ({counts.products / 1e9:.3f} G without LayerNorm)"
     )
+    if "landmark" in str(options_of(built).get("attention")):
+        print("Landmark attention's work depends on the picture. This counts what most heads take.")
     if paper is None:
         print("The paper has no row for this model with these options.")
     else:

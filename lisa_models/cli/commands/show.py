@@ -25,7 +25,7 @@ def command(
         list[int] | None,
         typer.Option(
             help="A block, counted from 0. With --html, repeat it to keep several.",
-            show_default="the middle one; all with --html",
+            show_default="the middle one; with --html, as many as fit in 12 MB",
         ),
     ] = None,
     head: Annotated[
@@ -58,7 +58,7 @@ def command(
     """Draw what one patch attends to: each hop, the local branch and their mix."""
     from lisa_models.analysis.attention_maps.capture import Request, find_sites, look, read_photo
     from lisa_models.analysis.attention_maps.figure import draw_png
-    from lisa_models.analysis.attention_maps.page import build_page, check_page_size
+    from lisa_models.analysis.attention_maps.page import build_page, layers_of_page
     from lisa_models.loading.opening import open_model
     from lisa_models.pictures.sizes import sides
     from lisa_models.pictures.survey import survey
@@ -81,16 +81,19 @@ def command(
     survey([image], levels, Reporter().say, is_saved=not pixel_range)
     output = _checked_output(output, image, ".html" if html else ".png", overwrite)
     request = Request(layer or [], _parse_point(point, full_size), head, hops, size, full_size)
-    if html:
-        check_page_size(network, photo, request)
+    kept = layers_of_page(network, photo, request) if html else []
     name = typer.format_filename(image.name)  # names need not be valid Unicode
     with Reporter(activity="Drawing"):
-        view = look(network, photo, name, request, keep_all=html)
+        view = look(network, photo, name, request, kept)
         content = build_page(view) if html else draw_png(view)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
         file.write(content)
     print_lines(f"Wrote {output} ({len(content) / 1e6:.1f} MB)")
+    if html and not layer and len(kept) < len(view.alphas):
+        print(
+            f"To stay small, it holds only these layers: {', '.join(map(str, kept))}. --layer chooses others."
+        )
 
 
 def _parse_point(text: str | None, size: tuple[int, int]) -> tuple[float, float] | None:

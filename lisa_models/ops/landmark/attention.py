@@ -73,7 +73,7 @@ def landmark_attention(
 def stays_exact(q: Tensor, k: Tensor, options: LandmarkOptions) -> bool:
     """Whether the call is left to `scaled_dot_product_attention`, whatever its numbers are."""
     if placeholder.is_wanted():
-        return False
+        return options.tolerance == 0
     # A graph cannot hold choices that depend on the data, and `torch.func` cannot follow them.
     if is_traced_or_exported() or (not torch.compiler.is_compiling() and is_transformed()):
         return True
@@ -101,7 +101,7 @@ def attend(
     if placeholder.is_wanted():
         if mask is not None:
             return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-        return placeholder.node(q, k, v, placeholder.Case(q.shape[3], scale, options))
+        return placeholder.node(q, k, v, scale, options)
     if not q.is_meta and torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):

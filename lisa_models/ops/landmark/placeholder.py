@@ -1,6 +1,6 @@
 """Landmark attention as one node of an ONNX export, for whoever exports to fill in.
 
-A trace follows only one side of `exact_below`, and would repeat the whole formula for each block.
+A trace cannot follow the operator's choices, and would repeat its whole formula for each block.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.ops.landmark.options import LandmarkOptions
@@ -21,17 +22,21 @@ class Case(NamedTuple):
     """All that a node's formula depends on, besides q, k and v."""
 
     width: int
+    value_width: int
     scale: float
     options: LandmarkOptions
 
 
-_cases: ContextVar[dict[Case, str] | None] = ContextVar("cases", default=None)
+_cases: ContextVar[dict[Case, int] | None] = ContextVar("cases", default=None)
 
 
 @contextmanager
-def collecting() -> Iterator[dict[Case, str]]:
-    """Within this, an export leaves nodes. Gives each case that it meets, with its operator's name."""
-    cases: dict[Case, str] = {}
+def collecting() -> Iterator[dict[Case, int]]:
+    """Within this, an export leaves nodes, and a plain call is exact softmax, against which to check them.
+
+    Gives the cases that it meets, each with its most tokens in a plain call. The first's node is `Landmark0`.
+    """
+    cases: dict[Case, int] = {}
     token = _cases.set(cases)
     try:
         yield cases
@@ -40,12 +45,15 @@ def collecting() -> Iterator[dict[Case, str]]:
 
 
 def is_wanted() -> bool:
-    return is_exported() and not torch.compiler.is_dynamo_compiling() and _cases.get() is not None
+    return not torch.compiler.is_dynamo_compiling() and _cases.get() is not None
 
 
-def node(q: Tensor, k: Tensor, v: Tensor, case: Case) -> Tensor:
-    cases = _cases.get()
+def node(q: Tensor, k: Tensor, v: Tensor, scale: float, options: LandmarkOptions) -> Tensor:
+    cases, case = _cases.get(), Case(q.shape[3], v.shape[3], scale, options)
     assert cases is not None
-    name = cases.setdefault(case, f"Landmark{len(cases)}")
-    inputs = (q, k, v)
-    return torch.onnx.ops.symbolic(f"{DOMAIN}::{name}", inputs, dtype=q.dtype, shape=q.shape, version=1)
+    tokens = cases.setdefault(case, 0)
+    if not is_exported():
+        cases[case] = max(tokens, min(q.shape[2], k.shape[2]))
+        return F.scaled_dot_product_attention(q, k, v, scale=scale)
+    name, shape = f"{DOMAIN}::Landmark{list(cases).index(case)}", (*q.shape[:3], v.shape[3])
+    return torch.onnx.ops.symbolic(name, (q, k, v), dtype=q.dtype, shape=shape, version=1)

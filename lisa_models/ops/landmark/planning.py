@@ -73,11 +73,7 @@ class Steps(Protocol):
 @torch.no_grad()
 def plan_heads(q: Tensor, k: Tensor, v: Tensor, tolerance: float, steps: Steps) -> list[Choice]:
     """For each head of `(h, tokens, width)`, the first level whose error is within the tolerance."""
-    probes = _scattered(PROBES, q.shape[1], q.device)
-    wanted = exact_softmax(_finite(q[:, probes]), k, v)
-    # Measured against how much the results differ among queries, since what they share is easy to get right.
-    spread = (wanted - wanted.mean(1, keepdim=True)).square().sum((1, 2)).mean().sqrt()
-    spread = spread + 1e-4 * wanted.square().sum((1, 2)).mean().sqrt() + 1e-30  # where they do not differ
+    probes, (wanted, spread) = probes_of(q), probe(q, k, v)
 
     def choose(q: Tensor, k: Tensor, v: Tensor, wanted: Tensor) -> Choice:
         queries, keys = len(q), len(k)
@@ -98,6 +94,19 @@ def plan_heads(q: Tensor, k: Tensor, v: Tensor, tolerance: float, steps: Steps) 
         return Choice(None, 0.0, work / queries + keys)
 
     return [choose(_finite(q[head]), k[head], v[head], wanted[head]) for head in range(len(q))]
+
+
+def probes_of(q: Tensor) -> Tensor:
+    return _scattered(PROBES, q.shape[-2], q.device)
+
+
+def probe(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The probes' exact results in the heads `(…, h, tokens, width)`, and each picture's unit of error."""
+    wanted = exact_softmax(_finite(q.index_select(-2, probes_of(q))), k, v)
+    # Measured against how much the results differ among queries, since what they share is easy to get right.
+    spread = (wanted - wanted.mean(-2, keepdim=True)).square().sum((-2, -1)).mean(-1).sqrt()
+    size = wanted.square().sum((-2, -1)).mean(-1).sqrt()
+    return wanted, spread + 1e-4 * size + 1e-30  # where they do not differ
 
 
 def plan_at(level: Level, q: Tensor, k: Tensor, steps: Steps) -> Plan:
@@ -138,8 +147,9 @@ def exact_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _scattered(count: int, tokens: int, device: torch.device) -> Tensor:
     """Places by the golden ratio. Evenly spaced ones can all fall in one column of a picture."""
-    shares = [(0.5 + i * (math.sqrt(5) - 1) / 2) % 1 for i in range(count)]
-    return torch.tensor([int(share * 2**24) for share in shares], device=device) * tokens // 2**24
+    turns = 0.5 + torch.arange(count, device="cpu").double() * ((math.sqrt(5) - 1) / 2)
+    # An engine that runs an export with fewer digits could round up to one past the last token.
+    return ((turns - turns.floor()) * tokens).long().clamp(max=tokens - 1).to(device)
 
 
 def _finite(q: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ def _tiles(height: int, width: int, device: torch.device) -> tuple[Tensor, Tenso
     rows, columns = torch.arange(down * TILE, device=device), torch.arange(across * TILE, device=device)
     tokens = rows.clamp(max=height - 1).view(down, 1, TILE, 1) * width
     tokens = tokens + columns.clamp(max=width - 1).view(1, across, 1, TILE)
-    rows, columns = rows[:height, None], columns[:width]
+    rows, columns = torch.arange(height, device=device)[:, None], torch.arange(width, device=device)
     places = ((rows // TILE * across + columns // TILE) * TILE + rows % TILE) * TILE + columns % TILE
     return tokens.flatten(2).flatten(0, 1), places.flatten()
 
