@@ -148,6 +148,8 @@ def _offer_tf32() -> None:
 
 def _resume_without_replay() -> None:
     """A resumed run loads and discards every batch that it has trained on, for hours. Skip their indices."""
+    if hasattr(InfiniteSampler, "skip"):  # as OneDL's mmengine does by itself
+        return
     run = IterBasedTrainLoop.run
 
     def skip_and_run(self: IterBasedTrainLoop) -> Any:

@@ -18,15 +18,9 @@ SETUPTOOLS = "setuptools>=77.0.3,<80.9"
 
 INSTALL = "lisa mm install"
 
+FORKS = ("onedl-mmengine", "onedl-mmcv", "onedl-mmsegmentation", "onedl-mmdetection")
 # Other distributions of the same import packages. pip lets them overwrite each other's files.
-RIVALS = (
-    "mmcv-lite",
-    "mmcv-full",
-    "onedl-mmengine",
-    "onedl-mmcv",
-    "onedl-mmsegmentation",
-    "onedl-mmdetection",
-)
+RIVALS = ("mmcv-lite", "mmcv-full", *FORKS)
 OPENCV = (
     "opencv-python",
     "opencv-python-headless",
@@ -60,6 +54,12 @@ class Stack:
         return not self.works and not self.versions.keys() & {*STACK, *RIVALS}
 
     @property
+    def lacks_mmseg_alias(self) -> bool:
+        """OneDL's mmengine looks for `mmseg::` bases under the name that its mmseg no longer has."""
+        error = self.outcomes.get("bases", {}).get("error", "")
+        return "onedl-mmsegmentation" in self.versions and "mmsegmentation is not installed" in error
+
+    @property
     def has_cuda_ops(self) -> bool:
         return self.passed("ops") and self.outcomes["ops"]["value"] != "not available"
 
@@ -72,6 +72,8 @@ class Stack:
         return list(dict.fromkeys([*self._wrong_releases(), *filter(None, found)]))
 
     def _wrong_releases(self) -> Iterator[Problem]:
+        if self.versions.keys() & {*STACK, *RIVALS} == set(FORKS):
+            return
         for name in RIVALS:
             if name in self.versions:
                 yield Problem(f"{name} {self.versions[name]} stands in for a release that the project needs")
@@ -82,7 +84,9 @@ class Stack:
                 yield Problem(f"{name} is {self.versions[name]}, and the project is tested with {wanted}")
 
     def _explain(self, step: str, error: str, trace: str) -> Problem | None:
-        if "libGL" in error or "libgthread" in error or "libglib" in error or "libxcb" in error:
+        if step == "bases" and self.lacks_mmseg_alias:
+            return Problem("OneDL's mmengine cannot find the configs of OneDL's mmseg")
+        if re.search("libGL|libgthread|libglib|libxcb", error):
             return Problem("OpenCV needs a desktop's libraries; its headless build does not")
         if re.search(_NUMPY_MISMATCH, trace):
             *_, package = None, *re.findall(r"[/\\](cv2|pycocotools|shapely|scipy|matplotlib)[/\\]", trace)

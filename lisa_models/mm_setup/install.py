@@ -1,6 +1,6 @@
 """Putting the OpenMMLab stack into the running interpreter's environment."""
 
-import importlib
+import importlib.metadata
 import os
 import tempfile
 from collections.abc import Callable
@@ -42,11 +42,15 @@ def install(cache: Path, cuda: bool | None, report: Report) -> None:
     uses_gpu = insist or torch.cuda.is_available()
     cuda = _choose_cuda(cuda, report)
     report("Checking what is installed")
-    stack = inspect_stack()
+    if (stack := inspect_stack()).lacks_mmseg_alias:
+        package = Path(str(importlib.metadata.distribution("onedl-mmsegmentation").locate_file("mmseg")))
+        package.with_name("mmsegmentation").symlink_to(package.name)
+        report(f"Linked mmsegmentation to {package}, so that OneDL's mmengine finds its configs")
+        stack = inspect_stack()
     enough_ops = stack.has_cuda_ops if cuda and uses_gpu else stack.passed("ops")
     works = stack.works and enough_ops
     if works and installed_versions("seaborn"):
-        report("The OpenMMLab stack already works, so nothing was changed")
+        report("The OpenMMLab stack already works, so its packages are left as they are")
         return
 
     cache.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lisa_models.cli.app import build_app
-from lisa_models.mm_setup.diagnose import STACK, Stack, inspect_stack
+from lisa_models.mm_setup.diagnose import FORKS, STACK, Stack, inspect_stack
 
 
 @pytest.fixture
@@ -32,21 +32,15 @@ def doctor():
     return CliRunner().invoke(build_app(), ["doctor"])
 
 
-def test_doctor_describes_a_working_machine(monkeypatch):
+def test_doctor_prints_a_fix_for_mmcv_without_ops(overlay, monkeypatch):
+    """tests/test_first_commands.py runs it, and `lisa mm install`, on the stack that works."""
     monkeypatch.setenv("LISA_BACKEND", "portable")
-    result = doctor()
-    assert result.exit_code == 0
-    words = " ".join(result.output.split())
-    assert "cpu portable (asked for by name)" in words
-    assert f"mmcv {STACK['mmcv']}" in words
-    assert "status works" in words
-
-
-def test_doctor_prints_a_fix_for_mmcv_without_ops(overlay):
     copy_of("mmcv", overlay)
     result = doctor()
     assert result.exit_code == 1
     assert result.output.count("Problem:") == 1
+    words = " ".join(result.output.split())
+    assert "cpu portable (asked for by name)" in words and f"mmcv {STACK['mmcv']}" in words
     assert "no compiled ops, which mmseg and mmdet import\n    Fix: lisa mm install" in result.output
 
 
@@ -111,3 +105,11 @@ def test_no_stack_at_all_is_told_from_half_of_one():
     half = Stack({"mmcv-lite": "2.2.0"}, outcomes)
     assert not half.absent
     assert [problem.cause.split()[0] for problem in half.problems()] == ["mmcv-lite", *STACK]
+
+
+def test_onedls_forks_are_not_blamed_for_standing_in():
+    outcomes = {
+        "bases": {"error": "ModuleNotFoundError: mmsegmentation is not installed, please", "trace": ""}
+    }
+    (problem,) = Stack(dict.fromkeys(FORKS, "1"), outcomes).problems()
+    assert "cannot find the configs" in problem.cause

@@ -1,5 +1,4 @@
 import importlib.metadata
-import os
 import runpy
 import sys
 import tarfile
@@ -22,7 +21,7 @@ from lisa_models.mm_setup.build import (
     prepare_source,
     wheel_folder,
 )
-from lisa_models.mm_setup.diagnose import STACK
+from lisa_models.mm_setup.diagnose import STACK, Stack
 from lisa_models.mm_setup.install import install
 
 
@@ -36,17 +35,8 @@ def environment():
     }
 
 
-def test_a_working_stack_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_NO_INDEX", "1")  # so that a failure here installs nothing
-    before = environment()
-    assert "nothing was changed" in lisa("mm", "install", "--no-cuda", "--cache-dir", tmp_path / "cache")
-    assert environment() == before
-    assert not (tmp_path / "cache").exists()
-
-
 def test_a_failed_build_changes_nothing_and_points_to_its_log(tmp_path, monkeypatch):
-    (tmp_path / "mmcv.py").touch()  # hides the real one, so that a build is needed
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(installer, "inspect_stack", lambda: Stack({}, {}))  # so that a build is needed
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     before = environment()
     with pytest.raises(InputError, match=r"(?s)pip \w+` failed.*No matching distribution.*install\.log"):
