@@ -55,9 +55,11 @@ test-gpu: $(VENV)/.test-tools
 	LISA_BACKEND=triton $(BIN)/lisa bench $(BENCH)
 
 # Without the two commands that check OpenMMLab, whose packages were chosen for the environment's own NumPy.
+# The lowest hub brings typer-slim, whose files would replace the lowest typer's.
 test-lowest: $(VENV)/.test-tools
 	rm -rf $(LOWEST)
-	$(BIN)/python -m pip install --no-compile --target $(LOWEST) $(filter-out timm==%,$(FLOORS))
+	$(BIN)/python -m pip install --no-compile --target $(LOWEST) $(filter-out timm==%,$(FLOORS)) \
+	    $(patsubst typer==%,typer-slim==%,$(filter typer==%,$(FLOORS)))
 	$(BIN)/python -m pip install --no-compile --target $(LOWEST) --no-deps $(filter timm==%,$(FLOORS))
 	PYTHONPATH=$(CURDIR):$(abspath $(LOWEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
 	    $(BIN)/python -m pytest -m "not gpu and not slow" -k "not doctor and not install" $(LOWEST_TESTS)
