@@ -14,5 +14,6 @@ val_dataloader = test_dataloader = dict(
     dataset=dict(coco, ann_file="annotations/instances_val2017.json", data_prefix=dict(img="val2017/"))
 )
 val_evaluator = test_evaluator = dict(ann_file="data/coco/annotations/instances_val2017.json")
+custom_hooks = [dict(type="InputCheckHook", include_trained=True)]  # the benchmark fixes its split
 
 model = dict(roi_head=dict(bbox_head=dict(num_classes=80), mask_head=dict(num_classes=80)))

@@ -1,18 +1,16 @@
 # A check of what pretrained DINOv2-S brings, sized for a CPU: CamVid's 480x360 frames are enlarged to
 # 896x672, trained on in crops and tested whole. Its score is no benchmark result.
-_base_ = "./template_pretrained-vit.py"
+_base_ = ["./template_pretrained-vit.py", "./_base_/camvid.py"]
 
 from lisa_models.mm import augmented  # noqa: E402
 
-classes = ["sky", "building", "pole", "road", "pavement", "tree", "sign_symbol", "fence", "car"]
-classes += ["pedestrian", "bicyclist"]
 scale, crop, iterations = 896 / 480, 336, 1000
 
 model = dict(
     data_preprocessor=dict(size=(crop, crop)),
     backbone=dict(frozen_stages=8),
     decode_head=dict(
-        num_classes=len(classes),
+        num_classes=len(_base_.camvid_classes),
         loss_decode=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss", reduction="none")],
     ),
 )
@@ -22,15 +20,11 @@ train_pipeline[2].update(crop_size=(crop, crop), ratio_range=(0.7 * scale, 1.4 *
 test_pipeline = _base_.test_pipeline
 test_pipeline[1].update(scale_factor=scale)
 tta_pipeline = augmented(test_pipeline)
-dataset = dict(data_root="data/camvid", metainfo=dict(classes=classes), reduce_zero_label=True)
-train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(dataset, pipeline=train_pipeline))
-val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(dataset, pipeline=test_pipeline))
+train_dataloader = dict(batch_size=2, num_workers=0, dataset=dict(_base_.camvid, pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(_base_.camvid, pipeline=test_pipeline))
 
 optim_wrapper = dict(optimizer=dict(lr=2e-3, fused=True))
-param_scheduler = [
-    dict(type="LinearLR", start_factor=0.02, end=30, by_epoch=False),
-    dict(type="PolyLR", power=1.0, eta_min=0.0, begin=iterations // 2, end=iterations, by_epoch=False),
-]
+param_scheduler = _base_.camvid_schedule
+param_scheduler[1].update(begin=iterations // 2, end=iterations)
 train_cfg = dict(max_iters=iterations, val_interval=iterations)
 default_hooks = dict(checkpoint=dict(interval=iterations, max_keep_ckpts=1))
-randomness = dict(seed=0)

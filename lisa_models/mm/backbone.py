@@ -246,10 +246,19 @@ class LiSABackbone(BaseModule):
                 f"Set model.backbone.model_name={checkpoint}, which brings its options and weights"
             )
         if prefix and self.out_norms.state_dict():
-            logger.warning(
-                f"The backbone's out_norms start fresh: they are not read from {checkpoint}. "
-                "To keep trained ones, give the file as load_from"
-            )
+            self._load_out_norms(stored, prefix.rstrip(".").removesuffix("model") + "out_norms.", checkpoint)
+
+    def _load_out_norms(self, stored: Stored, prefix: str, checkpoint: str) -> None:
+        """They lie beside the model in a segmentor's or a detector's file, if it has any."""
+        state = stored.content.get("state_dict", stored.content)
+        norms = {name.partition(prefix)[2]: tensor for name, tensor in state.items() if prefix in name}
+        try:
+            self.out_norms.load_state_dict(norms, strict=bool(norms))
+        except RuntimeError:
+            raise InputError(
+                f"the out_norms in {checkpoint} are for other outputs. Set the out_indices that it was "
+                "trained with, or take the model alone with load_weights and save_model_folder"
+            ) from None
 
 
 def _making_weights(name: str) -> str:

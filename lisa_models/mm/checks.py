@@ -5,6 +5,7 @@ import copy
 import io
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from mmdet.evaluation import CocoMetric
 from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger, print_log
-from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, Runner
 from mmseg.evaluation import IoUMetric
@@ -25,9 +25,12 @@ from torch.utils.data import DataLoader
 from lisa_models.errors import InputError, is_out_of_memory
 from lisa_models.mm.backbone import CHECKPOINT_SETTING, LiSABackbone
 from lisa_models.mm.masks import check_training_labels, checked_labels
-from lisa_models.mm.pictures import check_pictures, warn
+from lisa_models.mm.pictures import check_pictures, records_of, survey, warn
 from lisa_models.mm.pyramid import CELL_SIDES, SimpleFeaturePyramid
-from lisa_models.mm.scoring import check_evaluator
+from lisa_models.mm.runs import bare_model
+from lisa_models.mm.scoring import TRAINED_ON, check_evaluator, leave_out
+from lisa_models.mm.scripts import name_files_apart
+from lisa_models.pictures.finding import content_id
 from lisa_models.storage.mm_runs import read_settings
 from lisa_models.storage.repository import one_line
 
@@ -39,13 +42,15 @@ class InputCheckHook(Hook):
     Args:
         allow_0_255: pass masks that hold only 0 and 255, as background and ignored pixels. They are
             refused by default, because editors save a foreground as 255.
+        include_trained: score pictures that the model is trained on too, as a benchmark's fixed split asks.
     """
 
-    def __init__(self, allow_0_255: bool = False) -> None:
-        self.allow_0_255 = allow_0_255
+    def __init__(self, allow_0_255: bool = False, include_trained: bool = False) -> None:
+        self.allow_0_255, self.include_trained = allow_0_255, include_trained
+        self._trained: set[str] = set()  # the content of the pictures of this run, and of those that it loads
 
     def before_train(self, runner: Runner) -> None:
-        model, training = _bare_model(runner), runner.train_dataloader.dataset
+        model, training = bare_model(runner), runner.train_dataloader.dataset
         _check_class_count(model, training)
         _check_widths(model)
         _check_strides(model)
@@ -53,17 +58,25 @@ class InputCheckHook(Hook):
         if isinstance(model, BaseSegmentor):
             check_training_labels(training, checked_labels(training, self.allow_0_255))
         check_pictures(training)
+        if not self.include_trained:
+            self._trained.update(_content_ids(training).values())
         if runner.val_loop is not None:
             self._check_scored_data(model, runner.val_dataloader.dataset, runner.val_evaluator)
-            _rehearse_validation(model, runner.val_dataloader, runner.val_evaluator)
+            scores = _rehearse_validation(model, runner.val_dataloader, runner.val_evaluator)
+            _check_save_best(runner, scores)
 
     def before_test(self, runner: Runner) -> None:
-        self._check_scored_data(_bare_model(runner), runner.test_dataloader.dataset, runner.test_evaluator)
+        self._check_scored_data(bare_model(runner), runner.test_dataloader.dataset, runner.test_evaluator)
+        name_files_apart(runner)
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint["meta"][TRAINED_ON] = sorted(self._trained)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         """mmengine only warns when a checkpoint does not fit, and goes on with partly random weights."""
+        self._trained.update(checkpoint.get("meta", {}).get(TRAINED_ON, ()))
         saved = _backbone_shapes(checkpoint.get("state_dict", checkpoint))
-        wanted = _backbone_shapes(_bare_model(runner).state_dict())
+        wanted = _backbone_shapes(bare_model(runner).state_dict())
         found = sum(saved.get(key) == shape for key, shape in wanted.items())
         if 2 * found < len(wanted):
             raise InputError(
@@ -74,7 +87,7 @@ class InputCheckHook(Hook):
         if isinstance(runner._train_loop, BaseLoop) and not runner._resume:
             faults = {"lacks": _blocks(wanted) - _blocks(saved)}
         else:
-            _check_options(_bare_model(runner), checkpoint)
+            _check_options(bare_model(runner), checkpoint)
             faults = {
                 "lacks": wanted.keys() - saved,
                 "also holds": saved.keys() - wanted,
@@ -94,6 +107,16 @@ class InputCheckHook(Hook):
         if isinstance(model, BaseSegmentor) and "seg_map_path" in dataset.get_data_info(0):
             checked_labels(dataset, self.allow_0_255)
         check_pictures(dataset)
+        if self._trained and not self.include_trained:
+            trained = {path for path, content in _content_ids(dataset).items() if content in self._trained}
+            if trained:
+                leave_out(evaluator, dataset, trained)
+
+
+def _content_ids(dataset: BaseDataset) -> dict[str, str]:
+    """By path."""
+    paths = [record["img_path"] for record in records_of(dataset)]
+    return dict(survey(paths, lambda path: (path, content_id(Path(path))), "for copies"))
 
 
 def _check_options(model: nn.Module, checkpoint: dict) -> None:
@@ -117,13 +140,6 @@ def _backbone_shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 
 def _blocks(keys: Iterable[str]) -> set[str]:
     return {found[0] for key in keys if (found := re.match(r".+\.blocks\.\d+", key))}
-
-
-def _bare_model(runner: Runner) -> nn.Module:
-    model = runner.model
-    while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
-        model = model.module
-    return model
 
 
 def _check_class_count(model: nn.Module, dataset: BaseDataset) -> None:
@@ -191,8 +207,11 @@ def _check_strides(model: Any) -> None:
             )
 
 
-def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None:
-    """Score the largest picture now, so that what would end the first validation ends the run at once."""
+def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> list[str]:
+    """Score the largest picture now, so that what would end the first validation ends the run at once.
+
+    Returns the names of the scores that it gave.
+    """
     dataset: Any = loader.dataset
     records = map(dataset.get_data_info, range(len(dataset)))
     areas = [record.get("height", 0) * record.get("width", 0) for record in records]
@@ -201,6 +220,7 @@ def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None
     size = getattr(loader.batch_sampler, "batch_size", 1)
     indices = by_area[:1] + by_area[:0:-1][: size - 1]
     print_log("Trying a validation step", "current")
+    scores = []
     try:
         with _silenced(), torch.no_grad():
             batch = loader.collate_fn([dataset[index] for index in indices])
@@ -209,7 +229,8 @@ def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None
                 if isinstance(metric, CocoMetric | IoUMetric):  # others may keep state that a copy shares
                     metric.results = []
                     metric.process(batch, outputs)
-                    metric.compute_metrics(metric.results)
+                    prefix = f"{metric.prefix}/" if metric.prefix else ""
+                    scores += [prefix + name for name in metric.compute_metrics(metric.results)]
     except InputError:
         raise
     except Exception as error:  # the toolboxes raise many types
@@ -222,6 +243,16 @@ def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> None
         raise InputError(f"validation would fail on {path} ({one_line(error)}). {remedy}") from error
     finally:
         model.train()
+    return scores
+
+
+def _check_save_best(runner: Runner, scores: list[str]) -> None:
+    metrics: Any = getattr(runner.val_evaluator, "metrics", [None])
+    # An untrained detector may find nothing to score, and other metrics are not rehearsed.
+    prefixes = tuple(getattr(one, "prefix", None) or "" for one in metrics if type(one) is not IoUMetric)
+    for name in (name for hook in runner.hooks for name in getattr(hook, "key_indicators", ())):
+        if name not in ("auto", *scores) and not name.startswith(prefixes):
+            raise InputError(f"save_best={name!r} is not among the scores. Choose from {scores or prefixes}")
 
 
 @contextlib.contextmanager

@@ -14,13 +14,16 @@ from mmengine.fileio import exists, get_local_path
 
 from lisa_models.errors import InputError
 from lisa_models.mm.drawing import distinct_colours
-from lisa_models.mm.pictures import MOST_CHECKED, stored_header, upright_size, warn
+from lisa_models.mm.pictures import sampled, stored_header, upright_size, warn
 from lisa_models.pictures.finding import listed
 
 _BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
 _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
-_PAST_THE_EDGE = f"reach far past the image's edge. {_BOX_FORMAT}"
-_OFF_THE_POLYGON = f"have a box that does not fit their polygon. {_BOX_FORMAT}"
+# How a box may be misplaced. `put_right` keeps the first kind out of the score, as training skips it.
+_OUTSIDE = "cover no part of their image, and are left out"
+_TOO_SMALL = "are under a pixel wide, and training skips them"
+_PAST_THE_EDGE = "reach far past the image's edge"
+_OFF_THE_POLYGON = "have a box that does not fit their polygon"
 
 
 @mmdet.registry.DATASETS.register_module()
@@ -99,8 +102,7 @@ class CheckedCocoDataset(CocoDataset):
             )
 
     def _check_files(self, records: list[dict]) -> None:
-        step = (len(records) - 1) // MOST_CHECKED + 1  # a sample: each look may be a network call
-        for record in records[::step]:
+        for record in sampled(records):  # each look may be a network call
             if not exists(record["img_path"], backend_args=self.backend_args):
                 raise InputError(
                     f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
@@ -133,11 +135,12 @@ def put_right(coco: COCO) -> None:
     for number, annotation in enumerate(annotations, 1):
         # The evaluator takes an id of 0 for "unmatched", needs numbers, and keeps one object for each.
         annotation["id"] = number
-        if annotation.get("ignore"):  # training skips it, and the evaluator passes over crowds alone
+        box, outline, area = (annotation.get(field) for field in ("bbox", "segmentation", "area"))
+        has_box, image = _are_numbers(box) and len(box) == 4, coco.imgs.get(annotation["image_id"], {})
+        is_outside = has_box and image.keys() >= {"width", "height"} and not _area_inside(box, image)
+        if annotation.get("ignore") or is_outside:  # training skips it, and scoring passes over crowds alone
             annotation["iscrowd"] = 1
-        box, outline = annotation.get("bbox"), annotation.get("segmentation")
-        area = annotation.get("area")
-        if _are_numbers([area]) and area <= 0 and _are_numbers(box) and len(box) == 4:
+        if has_box and _are_numbers([area]) and area <= 0:
             annotation["area"] = box[2] * box[3]  # mmdet drops an object whose exporter left this blank
         if isinstance(outline, list) and all(isinstance(part, list) for part in outline):
             # Training skips a part of under three points, and the evaluator fails on one that comes first.
@@ -183,27 +186,25 @@ def check_objects(content: dict, path: str, classes: Collection[str], with_masks
     images = {image["id"]: image for image in content["images"]}
     others = {entry["id"]: entry["name"] for entry in content["categories"] if entry["name"] not in classes}
     left_out = f"are left out, as the classes lack {listed(map(str, others.values()))}"
-    doubts = defaultdict(list)
-    for annotation in content.get("annotations", []):
+    annotations, notes = content.get("annotations", []), defaultdict(list)
+    for annotation in annotations:
         image = images[annotation["image_id"]]
+        which = f"{annotation['id']} in {image['file_name']}"
         if annotation["category_id"] in others:
-            doubts[left_out].append((annotation, image))
-            continue
-        if fault := _box_fault(annotation) or (with_masks and _mask_fault(annotation, image)):
+            notes[left_out].append(which)
+        elif fault := _box_fault(annotation) or (with_masks and _mask_fault(annotation, image)):
             raise InputError(f"in {path}, annotation {annotation['id']} of {image['file_name']} {fault}")
-        if doubt := _doubt(annotation, image, with_masks):
-            doubts[doubt].append((annotation, image))
+        elif misplacement := _misplacement(annotation, image, with_masks):
+            notes[f"{misplacement}. {_BOX_FORMAT}"].append(which)
     # A few are slips of the hand. So many are another format, such as corners in place of sides.
-    misplaced = doubts.get(_PAST_THE_EDGE, []) + doubts.get(_OFF_THE_POLYGON, [])
-    if 3 * len(misplaced) > len(content.get("annotations", [])) - len(doubts.get(left_out, [])):
-        annotation, image = misplaced[0]
+    misplaced = [which for note, found in notes.items() if note != left_out for which in found]
+    if 3 * len(misplaced) > len(annotations) - len(notes.get(left_out, [])):
         raise InputError(
-            f"in {path}, {len(misplaced)} boxes, such as {annotation['id']} in {image['file_name']}, do not "
-            f"fit their image or their polygon. {_BOX_FORMAT}, and covers what the image shows. Convert them"
+            f"in {path}, {len(misplaced)} boxes, such as {misplaced[0]}, do not fit their image or their "
+            f"polygon. {_BOX_FORMAT}, and covers what the image shows. Convert them"
         )
-    for doubt, found in doubts.items():
-        annotation, image = found[0]
-        warn(f"In {path}, {len(found)} objects, such as {annotation['id']} in {image['file_name']}, {doubt}")
+    for note, found in notes.items():
+        warn(f"In {path}, {len(found)} objects, such as {found[0]}, {note}")
 
 
 def _are_numbers(values: object) -> bool:
@@ -245,11 +246,12 @@ def _mask_fault(annotation: dict, image: dict) -> str | None:
     return None
 
 
-def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
+def _misplacement(annotation: dict, image: dict, with_masks: bool) -> str | None:
     x, y, width, height = annotation["bbox"]
-    inside = _overlap((x, y, x + width, y + height), (0, 0, image["width"], image["height"]))
-    if min(width, height) < 1 or not inside:
-        return f"are too small or outside the image: training skips them, and scoring does not. {_BOX_FORMAT}"
+    if not (inside := _area_inside(annotation["bbox"], image)):
+        return _OUTSIDE
+    if min(width, height) < 1:
+        return _TOO_SMALL
     if annotation.get("iscrowd") or min(width, height) < 8:  # a pixel of rounding is too much of these
         return None
     if inside < 0.8 * width * height:
@@ -262,6 +264,11 @@ def _doubt(annotation: dict, image: dict, with_masks: bool) -> str | None:
         if _overlap(extent, (x, y, x + width, y + height)) < larger * 2 / 3:
             return _OFF_THE_POLYGON
     return None
+
+
+def _area_inside(box: list[float], image: dict) -> float:
+    x, y, width, height = box
+    return _overlap((x, y, x + width, y + height), (0, 0, image["width"], image["height"]))
 
 
 def _overlap(first: tuple[float, ...], second: tuple[float, ...]) -> float:

@@ -13,7 +13,7 @@ from mmseg.datasets.transforms import LoadAnnotations as LoadMask
 
 from lisa_models.errors import InputError
 from lisa_models.mm.drawing import distinct_colours
-from lisa_models.mm.pictures import stored_header, survey, upright_size, warn
+from lisa_models.mm.pictures import records_of, stored_header, survey, upright_size, warn
 from lisa_models.pictures.finding import find_images
 from lisa_models.pictures.opening import open_image, orientation, page_count, raster_of, upright
 
@@ -24,9 +24,15 @@ _MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff")  # lossless, so that labels s
 
 @mmseg.registry.DATASETS.register_module()
 class MaskFolderDataset(BaseSegDataset):
-    """A folder of images and a folder of masks, paired by name. Their extensions may vary."""
+    """A folder of images and a folder of masks, paired by name. Their extensions may vary.
 
-    def __init__(self, **options: Any) -> None:
+    Args:
+        upright_masks: a mask without an EXIF orientation fits its image as a viewer shows it. By default
+            it is refused where the image is turned and their sizes cannot tell.
+    """
+
+    def __init__(self, upright_masks: bool = False, **options: Any) -> None:
+        self.upright_masks = upright_masks
         super().__init__(**options)
         self._replace_mask_loader(self.pipeline.transforms)
 
@@ -56,7 +62,7 @@ class MaskFolderDataset(BaseSegDataset):
             raise InputError(f"{images[missing[0]]} has no mask. Add {mask_folder / missing[0]}.png")
         if spare := [mask for name, mask in masks.items() if name not in images]:
             warn(f"{len(spare)} masks, such as {spare[0]}, have no image of their name and are left out")
-        sizes = _checked_sizes({image: masks[name] for name, image in images.items()})
+        sizes = {image: self._checked_size(image, masks[name]) for name, image in images.items()}
         return [
             {
                 "img_path": str(image),
@@ -71,6 +77,22 @@ class MaskFolderDataset(BaseSegDataset):
             for name, image in images.items()
         ]
 
+    def _checked_size(self, image: Path, mask: Path) -> tuple[int, int]:
+        size, turn = upright_size(image), stored_header(image)[1]
+        if (mask_size := upright_size(mask, size)) != size and upright_size(image, mask_size) != mask_size:
+            is_across = mask_size == size[::-1]
+            remedy = "Turn the mask to fit the image as a viewer shows it" if is_across else "Resize one"
+            raise InputError(f"{image} is {size} and its mask {mask} is {mask_size}. {remedy}")
+        # Only a quarter turn of an oblong shows by its size which way up the mask was drawn.
+        is_unclear = turn > 1 and (turn < 5 or size[0] == size[1])
+        if is_unclear and not self.upright_masks and stored_header(mask)[1] == 1:
+            raise InputError(
+                f"{image} is turned by its EXIF orientation and {mask} has none, so the mask may be the "
+                "wrong way up. If masks were drawn on the images as a viewer shows them, add "
+                "upright_masks=True to the config's dataset. If not, give each mask its image's orientation"
+            )
+        return size
+
 
 def _load_mask(sample: dict) -> dict:
     """In place of mmseg's loader, which neither turns a mask nor takes its channels as one."""
@@ -83,29 +105,6 @@ def _load_mask(sample: dict) -> dict:
     sample["gt_seg_map"] = renumbered[labels]
     sample["seg_fields"].append("gt_seg_map")
     return sample
-
-
-def _checked_sizes(pairs: dict[Path, Path]) -> dict[Path, tuple[int, int]]:
-    """Each image's size, which must be its mask's."""
-    sizes, unproven = {}, []
-    for image, mask in pairs.items():
-        size = sizes[image] = upright_size(image)
-        if (mask_size := upright_size(mask, size)) != size and upright_size(image, mask_size) != mask_size:
-            remedy = "Resize one"
-            if mask_size == size[::-1]:
-                remedy = "Turn the mask to fit the image as a viewer shows it"
-            raise InputError(f"{image} is {size} and its mask {mask} is {mask_size}. {remedy}")
-        turn = stored_header(image)[1]
-        # Only a quarter turn of an oblong shows by its size which way up the mask was drawn.
-        if turn > 1 and (turn < 5 or size[0] == size[1]) and stored_header(mask)[1] == 1:
-            unproven.append(image)
-    if unproven:
-        warn(
-            f"{len(unproven)} images, such as {unproven[0]}, have an EXIF orientation and their masks have "
-            "none, so the masks are taken to fit the images as a viewer shows them. If they were drawn on "
-            "the stored pixels, give each mask its image's orientation"
-        )
-    return sizes
 
 
 def _by_name(folder: Path, suffixes: tuple[str, ...] | None = None) -> dict[Path, Path]:
@@ -186,7 +185,7 @@ def checked_labels(dataset: BaseDataset, allow_0_255: bool = False) -> set[int]:
     """Every value in the dataset's masks. `allow_0_255` passes a mask of background and ignored pixels."""
     classes = dataset.metainfo["classes"]
     check_classes(classes, dataset.get_data_info(0)["reduce_zero_label"])
-    masks = survey(dataset, range(len(dataset)), functools.partial(_contents, classes), "masks")
+    masks = survey(records_of(dataset), functools.partial(_contents, classes), "masks")
     labels = set().union(*(mask.labels for mask in masks))
     if labels == {0, IGNORED} or labels == {IGNORED}:
         raise InputError(
@@ -195,13 +194,13 @@ def checked_labels(dataset: BaseDataset, allow_0_255: bool = False) -> set[int]:
         )
     if not allow_0_255 and (suspects := [mask.path for mask in masks if mask.labels == {0, IGNORED}]):
         raise InputError(
-            f"{len(suspects)} of {len(dataset)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
+            f"{len(suspects)} of {len(masks)} masks, such as {suspects[0]}, hold only 0 and 255, and 255 "
             "means 'ignore this pixel'. If it is their foreground, code it as 1. If those pixels are to be "
             "ignored, tell InputCheckHook so, with --cfg-options custom_hooks.0.allow_0_255=True"
         )
     if stacks := [mask.path for mask in masks if mask.pages > 1]:
         raise InputError(
-            f"{len(stacks)} of {len(dataset)} masks, such as {stacks[0]}, hold several pages. "
+            f"{len(stacks)} of {len(masks)} masks, such as {stacks[0]}, hold several pages. "
             "Save each as one page that holds each pixel's label"
         )
     _refuse_mixed_palettes(masks)
@@ -210,10 +209,7 @@ def checked_labels(dataset: BaseDataset, allow_0_255: bool = False) -> set[int]:
 
 def _contents(classes: list[str], record: dict) -> _Contents:
     path = record["seg_map_path"]
-    try:
-        mask = read_mask(path)
-    except InputError as error:
-        raise InputError(str(error).replace("cannot read", "cannot read the mask", 1)) from None
+    mask = read_mask(path)
     if mask.unlike_mmseg and not record.get("read_by_lisa"):
         raise InputError(
             f"{path} {mask.unlike_mmseg}, which mmseg would misread. Save it as an upright PNG, with one "

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,14 +24,14 @@ from mmseg.datasets.transforms import PhotoMetricDistortion, RandomCrop, Resize
 from lisa_models.errors import InputError
 from lisa_models.pictures import opening
 from lisa_models.pictures import survey as brightness
-from lisa_models.pictures.opening import open_image, orientation
+from lisa_models.pictures.opening import open_image, orientation, raster_of
 from lisa_models.pictures.picture import AnyImage, DeepImage, to_array
 from lisa_models.pictures.pixel_range import checked_pixel_range
 from lisa_models.pictures.reading import read_picture
 from lisa_models.runtime.progress import Reporter
 
 BACKEND = "lisa"
-MOST_CHECKED = 5000  # pictures of one dataset: all of COCO's or ADE20K's validation set
+_MOST_CHECKED = 5000  # pictures of one dataset: all of COCO's or ADE20K's validation set
 
 _TEMPLATE_SETTING = "pixel_range = ({low}, {high})"
 _LOADER_SETTING = f"LoadImageFromFile the arguments imdecode_backend={BACKEND!r}, {_TEMPLATE_SETTING}"
@@ -45,9 +46,7 @@ class _Reader:
     """Unpickling one imports this package, which is how a spawned worker comes to know the backend."""
 
     pixel_range: Sequence[float] | None
-
-    def __call__(self, path: str | Path) -> AnyImage:
-        return read_picture(path, pixel_range=self.pixel_range, option=_TEMPLATE_SETTING)
+    option: str  # how a refusal asks for a range
 
 
 def to_bgr(picture: AnyImage, to_float32: bool) -> np.ndarray:
@@ -58,36 +57,43 @@ def to_bgr(picture: AnyImage, to_float32: bool) -> np.ndarray:
 def add_reader_backend() -> None:
     """Let `LoadImageFromFile` take `imdecode_backend="lisa"`, and with it `pixel_range`.
 
-    A transform of our own would not do: the inferencers look for this one by name, and refuse any other.
+    Under any other backend, the reader still takes the pictures that OpenCV would cut to 8 bits. A transform
+    of our own would not do: the inferencers look for this one by name, and refuse any other.
     """
     set_up, load = LoadImageFromFile.__init__, LoadImageFromFile.transform
 
     @functools.wraps(set_up)
     def set_up_reader(self: Any, *arguments: Any, pixel_range: Any = None, **options: Any) -> None:
         set_up(self, *arguments, **options)
-        if self.imdecode_backend == BACKEND and self.color_type == "color":
-            self.reader = _Reader(checked_pixel_range(pixel_range))
-        elif self.imdecode_backend == BACKEND or pixel_range is not None:
+        is_ours, in_colour = self.imdecode_backend == BACKEND, self.color_type == "color"
+        if (is_ours or pixel_range is not None) and not (is_ours and in_colour):
             raise InputError(f"pixel_range needs imdecode_backend={BACKEND!r}, and that color_type='color'")
+        option = _TEMPLATE_SETTING if is_ours else _LOADER_SETTING
+        self.reader = _Reader(checked_pixel_range(pixel_range), option) if in_colour else None
 
     @functools.wraps(load)
     def load_with_reader(self: Any, results: dict) -> dict | None:
-        if not hasattr(self, "reader"):
+        reader = getattr(self, "reader", None)
+        if not reader or not (self.imdecode_backend == BACKEND or _is_deep(results["img_path"])):
             return load(self, results)
         with get_local_path(results["img_path"], self.backend_args) as path:
-            image = results["img"] = to_bgr(self.reader(path), self.to_float32)
+            picture = read_picture(path, pixel_range=reader.pixel_range, option=reader.option)
+        image = results["img"] = to_bgr(picture, self.to_float32)
         results["img_shape"] = results["ori_shape"] = image.shape[:2]
         return results
 
     LoadImageFromFile.__init__ = set_up_reader
     LoadImageFromFile.transform = load_with_reader
-    _keep_depth()
-
-
-def _keep_depth() -> None:
+    # A deep picture goes on in float32, from 0 to 255, and two usual steps take only 8 bits.
     mmcv.imresize = geometric.imresize = _resizing_floats(geometric.imresize)
     for name, for_floats in {"convert": _convert, "saturation": _saturation, "hue": _hue}.items():
         setattr(PhotoMetricDistortion, name, _by_type(getattr(PhotoMetricDistortion, name), for_floats))
+
+
+def _is_deep(path: str | Path) -> bool:
+    with suppress(InputError), open_image(path) as stored:  # OpenCV may know a file that we cannot open
+        return bool((raster := raster_of(stored)) and raster.is_deep)
+    return False
 
 
 def _resizing_floats(imresize: Callable) -> Callable:
@@ -166,18 +172,19 @@ def warn(message: str) -> None:
     print_log(message, "current", logging.WARNING)
 
 
-def survey(
-    dataset: BaseDataset, indices: Sequence[int], look: Callable[[dict], Finding], what: str
-) -> list[Finding]:
-    """`look` at each of these records. Each rank takes a share, and all ranks return or raise together."""
+def sampled(records: list[dict]) -> list[dict]:
+    return records[:: len(records) // (_MOST_CHECKED + 1) + 1]
+
+
+def survey(records: list, look: Callable[[Any], Finding], what: str) -> list[Finding]:
+    """`look` at each record. Each rank takes a share, and all ranks return or raise together."""
     rank, ranks = get_dist_info()
-    print_log(f"Checking {len(indices)} {what}", "current")
-    records = [dataset.get_data_info(index) for index in indices[rank::ranks]]
+    records = records[rank::ranks]
     findings, fault = [], None
     pool = ThreadPoolExecutor(_THREADS)
     try:
         with Reporter(quiet=rank > 0) as reporter:
-            findings = list(reporter.track(pool.map(look, records), f"Checking the {what}", len(records)))
+            findings = list(reporter.track(pool.map(look, records), f"Checking {what}", len(records)))
     except InputError as error:
         fault = str(error)
     finally:
@@ -201,15 +208,18 @@ def check_pictures(dataset: BaseDataset) -> None:
         load: Any = next(iter(part.pipeline.transforms), None)
         if type(load) is not LoadImageFromFile or load.backend_args:
             continue
-        if load.color_type == "color":
-            paths = [part.get_data_info(index)["img_path"] for index in range(len(part))]
-            if reader := getattr(load, "reader", None):
-                brightness.survey(paths, reader.pixel_range, warn, _TEMPLATE_SETTING)
-            else:
-                brightness.survey(paths, None, warn, _LOADER_SETTING)
-        indices = range(0, len(part), -(-len(part) // MOST_CHECKED))
-        if misfits := list(filter(None, survey(part, indices, functools.partial(_misfit, load), "pictures"))):
+        records = records_of(part)
+        if reader := load.reader:
+            brightness.survey([one["img_path"] for one in records], reader.pixel_range, warn, reader.option)
+        found = survey(sampled(records), functools.partial(_misfit, load), "pictures")
+        if misfits := list(filter(None, found)):
             raise InputError(f"{misfits[0]} ({len(misfits)} such). Resize or turn one to fit the other")
+
+
+def records_of(dataset: BaseDataset) -> list[dict]:
+    """Each once, even where a wrapper repeats it, and with only a count of its `objects`, to save memory."""
+    records = (part.get_data_info(index) for part in _parts(dataset) for index in range(len(part)))
+    return [{"objects": len(record.pop("instances", ())), **record} for record in records]
 
 
 def _parts(dataset: BaseDataset) -> Iterator[Any]:
@@ -217,7 +227,7 @@ def _parts(dataset: BaseDataset) -> Iterator[Any]:
     if hasattr(dataset, "datasets") or hasattr(dataset, "dataset"):
         for inner in getattr(dataset, "datasets", None) or [dataset.dataset]:
             yield from _parts(inner)
-    elif hasattr(dataset, "pipeline") and len(dataset):
+    elif hasattr(dataset, "get_data_info") and len(dataset):
         yield dataset
 
 

@@ -19,13 +19,13 @@ from torch import Tensor
 from lisa_models.errors import InputError
 from lisa_models.mm.pictures import to_bgr
 from lisa_models.mm.runs import Run
+from lisa_models.mm.scoring import object_limits, proposals_for
 from lisa_models.pictures.picture import AnyImage
 from lisa_models.pictures.reading import read_picture
 
 MAX_PIXELS = 2**25  # through the network at once
 MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
 MASK_PIXELS = 2**27  # of the objects whose masks are made together, each at the picture's size
-PROPOSALS_PER_OBJECT = 10  # as in mmdet's configs
 MIN_SCORE = 0.3
 MOST_OBJECTS = 5000  # where the run's own limit stops growing
 
@@ -65,6 +65,7 @@ class Predictor:
         backbone.register_forward_hook(lambda _, __, maps: tuple(level.float() for level in maps))
         if (head := getattr(self._model, "roi_head", None)) and head.with_mask:
             head.predict_mask = partial(_masks_in_turn, head.predict_mask)
+        self._proposals, self._limits = object_limits(self._model)
         self._own_limits = [(part, dict(part)) for part in (self._proposals, self._limits)]
         self._chosen_limit: int | None = None
 
@@ -79,19 +80,8 @@ class Predictor:
         self._allow(count)
 
     def _allow(self, count: int) -> None:
-        """The limits on proposals grow with it, as they would be the next to cut the list short."""
-        for name in ("nms_pre", "max_per_img"):
-            if self._proposals.get(name, -1) > 0:  # or else there is no limit
-                self._proposals[name] = max(self._proposals[name], PROPOSALS_PER_OBJECT * count)
+        self._proposals.update(proposals_for(count, self._proposals))
         self._limits["max_per_img"] = count
-
-    @property
-    def _proposals(self) -> Any:
-        return self._model.test_cfg.get("rpn", self._limits)
-
-    @property
-    def _limits(self) -> Any:
-        return self._model.test_cfg.get("rcnn", self._model.test_cfg)
 
     def read(self, path: Path) -> AnyImage:
         return read_picture(path, pixel_range=self.pixel_range)

@@ -10,9 +10,10 @@ from warnings import catch_warnings
 
 import mmengine.runner.runner
 from mmengine import Config
-from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.model import BaseTTAModel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.runner import Runner
+from torch import nn
 
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
@@ -137,6 +138,14 @@ def keep_standalone() -> None:
     mmengine.runner.runner.find_latest_checkpoint = find_latest_here
 
 
+def bare_model(runner: Runner) -> nn.Module:
+    model = runner.model
+    while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+        model = model.module
+    return model
+
+
 def _backbones(runner: Runner) -> list[tuple[str, LiSABackbone]]:
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    return [(name, part) for name, part in model.named_modules() if isinstance(part, LiSABackbone)]
+    return [
+        (name, part) for name, part in bare_model(runner).named_modules() if isinstance(part, LiSABackbone)
+    ]

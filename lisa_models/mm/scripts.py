@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from mmcv.ops import batched_nms
 from mmdet.models.test_time_augs import DetTTAModel
 from mmdet.structures import DetDataSample
+from mmengine import Config
 from mmengine.analysis import complexity_analysis
 from mmengine.analysis.jit_handles import get_shape
 from mmengine.runner import Runner
@@ -21,6 +23,8 @@ from mmengine.structures import InstanceData
 from mmseg.visualization import SegLocalVisualizer
 
 from lisa_models.errors import InputError
+from lisa_models.mm.masks import read_mask
+from lisa_models.mm.pictures import records_of
 from lisa_models.runtime.printing import printable_message
 
 _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
@@ -31,6 +35,7 @@ _FLIPPED_AXES = {"horizontal": [-1], "vertical": [-2], "diagonal": [-2, -1]}
 
 @functools.cache
 def apply() -> None:
+    Config.tta_pipeline = property(_tta_pipeline)  # type: ignore[attr-defined]
     _merge_masks_too()
     _count_attention()
     _draw_on_any_layout()
@@ -40,7 +45,8 @@ def apply() -> None:
     if script.get("get_model_complexity_info") is mmengine.analysis.get_model_complexity_info:
         script["get_model_complexity_info"] = _count_inputs
     if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):
-        script["calculate_confusion_matrix"] = _confusion_matrix
+        folder = Path(script["parse_args"]().prediction_path)
+        script["calculate_confusion_matrix"] = lambda dataset, _: _confusion_matrix(dataset, folder)
 
 
 def augmented(test_pipeline: Sequence[dict]) -> list[dict]:
@@ -54,6 +60,11 @@ def augmented(test_pipeline: Sequence[dict]) -> list[dict]:
     return [load, {"type": "TestTimeAug", "transforms": choices}]
 
 
+def _tta_pipeline(config: Config) -> list[dict]:
+    """mmseg's `--tta` needs one, and the configs that earlier runs saved have none."""
+    return config.get("tta_pipeline") or augmented(config.test_dataloader.dataset.pipeline)
+
+
 def _scaled(resize: dict, ratio: float) -> dict:
     if "scale" in resize:
         return {**resize, "scale": tuple(round(side * ratio) for side in resize["scale"])}
@@ -65,6 +76,9 @@ def _merge_masks_too() -> None:
     merge_boxes = DetTTAModel._merge_single_sample
 
     def merge(self: DetTTAModel, views: list[DetDataSample]) -> DetDataSample:
+        # mmdet's default of 100 would undo a detector's own higher limit.
+        longest = max(len(view.pred_instances) for view in views)
+        self.tta_cfg["max_per_img"] = max(self.tta_cfg["max_per_img"], longest)
         if "masks" not in views[0].pred_instances:
             return merge_boxes(self, views)
         found = InstanceData.cat([view.pred_instances for view in views])
@@ -82,6 +96,34 @@ def _merge_masks_too() -> None:
 def _unflipped_masks(view: DetDataSample) -> torch.Tensor:
     masks = view.pred_instances.masks
     return masks.flip(_FLIPPED_AXES[view.flip_direction]) if view.flip else masks
+
+
+def name_files_apart(runner: Runner) -> None:
+    """`test.py --out` and `--show-dir` name a file after its picture's base name, which several may share."""
+    names = _file_names(runner.test_dataloader.dataset)
+    for metric in getattr(runner.test_evaluator, "metrics", ()):
+        metric.file_names = names
+    draw = functools.partial(type(runner.visualizer).add_datasample, runner.visualizer)
+
+    def draw_named(name: str, image: np.ndarray, data_sample: Any = None, **options: Any) -> None:
+        if own := names.get(path := getattr(data_sample, "img_path", "")):
+            name = name.replace(Path(path).name, own)
+            if options.get("out_file"):
+                options["out_file"] = str(Path(options["out_file"]).with_name(own))
+        draw(name, image, data_sample, **options)
+
+    runner.visualizer.add_datasample = draw_named  # type: ignore[method-assign, assignment]
+
+
+def _file_names(dataset: Any) -> dict[str, str]:
+    """By path. Base names where they differ, and else `SUBFOLDER--NAME`, or at worst a number before each."""
+    paths = {record["img_path"]: Path(record["img_path"]).absolute() for record in records_of(dataset)}
+    depth = len(Path(os.path.commonpath([path.parent for path in paths.values()] or ["/"])).parts)
+    for start in (-1, depth):
+        names = {given: "--".join(path.parts[start:]) for given, path in paths.items()}
+        if len({Path(name).stem.casefold() for name in names.values()}) == len(names):
+            return names
+    return {given: f"{index}--{name}" for index, (given, name) in enumerate(names.items())}
 
 
 def _count_attention() -> None:
@@ -119,24 +161,15 @@ def _count_inputs(model: Any, input_shape: Any = None, inputs: Any = None, **opt
     return mmengine.analysis.get_model_complexity_info(model, shape, inputs, **options)
 
 
-def _confusion_matrix(dataset: Any, masks: list[np.ndarray]) -> np.ndarray:
-    """mmseg's knows only built-in classes, overflows past 16 of them, and applies reduce_zero_label twice.
-
-    `masks` are those of `test.py --out`, in the order of their files' names.
-    """
+def _confusion_matrix(dataset: Any, folder: Path) -> np.ndarray:
+    """mmseg's knows only built-in classes, overflows past 16 of them, and applies reduce_zero_label twice."""
     dataset.METAINFO = dataset.metainfo  # where the script goes on to read the names
-    count = len(dataset.metainfo["classes"])
-    names = [f"{Path(dataset.get_data_info(index)['img_path']).stem}.png" for index in range(len(dataset))]
-    if len(names) != len(masks):
-        raise InputError(
-            f"there are {len(masks)} masks for {len(names)} pictures. Give test.py --out an empty folder, "
-            "and each picture a name of its own"
-        )
-    matrix = np.zeros((count, count))
-    for index, mask in zip(np.argsort(names), masks, strict=True):
-        true = dataset[int(index)]["data_samples"].gt_sem_seg.data[0].numpy()
+    matrix, names = np.zeros([len(dataset.metainfo["classes"])] * 2), _file_names(dataset)
+    for sample in (dataset[index]["data_samples"] for index in range(len(dataset))):
+        predicted = read_mask(folder / f"{Path(names[sample.img_path]).stem}.png").labels
+        true = sample.gt_sem_seg.data[0].numpy()
         kept = true != dataset.ignore_index
-        np.add.at(matrix, (true[kept], mask[kept] - int(dataset.reduce_zero_label)), 1)
+        np.add.at(matrix, (true[kept], predicted[kept] - int(dataset.reduce_zero_label)), 1)
     return matrix
 
 

@@ -7,11 +7,17 @@ from mmengine.logging import MMLogger
 
 
 @pytest.fixture(scope="package", autouse=True)
-def remembered_bases():
-    """mmengine reads a toolbox's whole model index again for each `mmseg::` base, which takes a second."""
+def quick_start():
+    """Spares each run what would be most of its time.
+
+    mmengine reads a toolbox's whole model index for each `mmseg::` base, runs yapf over the config three
+    times, and asks the compiler for its version.
+    """
     find = functools.cache(Config._get_cfg_path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Config, "_get_cfg_path", lambda base, child: find(base, "" if "::" in base else child))
+        patch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
+        patch.setattr("mmengine.runner.runner.collect_env", dict)
         yield
 
 
@@ -23,12 +29,6 @@ def mm_log():
     handler.emit = records.append
     MMLogger.get_instance(f"test-{id(records)}-{len(MMLogger._instance_dict)}").addHandler(handler)
     return records
-
-
-@pytest.fixture
-def unformatted_configs(monkeypatch):
-    """Running yapf over the config, three times a run, would be most of a short test's time."""
-    monkeypatch.setattr(Config, "pretty_text", "")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from mmengine.registry import DATASETS, DefaultScope
 from mmengine.runner import Runner
 
 import lisa_models.mm  # noqa: F401
-from tests.mm.support import SLIM, copy_template
+from tests.mm.support import SLIM, SLIM_HEADS, copy_template
 
 
 class FirstStep(Exception):
@@ -23,6 +23,9 @@ class StopAtFirstStep(Hook):
 def start(path, folder, changes=None, action=Runner.train):
     config = Config.fromfile(path)
     config.merge_from_dict({**SLIM, "work_dir": str(folder / "run"), "log_level": "ERROR", **(changes or {})})
+    if config.default_scope == "mmdet":
+        config.merge_from_dict(SLIM_HEADS)
+        config.val_dataloader.dataset.pipeline[1].scale = (96, 64)
     for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
         loader.update(num_workers=0, persistent_workers=False)
     runner = Runner.from_cfg(config)

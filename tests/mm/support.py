@@ -28,6 +28,11 @@ DET_TEMPLATE = DET_CONFIGS / "template_own-coco.py"
 VIT_DET_TEMPLATE = DET_CONFIGS / "template_pretrained-vit.py"
 SPLITS = ("training", "validation")
 SLIM = {"model.backbone.depths": (1, 1, 1, 1), "model.backbone.img_size": 64}
+SLIM_HEADS = {
+    "model.roi_head.bbox_head.fc_out_channels": 32,
+    "model.rpn_head.feat_channels": 32,
+    "model.test_cfg.rpn.max_per_img": 4,
+}
 
 
 def picture(index):
@@ -52,7 +57,8 @@ def write_masks(root, background=0, foreground=1):
             image, (left, top, right, bottom) = picture(index)
             mask = np.full((64, 80), background, np.uint8)
             mask[top:bottom, left:right] = foreground
-            image.save(root / "images" / split / f"{index}.png")
+            # Each split has its own bytes, or else its pictures would be taken for copies.
+            image.save(root / "images" / split / f"{index}.png", compress_level=SPLITS.index(split))
             Image.fromarray(mask).save(root / "annotations" / split / f"{index}.png")
     return root
 
@@ -67,7 +73,7 @@ def write_coco(root, edit=lambda content: None):
         }
         for index in range(4):
             image, (left, top, right, bottom) = picture(index)
-            image.save(root / split / f"{index}.jpg")
+            image.save(root / split / f"{index}.jpg", comment=split)  # so that it is no copy
             content["images"].append({"id": index, "file_name": f"{index}.jpg", "width": 80, "height": 64})
             content["annotations"].append(
                 {
@@ -111,7 +117,9 @@ def shrunk(source, folder, changes=None):
         config.model.data_preprocessor.size = (64, 64)
     else:
         config.model.train_cfg.rcnn.sampler.num = 4
-        config.model.test_cfg.rpn.max_per_img = 4
+        config.merge_from_dict(SLIM_HEADS)
+        if config.model.roi_head.mask_head:
+            config.model.roi_head.mask_head.update(num_convs=1, conv_out_channels=32)
         config.model.test_cfg.rcnn.update(score_thr=0.0, max_per_img=3)
     config.merge_from_dict({"work_dir": str(folder / "run"), "randomness.seed": 0, **(changes or {})})
     config.dump(folder / "small.py")

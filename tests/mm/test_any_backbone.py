@@ -99,7 +99,6 @@ def test_a_folder_that_is_missing_is_not_taken_for_a_name():
         LiSABackbone("runs/gone")
 
 
-@pytest.mark.usefixtures("unformatted_configs")
 def test_another_hosts_folder_in_an_option_is_named(tmp_path):
     saved(tmp_path / "swin", *SAVED["swin"])
     config = copy_template(SEG_TEMPLATE, tmp_path, data_root=write_masks(tmp_path / "data"), size=64)
@@ -107,7 +106,6 @@ def test_another_hosts_folder_in_an_option_is_named(tmp_path):
         start(config, tmp_path, {"model.backbone.model_name": str(tmp_path / "swin")})
 
 
-@pytest.mark.usefixtures("unformatted_configs")
 def test_statistics_left_at_imagenets_stop_a_backbone_that_has_others(tmp_path):
     saved(tmp_path / "pvt", "lisa_pvt_tiny", SHALLOW, mean=[0.5] * 3)
     config = copy_template(SEG_TEMPLATE, tmp_path, data_root=write_masks(tmp_path / "data"), size=64)
@@ -119,7 +117,6 @@ def test_statistics_left_at_imagenets_stop_a_backbone_that_has_others(tmp_path):
             start(config, tmp_path, folder | {"model.data_preprocessor.mean": [mean] * 3})
 
 
-@pytest.mark.usefixtures("unformatted_configs")
 def test_a_checkpoint_is_not_tested_under_options_that_it_was_not_trained_with(tmp_path):
     settings = {"model_name": "lisa_pvt_tiny", "focus_power": 2, **SHALLOW}
     state = LiSABackbone(**settings).state_dict(prefix="backbone.")
@@ -141,3 +138,15 @@ def test_without_weights_the_backbone_gives_the_command_that_makes_them(mm_log):
         LiSABackbone("lisa_swin_tiny", pretrained=True)
     LiSABackbone("lisa_swin_tiny", **SHALLOW).init_weights()
     assert re.search(command, mm_log[-1].getMessage())
+
+
+def test_a_folder_brings_its_weights_unless_told_not_to(tmp_path):
+    shape = {"embed_dim": 24, "depth": 4, "patch_size": 8, "pos_embed_grid": 7, "init_values": 0.5}
+    model = saved(tmp_path, "lisa_vit_tiny", shape | {"reg_tokens": 2, "focus_power": 2})
+    images = torch.randn(1, 3, 40, 56)
+    wanted = tuple(model.forward_intermediates(images, [1, 3], intermediates_only=True))
+    for pretrained in (None, False):
+        backbone = LiSABackbone(f"local-dir:{tmp_path}", (1, 3), pretrained=pretrained).eval()
+        backbone.init_weights()
+        same = [torch.allclose(*pair, atol=1e-5) for pair in zip(backbone(images), wanted, strict=True)]
+        assert same == [pretrained is None] * 2

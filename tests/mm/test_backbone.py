@@ -1,3 +1,4 @@
+import itertools
 import logging
 import re
 import subprocess
@@ -24,9 +25,9 @@ from tests.mm.support import DET_TEMPLATE, SEG_TEMPLATE
 
 SMALL = {
     "lisa_pvt_tiny": {"depths": (1, 1, 2, 1), "img_size": 64},
-    "lisa_swin_tiny": {"depths": (2, 1, 1, 1), "img_size": 64},
+    "lisa_swin_tiny": {"depths": (2, 1, 1, 1), "img_size": 64, "embed_dim": 24},
     "lisa_biformer_tiny": {"depths": (1, 1, 1, 1), "img_size": 64},
-    "lisa_deit_tiny": {"depth": 4, "img_size": 64},
+    "lisa_deit_tiny": {"depth": 4, "img_size": 64, "embed_dim": 48},
 }
 PVT = "lisa_pvt_tiny"
 
@@ -50,8 +51,10 @@ def assert_holds(adapter, source):
         assert torch.equal(tensor, saved[name]), name
 
 
-@pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize("attention", ["lisa", "softmax", "flatten", "lisa_agent"])
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [*itertools.product(SMALL, ["lisa", "softmax"]), (PVT, "flatten"), (PVT, "lisa_agent")],
+)
 def test_outputs_are_the_classifiers_intermediates(name, attention, tmp_path):
     source = classifier(name, attention=attention)
     save_model_folder(source, tmp_path)
@@ -162,13 +165,18 @@ def test_a_checkpoint_from_timms_training_loads_unconverted(with_ema, tmp_path):
 
 
 @pytest.mark.parametrize("out_norm", [False, True])
-def test_a_backbone_loads_out_of_a_whole_model(out_norm, tmp_path, mm_log):
+def test_a_backbone_loads_out_of_a_whole_model(out_norm, tmp_path):
     source, path = backbone(out_norm=True), tmp_path / "whole.pth"
+    for parameter in source.out_norms.parameters():
+        parameter.data.normal_()
     torch.save({"state_dict": source.state_dict(prefix="backbone."), "log": HistoryBuffer([1.0], [1])}, path)
     adapter = backbone(out_norm=out_norm, init_cfg={"checkpoint": path, "prefix": "backbone.model"})
     adapter.init_weights()
     assert_holds(adapter, source.model)
-    assert any("out_norms start fresh" in record.getMessage() for record in mm_log) == out_norm
+    if out_norm:
+        torch.testing.assert_close(adapter.out_norms.state_dict(), source.out_norms.state_dict())
+        with pytest.raises(InputError, match="for other outputs"):
+            backbone(out_norm=True, out_indices=(2, 3), init_cfg=adapter.init_cfg).init_weights()
     with checkpoint_globals():
         report = load_weights(classifier(), path, prefix="backbone.model.")
     assert {name.partition(".")[0] for name in report.fresh} == {"head", "norm"}

@@ -1,20 +1,18 @@
 """What the COCO template's pipeline and evaluator make of an annotation file."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
-from mmengine import Config
 from mmengine.evaluator import Evaluator
 from mmengine.registry import DefaultScope
-from mmengine.runner import Runner
 from PIL import Image
 
 from lisa_models.errors import InputError
 from lisa_models.mm.scoring import check_evaluator
 from tests.mm.starting import dataset_of, edited, said, start
-from tests.mm.support import DET_TEMPLATE, SLIM, VIT_DET_TEMPLATE, copy_template, picture, shrunk, write_coco
-
-pytestmark = pytest.mark.usefixtures("unformatted_configs")
+from tests.mm.support import DET_TEMPLATE, VIT_DET_TEMPLATE, copy_template, picture, write_coco
 
 
 def each(kind, **fields):
@@ -52,11 +50,14 @@ def text_ids(content):
             content["annotations"][0] | {"id": 9, "bbox": [60, 40, 7, 7], "ignore": 1}
         ),
         each("annotations", segmentation=lambda entry: [[1, 1, 2, 2], [], *entry["segmentation"]]),
+        lambda content: content["annotations"].append(
+            content["annotations"][0] | {"id": 9, "bbox": [90, 70, 7, 7]}
+        ),
     ],
-    ids=["ids from 0", "one id for all", "text ids", "no area", "one to ignore", "a sliver first"],
+    ids=["ids from 0", "one id for all", "text ids", "no area", "one to ignore", "a sliver first", "outside"],
 )
-@pytest.mark.parametrize("scored", [4, 3])  # `indices` leaves images out
-def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, scored, tmp_path):
+def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, tmp_path):
+    scored = 3  # as `indices` leaves images out
     config = edited(DET_TEMPLATE, write_coco(tmp_path, edit))
     assert [len(record["instances"]) for record in dataset_of(config, "train").load_data_list()] == [1] * 4
     dataset, evaluator = dataset_of(config).get_subset([*range(scored)]), evaluator_of(config)
@@ -104,7 +105,7 @@ def test_every_object_is_trained_on_and_perfect_predictions_score_1(edit, scored
         (second("categories", id=3), "several categories have the id 3"),
         (lambda content: content["categories"].append({"id": 0, "name": "cat"}), "several categories named"),
         (each("annotations", iscrowd=1), "no object .* that is no crowd"),
-        (each("annotations", bbox=[0.1, 0.1, 0.4, 0.5]), "no object .* in pixels"),
+        (each("annotations", bbox=[0.1, 0.1, 0.4, 0.5]), "4 boxes, such as .* in pixels"),
         (
             each("annotations", bbox=lambda entry: picture(entry["image_id"])[1]),
             r"boxes, such as .* do not fit.*\[x, y, width, height\]",
@@ -159,33 +160,40 @@ def test_a_category_that_is_not_a_class_is_counted(tmp_path, mm_log):
     assert "2 objects, such as 2 in 1.jpg, are left out, as the classes lack 'dog'" in said(mm_log)
 
 
-def test_the_advice_for_boxes_alone_trains_and_validates(tmp_path, monkeypatch):
-    root = write_coco(tmp_path, each("annotations", segmentation=[]))
-    with pytest.raises(InputError, match="masks = False"):
-        dataset_of(edited(DET_TEMPLATE, root))
-    monkeypatch.undo()  # `shrunk` writes the config out
-    changes = {**SLIM, "log_level": "ERROR", "default_hooks.checkpoint": None}
-    path = shrunk(copy_template(DET_TEMPLATE, root, data_root=root, masks=False, epochs=1), root, changes)
-    runner = Runner.from_cfg(Config.fromfile(path))
-    runner.train()
-    assert 0 <= runner.message_hub.get_scalar("val/coco/bbox_mAP").current() <= 1
+def test_a_crowded_image_gets_the_limits_under_which_it_can_score_1(tmp_path):
+    boxes = [[x, y, 4, 4] for x in range(0, 80, 5) for y in range(0, 60, 5)]
 
-
-def test_an_evaluator_that_would_fail_or_mislead_is_named(tmp_path, mm_log):
     def crowd(content):
-        content["categories"].reverse()
-        content["annotations"] += [content["annotations"][0]] * 100
+        first = content["annotations"][0]
+        content["annotations"] = [first | {"bbox": box, "area": 16} for box in boxes]
 
-    config = edited(DET_TEMPLATE, write_coco(tmp_path / "a", crowd), classes=["dog", "cat"])
+    config = edited(DET_TEMPLATE, write_coco(tmp_path, crowd), masks=False)
+    dataset, evaluator = dataset_of(config).get_subset(1), evaluator_of(config)
+    with pytest.raises(InputError, match=r"0\.jpg holds 192 objects.*at most 100") as refusal:
+        check_evaluator(evaluator, dataset, config.model)
+    config.merge_from_dict({key: int(value) for key, value in re.findall(r"(\S+)=(\d+)", str(refusal.value))})
+    check_evaluator(evaluator, dataset, config.model)
+    corners = torch.tensor([[x, y, x + 4.0, y + 4] for x, y, *_ in boxes])
+    found = {"bboxes": corners, "labels": torch.zeros(192, dtype=torch.long), "scores": torch.ones(192)}
+    evaluator.dataset_meta = dataset.metainfo
+    evaluator.process([{"img_id": 0, "ori_shape": (64, 80), "pred_instances": found}])
+    assert evaluator.evaluate(1)["coco/bbox_mAP"] == 1.0
+
+
+def test_an_evaluator_that_would_fail_or_mislead_is_named(tmp_path):
+    root = write_coco(tmp_path / "a", lambda content: content["categories"].reverse())
+    config = edited(DET_TEMPLATE, root, classes=["dog", "cat"])
     dataset = dataset_of(config)
-    check_evaluator(evaluator_of(config), dataset.get_subset(3), None)
-    assert "over 100 objects" in said(mm_log)
     config.val_evaluator.classwise = True
     with pytest.raises(InputError, match="wrong names"):
         check_evaluator(evaluator_of(config), dataset, None)
     other = write_coco(tmp_path / "b", second("images", file_name="other.jpg"))
     config.val_evaluator.ann_file = str(other / "val.json")
     with pytest.raises(InputError, match=r"does not list .*1\.jpg"):
+        check_evaluator(evaluator_of(config), dataset, None)
+    empty = write_coco(tmp_path / "c", lambda content: content["annotations"].clear())
+    config.val_evaluator.update(ann_file=str(empty / "val.json"), classwise=False)
+    with pytest.raises(InputError, match="nothing to score"):
         check_evaluator(evaluator_of(config), dataset, None)
 
 

@@ -1,12 +1,10 @@
 import pytest
-import timm
 import torch
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.utils import import_modules_from_strings
 
-from lisa_models.models.folder import save_model_folder
 from tests.manual import snippets
 from tests.mm.support import DET_CONFIGS, SEG_CONFIGS
 
@@ -23,12 +21,12 @@ def test_the_papers_settings_and_their_baselines_are_shipped():
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
 def test_a_config_builds_and_runs_from_any_directory(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if "converted" in path.name:
-        save_model_folder(timm.create_model("lisa_vit_small", patch_size=14, mlp_ratio=0.1), "runs/converted")
     config = Config.fromfile(path)
     assert config.env_cfg.allow_tf32
     if is_published := "dinov2" in config.model.backbone.model_name:
         config.model.backbone.pretrained = False  # no download
+    else:
+        config.model.backbone.depths = (1, 1, 1, 1)  # later blocks repeat the first
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model = revert_sync_batchnorm(MODELS.build(config.model)).eval()
     patch = 14 if is_published else 16

@@ -57,7 +57,7 @@ def runner_of(config, folder, changes=None):
 
 
 @TEMPLATES
-def test_boxes_alone_need_no_segmentation_field(template, vit, tmp_path, unformatted_configs):
+def test_boxes_alone_need_no_segmentation_field(template, vit, tmp_path):
     root = write_coco(tmp_path, without_masks)
     settings, changes = ({}, SLIM) if template == DET_TEMPLATE else ({"model_name": vit}, {})
     with pytest.raises(InputError, match="masks = False"):
@@ -94,7 +94,7 @@ def test_crops_keep_their_boxes_and_testing_is_whole(template, masks, tmp_path):
     assert counts == {0, 1}
 
 
-def test_a_crop_with_no_objects_gives_every_weight_a_gradient(vit, tmp_path, unformatted_configs):
+def test_a_crop_with_no_objects_gives_every_weight_a_gradient(vit, tmp_path):
     """As DDP needs."""
     config = edited(VIT_DET_TEMPLATE, write_coco(tmp_path), model_name=vit, size=None, crop=24)
     model, dataset = runner_of(config, tmp_path).model, dataset_of(config, "train")
@@ -109,7 +109,7 @@ def test_the_pixel_statistics_are_the_vits(vit, tmp_path):
     assert edited(VIT_DET_TEMPLATE, tmp_path, model_name=vit).model.data_preprocessor.mean == [127.5] * 3
 
 
-def test_earlier_blocks_learn_more_slowly(vit, tmp_path, unformatted_configs):
+def test_earlier_blocks_learn_more_slowly(vit, tmp_path):
     runner = runner_of(edited(VIT_DET_TEMPLATE, tmp_path, model_name=vit), tmp_path)
     groups = runner.build_optim_wrapper(runner.cfg.optim_wrapper).optimizer.param_groups
     found = {group["params"][0]: (group["lr"], group["weight_decay"]) for group in groups}
@@ -133,7 +133,7 @@ def test_earlier_blocks_learn_more_slowly(vit, tmp_path, unformatted_configs):
         ),
     ],
 )
-def test_strides_of_another_patch_stop_the_run(changes, message, vit, tmp_path, unformatted_configs):
+def test_strides_of_another_patch_stop_the_run(changes, message, vit, tmp_path):
     config = edited(VIT_DET_TEMPLATE, write_coco(tmp_path), model_name=vit)
     with pytest.raises(InputError, match=message):
         runner_of(config, tmp_path, changes).train()

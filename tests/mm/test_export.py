@@ -17,7 +17,7 @@ from tests.mm.support import VIT_TEMPLATE, copy_template, save_vit, shrunk, trai
 from tests.training.commands import lisa, refusal
 
 SIZES = ((40, 48), (75, 107))  # on both sides of the limit below, and one has partial patches
-LANDMARKS = {"landmarks": 6, "window": 10, "exact_below": 50}
+LANDMARKS = {"exact_below": 50}
 BRIEF = {"train_cfg.max_iters": 2, "model.decode_head.channels": 8}
 
 

@@ -22,8 +22,6 @@ from tests.mm.support import (
     write_masks,
 )
 
-pytestmark = pytest.mark.usefixtures("unformatted_configs")
-
 
 @pytest.mark.parametrize(
     ("labels", "settings", "message"),
@@ -50,7 +48,10 @@ def test_mistakes_through_the_mask_template(labels, settings, message, tmp_path)
         (lambda mask: Image.new("L", (8, 8)).save(mask), r"\(80, 64\) and its mask .* \(8, 8\)"),
         (lambda mask: Image.new("RGB", (80, 64), (1, 0, 0)).save(mask), r"2\.png is a colour image"),
         (lambda mask: Image.new("I;16", (80, 64), 256).save(mask), r"2\.png holds the label 256"),
-        (lambda mask: mask.write_bytes(mask.read_bytes()[:50]), r"cannot read the mask .*2\.png"),
+        (
+            lambda mask: mask.write_bytes(mask.read_bytes()[:50]),
+            r"cannot read .*annotations/validation/2\.png",
+        ),
     ],
     ids=["absent", "size", "colour", "16-bit", "truncated"],
 )

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from mmcv.transforms import LoadImageFromFile
 from mmengine.dataset import Compose
 from mmengine.registry import DATASETS, DefaultScope
 from mmengine.runner import Runner
+from mmseg.datasets.transforms import PhotoMetricDistortion, Resize
 from mmseg.evaluation import IoUMetric
 from PIL import ExifTags, Image
 
 from lisa_models.errors import InputError
 from lisa_models.mm.masks import check_training_labels, checked_labels
-from lisa_models.mm.pictures import check_pictures
+from lisa_models.mm.pictures import check_pictures, upright_size
 from tests.mm.starting import FirstStep, dataset_of, edited, said, start
 from tests.mm.support import SEG_TEMPLATE, copy_template, picture, write_masks
-
-pytestmark = pytest.mark.usefixtures("unformatted_configs")
+from tests.pictures.forms import write_png
 
 
 @pytest.fixture
@@ -146,10 +147,13 @@ def test_a_loader_that_contradicts_its_dataset_is_named(root):
         dataset_of(config, "train")
 
 
-def test_a_turned_photograph_with_a_plain_mask_is_named(root, mm_log):
-    picture(0)[0].save(root / "images/validation/0.png", exif=tagged(3))
-    masks_in(root)
-    assert re.search(r"1 images, such as .*0\.png, have an EXIF orientation", said(mm_log))
+def test_a_turned_photograph_with_a_plain_mask_is_refused_until_its_way_up_is_given(root):
+    picture(0)[0].rotate(180).save(root / "images/validation/0.png", exif=tagged(3))
+    config = edited(SEG_TEMPLATE, root, size=64)
+    with pytest.raises(InputError, match=r"0\.png is turned by its EXIF.*upright_masks=True"):
+        dataset_of(config)
+    config.val_dataloader.dataset.upright_masks = True
+    np.testing.assert_array_equal(labels_of(dataset_of(config)[0]), square(0))
 
 
 def test_mmsegs_own_datasets_name_what_their_loader_would_misread(root):
@@ -268,3 +272,40 @@ def test_every_pixel_of_a_large_photograph_is_scored():
     predicted[-1000:] = 1
     both, either, *_ = IoUMetric.intersect_and_union(predicted, label, 2, 255)
     assert (both.tolist(), either.tolist()) == ([count - 1010, 0], [count - 10, 1000])
+
+
+PATTERN = np.asarray(
+    Image.fromarray(np.random.default_rng(0).integers(60, 200, (7, 11, 3), dtype=np.uint8)).resize((67, 41))
+)
+
+
+@pytest.mark.parametrize("backend", ["cv2", "pillow"])
+@pytest.mark.parametrize("keep_ratio", [False, True])
+def test_a_deep_picture_is_changed_as_an_ordinary_one_and_not_rounded(tmp_path, backend, keep_ratio):
+    load = LoadImageFromFile(imdecode_backend="lisa", pixel_range=(0, 4080))
+    steps = Compose(
+        [load, Resize(scale=(90, 50), keep_ratio=keep_ratio, backend=backend), PhotoMetricDistortion()]
+    )
+    paths = (
+        write_png(tmp_path / "a.png", PATTERN, 8),
+        write_png(tmp_path / "b.png", PATTERN * np.uint16(16) + 3),
+    )
+    np.testing.assert_allclose(load({"img_path": paths[1]})["img"], PATTERN[..., ::-1] + 3 / 16, atol=1e-4)
+    for seed in range(10):
+        results = []
+        for path in paths:
+            np.random.seed(seed)
+            results.append(steps({"img_path": path})["img"])
+        plain, deep = results
+        assert np.abs(deep - plain).mean() < 2.5 and len(np.unique(deep)) > 1000
+
+
+def test_damaged_exif_is_passed_over_as_in_every_command(tmp_path):
+    assert upright_size(write_png(tmp_path / "a.png", PATTERN, 8, eXIf=b"not EXIF at all")) == (67, 41)
+
+
+def test_mmcvs_own_loader_keeps_sixteen_bits(tmp_path):
+    values = np.arange(0, 65536, 16, dtype=np.uint16).reshape(64, 64)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    loaded = LoadImageFromFile()({"img_path": str(tmp_path / "a.png")})["img"]
+    np.testing.assert_allclose(loaded[..., 0], values / 257, atol=1e-3)

@@ -20,7 +20,7 @@ from PIL import Image, ImageCms
 
 from lisa_models.cli.commands.mm import Toolbox, tools_folder
 from lisa_models.errors import InputError
-from lisa_models.mm.scripts import _confusion_matrix
+from lisa_models.mm import scripts
 from tests.mm import support
 from tests.mm.starting import FirstStep, dataset_of, edited, start
 from tests.mm.support import (
@@ -28,29 +28,19 @@ from tests.mm.support import (
     DET_TEMPLATE,
     SEG_CONFIGS,
     SEG_TEMPLATE,
-    SLIM,
     VIT_TEMPLATE,
     copy_template,
-    logged,
-    run_tool,
     run_tool_here,
     write_coco,
     write_masks,
 )
 
-CONVERTED_TEMPLATE = SEG_CONFIGS / "template_converted-vit.py"
-SEG_TEMPLATES = pytest.mark.parametrize(
-    "template", [SEG_TEMPLATE, VIT_TEMPLATE, CONVERTED_TEMPLATE], ids=lambda path: path.stem
-)
+SEG_TEMPLATES = pytest.mark.parametrize("template", [SEG_TEMPLATE, VIT_TEMPLATE], ids=lambda path: path.stem)
 
 
 def small_segmentor(template, folder):
-    support.save_vit(folder / "vit", depth=4)
-    settings = {
-        SEG_TEMPLATE: {"model_name": folder / "vit", "size": 64},
-        VIT_TEMPLATE: {"model_name": folder / "vit", "crop": 64},
-        CONVERTED_TEMPLATE: {"converted": folder / "vit", "patches": 4},
-    }[template]
+    support.save_vit(folder / "vit")
+    settings = {"model_name": folder / "vit", "size" if template == SEG_TEMPLATE else "crop": 64}
     return copy_template(template, folder, data_root=write_masks(folder / "data"), **settings)
 
 
@@ -123,7 +113,9 @@ def test_tta_keeps_each_objects_own_mask():
 
     model = torch.nn.Module()
     model.test_step = None
-    settings = Config({"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100})
+    settings = Config(
+        {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 1}
+    )  # under a view's count
     tta = MODELS.build({"type": "mmdet.DetTTAModel", "tta_cfg": settings, "module": model})
     views = [view(True, [(14, 0, 20, 4)], [0.9]), view(False, [(0, 0, 6, 5), (10, 5, 14, 9)], [0.6, 0.7])]
     merged = tta.merge_preds([views])[0].pred_instances
@@ -131,53 +123,15 @@ def test_tta_keeps_each_objects_own_mask():
     torch.testing.assert_close(dict(merged.items()), dict(wanted.items()))
 
 
-@pytest.mark.parametrize("toolbox", ["mmseg", "mmdet"])
-def test_upstreams_flags_and_tools_take_a_run(toolbox, tmp_path):
-    if toolbox == "mmseg":
-        config, changes = small_segmentor(VIT_TEMPLATE, tmp_path), {"train_cfg.max_iters": 2}
-        checkpoint, score, publisher = "run/iter_2.pth", "mIoU", "misc/publish_model.py"
-    else:
-        config = copy_template(DET_TEMPLATE, tmp_path, data_root=write_coco(tmp_path / "data"), epochs=1)
-        changes, checkpoint = SLIM, "run/epoch_1.pth"
-        score, publisher = "coco/segm_mAP", "model_converters/publish_model.py"
-    config = support.shrunk(config, tmp_path, changes | {"visualizer.name": str(tmp_path)})
-    run_tool_here(toolbox, "train.py", config, cwd=tmp_path)
-    (log,) = tmp_path.glob("run/*/vis_data/scalars.json")
-    assert (
-        len(
-            logged(
-                run_tool_here(
-                    toolbox, "test.py", config, checkpoint, "--tta", "--out", "found.pkl", cwd=tmp_path
-                ),
-                score,
-            )
-        )
-        == 1
-    )
-
-    plot = [*(["plot_curve"] if toolbox == "mmdet" else []), log, "--keys", "loss", "--out", "loss.png"]
-    run_tool_here(toolbox, "analysis_tools/analyze_logs.py", *plot, cwd=tmp_path)
-    assert Image.open(tmp_path / "loss.png").width > 100
-    browse = "--output-dir", "browsed", "--not-show"
-    run_tool_here(toolbox, "analysis_tools/browse_dataset.py", config, *browse, cwd=tmp_path)
-    assert len(list(tmp_path.glob("browsed/*"))) == 4
-    (tmp_path / "confused").mkdir()
-    run = (
-        run_tool if toolbox == "mmseg" else run_tool_here
-    )  # the repair is made when the config is first read
-    run(toolbox, "analysis_tools/confusion_matrix.py", config, "found.pkl", "confused", cwd=tmp_path)
-    assert (tmp_path / "confused/confusion_matrix.png").is_file()
-    run_tool(toolbox, publisher, checkpoint, "published.pth", cwd=tmp_path)  # without our repairs
-    assert any(tmp_path.glob("published*.pth"))
-
-
 def test_the_confusion_matrix_takes_many_classes_and_a_reduced_zero(tmp_path):
     root, names = write_masks(tmp_path, 0, 20), [f"class{index}" for index in range(20)]
     dataset = dataset_of(edited(SEG_TEMPLATE, root, classes=names, reduce_zero_label=True, size=64))
-    written = [np.full((64, 80), label, np.uint8) for label in (20, 20, 20, 3)]  # as in the masks, from 1
+    (tmp_path / "out").mkdir()
+    for index, label in enumerate((20, 20, 20, 3)):  # as in the masks, from 1
+        Image.new("L", (80, 64), label).save(tmp_path / f"out/{index}.png")
     wanted = np.zeros((20, 20))
     wanted[19, [19, 2]] = 3 * 32**2, 32**2
-    np.testing.assert_array_equal(_confusion_matrix(dataset, written), wanted)
+    np.testing.assert_array_equal(scripts._confusion_matrix(dataset, tmp_path / "out"), wanted)
 
 
 def test_without_its_data_a_script_says_where_it_goes_in_one_line(tmp_path):
@@ -197,14 +151,14 @@ def test_testing_asks_for_the_test_data_alone(tmp_path):
         run_tool_here("mmdet", "test.py", config, "a.pth", cwd=tmp_path)
 
 
-@pytest.mark.usefixtures("unformatted_configs")
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"val_evaluator.iou_metrics": ["miou"]}, "miou"),
         ({"val_dataloader.batch_size": 2}, r"validation/2\.png.*batch_size=1"),
         ({"model.test_cfg.mode": "slide"}, "stride"),
-        ({}, None),
+        ({"default_hooks.checkpoint.save_best": "mDice"}, "'mDice' is not among the scores.*'mIoU'"),
+        ({"default_hooks.checkpoint.save_best": "mIoU"}, None),
     ],
 )
 def test_what_would_end_the_first_validation_is_found_before_the_first_step(changes, message, tmp_path):

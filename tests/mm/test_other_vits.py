@@ -11,10 +11,10 @@ from lisa_models.errors import InputError
 from lisa_models.layers import registry
 from lisa_models.mm import LiSABackbone
 from tests.mm.starting import said
-from tests.mm.support import SEG_CONFIGS, copy_template, logged, run_tool_here, shrunk, write_masks
+from tests.mm.support import VIT_TEMPLATE, copy_template, logged, run_tool_here, shrunk, write_masks
 
 SHAPE = {"embed_dim": 32, "depth": 4, "num_heads": 2, "img_size": 56}
-FEW = {"landmarks": 4, "window": 8, "exact_below": 0}
+FEW = {"tolerance": 10.0, "exact_below": 0}  # so that the coarsest approximation is taken
 PLAIN = "vit_tiny_patch16_224"
 VITS = [
     PLAIN,
@@ -47,7 +47,7 @@ def maps(model, images, indices):
 
 @pytest.mark.parametrize("name", VITS)
 def test_a_timm_vit_keeps_its_weights_and_is_linearized(name, tmp_path):
-    source, images, path = original(name), torch.randn(1, 3, 170, 200), tmp_path / "vit.pth"
+    source, images, path = original(name), torch.randn(1, 3, 570, 630), tmp_path / "vit.pth"
     torch.save(source.state_dict(), path)
     exact = maps(source, images, (2, 0))
     torch.testing.assert_close(list(loaded(name, path, out_indices=(2, 0))(images)), exact, atol=1e-4, rtol=0)
@@ -175,16 +175,17 @@ def test_what_cannot_be_built_is_named(name, options, message):
 
 
 def test_the_template_trains_a_timm_vit_and_tests_its_checkpoint(tmp_path):
-    shape = {**SHAPE, "depth": 4}
-    save_for_hf(
-        timm.create_model(PLAIN, **shape), tmp_path / "vit", model_args=shape, safe_serialization=True
-    )
-    template, data = SEG_CONFIGS / "template_converted-vit.py", write_masks(tmp_path / "data")
-    mine = copy_template(template, tmp_path, data_root=data, converted=tmp_path / "vit")
+    source = timm.create_model(PLAIN, **SHAPE)
+    save_for_hf(source, tmp_path / "vit", model_args=SHAPE, safe_serialization=True)
+    data = write_masks(tmp_path / "data")
+    mine = copy_template(VIT_TEMPLATE, tmp_path, data_root=data, model_name=tmp_path / "vit")
     config = shrunk(mine, tmp_path, {"train_cfg": {"max_iters": 1}, "model.backbone": FEW})
     score = logged(run_tool_here("mmseg", "train.py", config, cwd=tmp_path), "mIoU")
     again = run_tool_here("mmseg", "test.py", config, tmp_path / "run/iter_1.pth", cwd=tmp_path)
     assert len(score) == 1 and logged(again, "mIoU") == score
+    name = "blocks.3.attn.qkv.weight"  # it is fine-tuned, and gently
+    trained = torch.load(tmp_path / "run/iter_1.pth")["state_dict"][f"backbone.model.{name}"]
+    assert 0 < (trained - source.state_dict()[name]).abs().max() < 1e-3
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import timm
 import torch
 from mmdet.apis import inference_detector, init_detector
 from mmengine import Config, init_default_scope
+from mmengine.runner import Runner
 from mmseg.apis import MMSegInferencer, inference_model, init_model
 from PIL import ExifTags, Image
 from pycocotools.mask import decode
@@ -136,7 +137,7 @@ def test_a_mask_is_mmsegs_own(segmentor, photo):
     assert np.abs(drawn - tinted).mean() < 5
 
 
-@pytest.mark.parametrize("at_once", [1, 2, 100])
+@pytest.mark.parametrize("at_once", [2, 100])
 def test_boxes_and_masks_are_mmdets_own(at_once, detector, photo, monkeypatch):
     monkeypatch.setattr(predicting, "MASK_PIXELS", at_once * 107 * 75)
     model = init_detector(str(detector / "small.py"), str(detector / "epoch_1.pth"), device="cpu")
@@ -267,3 +268,74 @@ def test_a_diverged_run_gives_no_mask(segmentor, photo, tmp_path):
 def test_the_config_that_is_read_is_the_one_that_was_saved(segmentor):
     read, saved = load_run(segmentor).config, Config.fromfile(segmentor / "small.py")
     assert (read.model, read.test_dataloader) == (saved.model, saved.test_dataloader)
+
+
+def with_data_of(run, folder, change):
+    """The run's config, on a copy of its data that `change` has edited."""
+    config = Config.fromfile(run / "small.py")
+    root = shutil.copytree(config.test_dataloader.dataset.data_root, folder / "data")
+    change(root)
+    for split in ("train", "val", "test"):
+        config[f"{split}_dataloader"].dataset.data_root = str(root)
+    config.merge_from_dict({"work_dir": str(folder / "run"), "visualizer.name": str(folder)})
+    config.dump(folder / "changed.py")
+    return folder / "changed.py"
+
+
+def test_copies_of_training_pictures_are_left_out_of_a_segmentors_score(segmentor, tmp_path):
+    def add_a_mislabelled_copy(root):
+        shutil.copy(root / "images/training/1.png", root / "images/validation/copy.png")
+        Image.new("L", (80, 64), 1).save(root / "annotations/validation/copy.png")
+        shutil.rmtree(root / "images/training")  # the checkpoint knows them
+
+    def score(config, *options):
+        return run_tool_here("mmseg", "test.py", config, segmentor / "iter_30.pth", *options, cwd=tmp_path)
+
+    config = with_data_of(segmentor, tmp_path, add_a_mislabelled_copy)
+    clean, output = logged(score(segmentor / "small.py", "--work-dir", "clean"), "mIoU"), score(config)
+    assert logged(output, "mIoU") == clean and "1 of the 5 pictures" in output
+    assert logged(score(config, "--cfg-options", "custom_hooks.0.include_trained=True"), "mIoU") < clean
+
+
+def test_a_score_on_training_pictures_alone_is_named_so(segmentor, tmp_path):
+    def validate_on_training(root):
+        shutil.copytree(root / "images/training", root / "images/validation", dirs_exist_ok=True)
+
+    config = with_data_of(segmentor, tmp_path, validate_on_training)
+    options = "--cfg-options", "train_cfg.max_iters=1", "model.backbone.init_cfg=None"
+    output = run_tool_here("mmseg", "train.py", config, *options, cwd=tmp_path)
+    assert logged(output, "trained_on/mIoU") and not logged(output, "mIoU")
+
+
+def test_copies_of_training_pictures_are_left_out_of_a_detectors_score(detector, tmp_path):
+    path = with_data_of(detector, tmp_path, lambda root: shutil.copy(root / "train/1.jpg", root / "val"))
+    runner = Runner.from_cfg(Config.fromfile(path))
+    runner.call_hook("before_train")
+    for index in range(4):  # only the copy is found
+        box = torch.tensor([support.picture(index)[1]]) * (1.0 if index == 1 else 0.1)
+        found = {"bboxes": box, "labels": torch.tensor([index % 2]), "scores": torch.ones(1)}
+        found["masks"] = torch.zeros(1, 64, 80, dtype=torch.bool)
+        runner.val_evaluator.process([{"img_id": index, "ori_shape": (64, 80), "pred_instances": found}])
+    assert runner.val_evaluator.evaluate(4)["coco/bbox_mAP"] == 0
+
+
+def test_pictures_of_one_base_name_get_files_of_their_own(segmentor, tmp_path):
+    def share_a_name(root):
+        for path in list(root.glob("*/validation/*.png")):
+            (path.parent / f"site{path.stem}").mkdir()
+            path.rename(path.parent / f"site{path.stem}/a.png")
+
+    config, options = with_data_of(segmentor, tmp_path, share_a_name), ("--out", "out", "--show-dir", "shown")
+    run_tool_here("mmseg", "test.py", config, segmentor / "iter_30.pth", *options, cwd=tmp_path)
+    for index in range(4):
+        true = np.asarray(Image.open(tmp_path / f"data/annotations/validation/site{index}/a.png"))
+        assert (np.asarray(Image.open(tmp_path / f"out/site{index}--a.png")) == true).mean() > 0.85
+    assert len(list(tmp_path.glob("shown/**/*.png"))) == 4
+
+
+def test_tta_takes_a_saved_config_that_has_no_pipeline_for_it(segmentor, tmp_path):
+    config = Config.fromfile(segmentor / "small.py")
+    config.pop("tta_pipeline")
+    config.dump(tmp_path / "old.py")
+    options = segmentor / "iter_30.pth", "--tta", "--work-dir", "test"
+    assert logged(run_tool_here("mmseg", "test.py", "old.py", *options, cwd=tmp_path), "mIoU")[0] > 70

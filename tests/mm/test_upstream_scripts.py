@@ -1,5 +1,6 @@
 """Whole runs through mmseg's and mmdet's own, unedited scripts."""
 
+import functools
 import math
 import re
 
@@ -49,7 +50,7 @@ def train_resume_test_and_draw(toolbox, config, image, folder):
     assert_trained_and_scored(toolbox, first)
 
     longer, checkpoint = steps(toolbox, 2)
-    resumed = run_tool(toolbox, "train.py", config, "--resume", "--cfg-options", longer, cwd=folder)
+    resumed = run_tool_here(toolbox, "train.py", config, "--resume", "--cfg-options", longer, cwd=folder)
     assert re.search(r"resumed epoch: \d, iter: 2", resumed)
     assert len(logged(resumed, "loss")) == 2
     assert_trained_and_scored(toolbox, resumed)
@@ -74,8 +75,29 @@ def own_data(toolbox, folder):
         template, root, image = SEG_TEMPLATE, support.write_masks(folder / "data"), "images/validation/0.png"
     else:
         template, root, image = DET_TEMPLATE, support.write_coco(folder / "data"), "val/0.jpg"
-    config = support.copy_template(template, folder, data_root=root)
-    return support.shrunk(config, folder, SLIM), root / image
+    config = support.copy_template(
+        template, folder, data_root=root, size=64 if toolbox == "mmseg" else (96, 64)
+    )
+    return support.shrunk(config, folder, SLIM | {"visualizer.name": str(folder)}), root / image
+
+
+def use_the_tools(toolbox, config, folder):
+    checkpoint, tool = steps(toolbox, 2)[1], functools.partial(run_tool_here, toolbox, cwd=folder)
+    tested = tool("test.py", config, checkpoint, "--tta", "--out", "found.pkl")
+    assert len(logged(tested, SCORES[toolbox][-1])) == 1
+    log = min(folder.glob("run/*/vis_data/scalars.json"))
+    plot = [*(["plot_curve"] if toolbox == "mmdet" else []), log, "--keys", "loss", "--out", "loss.png"]
+    tool("analysis_tools/analyze_logs.py", *plot)
+    assert Image.open(folder / "loss.png").width > 100
+    tool("analysis_tools/browse_dataset.py", config, "--output-dir", "browsed", "--not-show")
+    assert len(list(folder.glob("browsed/*"))) == 4
+    (folder / "confused").mkdir()
+    run = run_tool if toolbox == "mmseg" else run_tool_here  # the repair is made when the plugin is imported
+    run(toolbox, "analysis_tools/confusion_matrix.py", config, "found.pkl", "confused", cwd=folder)
+    assert (folder / "confused/confusion_matrix.png").is_file()
+    publisher = "misc" if toolbox == "mmseg" else "model_converters"
+    tool(f"{publisher}/publish_model.py", checkpoint, "published.pth")  # by a plain `torch.load`
+    assert any(folder.glob("published*.pth"))
 
 
 def test_a_segmentor_on_own_masks(tmp_path):
@@ -85,10 +107,13 @@ def test_a_segmentor_on_own_masks(tmp_path):
         assert math.isfinite(float(re.search(rf"\| +{name} +\| +(\S+)", tested)[1]))
     model = init_model(config, str(tmp_path / "run/iter_4.pth"), device="cpu")
     assert list(model.dataset_meta["classes"]) == ["background", "foreground"]
+    use_the_tools("mmseg", config, tmp_path)
 
 
 def test_a_detector_on_own_annotations(tmp_path):
-    train_resume_test_and_draw("mmdet", *own_data("mmdet", tmp_path), tmp_path)
+    config, image = own_data("mmdet", tmp_path)
+    train_resume_test_and_draw("mmdet", config, image, tmp_path)
+    use_the_tools("mmdet", config, tmp_path)
 
 
 @pytest.mark.slow
