@@ -40,7 +40,7 @@ class Translation:
     @cached_property
     def config(self) -> dict[str, Any]:
         """In timm's format."""
-        settings = {"license": None} | self.settings
+        settings: dict[str, Any] = {"license": None} | self.settings
         return {
             "architecture": self._nearest_architecture(),
             "model_args": {"img_size": settings["input_size"][1:], "attention": "softmax"}

@@ -326,10 +326,10 @@ _SQUASHED: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "crop_pct": 
 
 
 def _register_published(
-    name: str, repository: str, variant: dict[str, Any], num_classes: int = 0, **preprocessing: Any
+    name: str, repository: str, variant: dict[str, Any], num_classes: int = 0, **fields: Any
 ) -> None:
-    origin = {"hf_hub_id": repository, "origin_url": f"https://huggingface.co/{repository}"}
-    settings = pretrained_cfg("patch_embed.proj", num_classes=num_classes, **origin, **preprocessing)
+    fields |= {"hf_hub_id": repository, "origin_url": f"https://huggingface.co/{repository}"}
+    settings = pretrained_cfg("patch_embed.proj", num_classes=num_classes, **fields)
     _register(name, settings, **SIZES[name.split("_")[2]], **variant)
 
 
