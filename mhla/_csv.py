@@ -155,7 +155,8 @@ def read_sheet(
 def _read_body(path: Path, delimiter: str, header_line: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The cells below the header, `(rows, width)`, and each row's line."""
     rows = (row for row in _rows(path, delimiter, strict=True) if row[0] > header_line)
-    parts, lines = [np.empty((0, width), StringDType())], array("q")
+    parts: list[np.ndarray] = [np.empty((0, width), StringDType())]
+    lines = array("q")
     while some := list(islice(rows, _ROWS_AT_A_TIME)):
         for line, cells in some:
             if any(cells[width:]):

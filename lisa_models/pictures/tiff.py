@@ -131,9 +131,9 @@ class Tiff:
         """From the first mask page of the picture's size, unless a further picture comes before it."""
         pages = itertools.islice(self._file.pages, self._page.index + 1, None)
         for page in itertools.takewhile(lambda page: not _is_picture(page), pages):
-            mask = page.keyframe
+            mask: Any = page.keyframe
             if mask.is_mask and (mask.imagewidth, mask.imagelength) == self.size:
-                return turned_array(self._decode(page, mask).any(-1), self.orientation)
+                return turned_array(self._decode(page, mask)[..., 0] > 0, self.orientation)
         return None
 
     def _decode(self, page: Any, header: Any) -> np.ndarray:
