@@ -33,6 +33,7 @@ FAST_PATHS = {
     nn.TransformerEncoder: "use_nested_tensor",
 }
 _SAM = ("SamVisionSdpaAttention", "SamHQVisionSdpaAttention")
+_NO_TOKENS = torch.empty(0, 0)  # stands for inputs that come in a list or a dict
 _EAGER_OR_FUSED = "lisa_eager_or_fused"
 # A mode is off while it answers a function, so it misses the attention inside this one. This copy is never
 # handed to a mode, and can run under ours. torch 2.11 has no `redispatch_function`.
@@ -104,11 +105,11 @@ def stay_exact(reason: str) -> None:
         warnings.warn(f"this attention stays exact, at quadratic cost, because {reason}", stacklevel=2)
 
 
-def _forward(module: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     swap = getattr(module, "landmark_swap", None)
-    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:2]
+    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:2] or [_NO_TOKENS]
     is_graph = is_traced_or_exported() and not placeholder.is_wanted()
-    if swap is None or is_graph or not inputs or inputs[0].is_nested:
+    if swap is None or is_graph or inputs[0].is_nested:
         return forward(module, *args, **kwargs)
     # Only an estimate, since layouts differ. The mode sees the true number.
     tokens = max(math.prod(x.shape[x.ndim > 2 : -1]) for x in inputs if x.ndim == inputs[0].ndim)
@@ -176,7 +177,7 @@ class _Interceptor(TorchFunctionMode):
     ) -> Tensor | None:
         """`None` leaves the call to torch."""
         swap = self.swap
-        if query.is_nested or not swap.wants(key.shape[-2], key.device):
+        if not isinstance(query, Tensor) or query.is_nested or not swap.wants(key.shape[-2], key.device):
             return None
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
@@ -184,26 +185,28 @@ class _Interceptor(TorchFunctionMode):
         q, k, v = (_by_head(x, leading) for x in (query, key, value))
         if stays_exact(q, k, swap.options) and swap.watcher is None:
             return None
-        if is_causal:
-            return stay_exact("it is causal")
-        if dropout_p:
-            return stay_exact("attention dropout is on; set its rate to 0")
-        if swap.recomputes and torch.is_grad_enabled():
-            return stay_exact("the module checkpoints its own steps, which would be recomputed exactly")
         keys = queries = None
         if attn_mask is not None:
             attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
             attn_mask = attn_mask if len(leading) == 2 else _by_head(attn_mask, leading)
             keys, queries = _padding(attn_mask.expand(-1, -1, -1, k.shape[2]))
-            if keys is None:
-                return stay_exact("it has a bias, or a mask that hides more than padding")
-        if swap.watcher is not None:
-            swap.watcher(AttentionCall(q, k, v, keys, scale, swap.options))
-        y = attend(q, k, v, keys, scale, swap.options, self.backend)
-        if attn_mask is not None and queries is not None:  # those that see no key all get the same from torch
-            blank = F.scaled_dot_product_attention(q[:, :, :1], k, v, attn_mask.amin(2, keepdim=True))
-            y = torch.where(queries, y, blank)
-        return y if len(leading) == 2 else y.reshape(*leading, *y.shape[2:])
+        if is_causal:
+            stay_exact("it is causal")
+        elif attn_mask is not None and keys is None:
+            stay_exact("it has a bias, or a mask that hides more than padding")
+        elif dropout_p:
+            stay_exact("attention dropout is on; set its rate to 0")
+        elif swap.recomputes and torch.is_grad_enabled():
+            stay_exact("the module checkpoints its own steps, which would be recomputed exactly")
+        else:
+            if swap.watcher is not None:
+                swap.watcher(AttentionCall(q, k, v, keys, scale, swap.options))
+            y = attend(q, k, v, keys, scale, swap.options, self.backend)
+            if attn_mask is not None and queries is not None:  # torch gives all that see no key one result
+                blank = F.scaled_dot_product_attention(q[:, :, :1], k, v, attn_mask.amin(2, keepdim=True))
+                y = torch.where(queries, y, blank)
+            return y if len(leading) == 2 else y.reshape(*leading, *y.shape[2:])
+        return None
 
 
 def _by_head(x: Tensor, leading: torch.Size) -> Tensor:
@@ -266,11 +269,13 @@ class _EagerConfig:
 
 def _eager_or_fused(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Any:
     config = module.config
-    config.mode.was_reached, is_fused = True, config.mode.swap.wants(k.shape[2], k.device)
-    if is_fused and kwargs.get("output_attentions", config.output_attentions):
-        is_fused = stay_exact("output_attentions asks for the whole matrix")
-    if is_fused:  # eager attention reads its mask alone
-        return config.fused(module, q, k, *args, **kwargs | {"is_causal": False})
+    config.mode.was_reached = True
+    if config.mode.swap.wants(k.shape[2], k.device):
+        if not kwargs.get("output_attentions", config.output_attentions):
+            return config.fused(
+                module, q, k, *args, **kwargs | {"is_causal": False}
+            )  # eager has only its mask
+        stay_exact("output_attentions asks for the whole matrix")
     return config.mode.swap.eager(module, q, k, *args, **kwargs)
 
 

@@ -30,6 +30,7 @@ IN_THE_MANUAL = {
     "lisa_models.models.folder": ["save_model_folder"],
     "lisa_models.pictures.framing": ["read_input"],
     "lisa_models.pictures.reading": ["read_image"],
+    "lisa_models.swap.linearize": ["describe_attention"],
     "mhla.nn": ["LinearAttention"],
 }
 MADE_BY_US = (

@@ -250,8 +250,8 @@ class Indirect(nn.Module):
         super().__init__()
         self.processor = Processor()
 
-    def forward(self, *args, **named):
-        return self.attend(*args, **named)
+    def forward(self, inputs):
+        return self.attend(**inputs)
 
     def attend(self, *args, **named):
         return self.processor(*args, **named)
@@ -275,7 +275,7 @@ def test_every_form_of_the_call(queries, keys, named):
     q, k, v = (tokens @ torch.randn(*leading, 8, 8) / 8**0.5 for leading in (queries, keys, keys))
     exact = F.scaled_dot_product_attention(q, k, v, **named)
     with record_landmarks() as record:
-        result = linearize(Indirect(), **OPTIONS)(q, key=k, value=v, **named)
+        result = linearize(Indirect(), **OPTIONS)({"query": q, "key": k, "value": v} | named)
     assert record.error > 0
     torch.testing.assert_close(result, exact, rtol=0, atol=0.02)
 
