@@ -247,7 +247,7 @@ def _sam_forward(module: Any, hidden_states: Tensor, output_attentions: bool = F
     q = torch.cat([q * module.scale, *(term - term.mean(4, keepdim=True) for term in (by_row, by_column))], 4)
     rows, columns = (torch.eye(side, dtype=k.dtype, device=k.device) for side in (height, width))
     k = torch.cat([k, rows[:, None].expand_as(by_row), columns.expand_as(by_column)], 4)
-    y = F.scaled_dot_product_attention(*(x.flatten(2, 3) for x in (q, k, v)), scale=1.0)
+    y = F.scaled_dot_product_attention(q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3), scale=1.0)
     return module.proj(y.transpose(1, 2).reshape(hidden_states.shape)), None
 
 
@@ -279,7 +279,7 @@ def _eager_or_fused(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any
     return config.mode.swap.eager(module, q, k, *args, **kwargs)
 
 
-def _twin(module: nn.Module, changes: dict[str, Any]) -> Any:
+def _twin(module: Any, changes: dict[str, Any]) -> Any:
     """The same module with other settings, which another thread's call does not see."""
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__)
@@ -293,7 +293,7 @@ def override(module: Any, name: str, method: Callable) -> None:
     It takes a subclass, since a method of the instance would bind `DataParallel`'s replicas to the original.
     """
     if not hasattr(module, "plain_class"):
-        _set_class(module, _subclass(type(module), name, method))
+        _set_class(module, _subclass(module.__class__, name, method))
 
 
 def restore(module: Any) -> None:

@@ -130,7 +130,10 @@ def _find(module: nn.Module, name: str = "", can_fuse: bool = True) -> Iterator[
     if isinstance(module, Backbone) or trainable.is_installed(module):
         yield _Site(name, module)
         return
-    can_fuse, inner = getattr(type(module), "_supports_sdpa", can_fuse), []
+    can_fuse = getattr(
+        type(module), "_supports_sdpa", can_fuse
+    )  # a transformers model says so for its layers
+    inner: list[_Site] = []
     for key, child in module.named_children():
         inner += _find(child, f"{name}.{key}" if name else key, can_fuse)
     yield from inner
