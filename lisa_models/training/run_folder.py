@@ -139,7 +139,7 @@ def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
     figure = Figure(figsize=(9, 3.6))  # with fixed margins, as a layout engine would draw it twice
     figure.suptitle(title, parse_math=False)
     losses, accuracy = figure.subplots(
-        1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.14, "top": 0.9}
+        1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.9}
     )
     epochs = [row["epoch"] for row in history]
     for axes, column, label, colour in (
