@@ -7,7 +7,9 @@ from PIL import Image
 from timm.data import create_transform
 
 from lisa_models.errors import InputError
+from lisa_models.models.folder import save_model_folder
 from tests.convert.teachers import LABELS, edit_config, load_teacher, save_timm, save_transformers
+from tests.models.small import create
 
 
 @torch.no_grad()
@@ -156,3 +158,9 @@ def test_damaged_weights_are_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"half a download")
     with pytest.raises(InputError, match=r"model\.safetensors"):
         load_teacher(str(tmp_path))
+
+
+def test_a_folder_with_a_linear_attention_is_no_teacher(tmp_path):
+    save_model_folder(create("deit"), tmp_path)
+    with pytest.raises(InputError, match="has lisa attention already"):
+        load_teacher(tmp_path)
