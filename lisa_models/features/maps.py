@@ -35,17 +35,15 @@ class Network:
     """Its layers are a ViT's blocks or a pyramid's stages, and each has a stride in pixels."""
 
     def __init__(self, source: str | nn.Module, options: Options, say: Callable[[str], None]) -> None:
-        is_object = isinstance(source, nn.Module)
-        model, self.preprocessing = (
-            _copy(source, options, say) if isinstance(source, nn.Module) else _open(source, options, say)
-        )
-        self.description: dict[str, Any] = {  # for the files' metadata
-            "model": type(source).__name__ if is_object else recorded_name(str(source)),
-            "model_sha256": _fingerprint(model),
-            **({"model_options": options.constructor_options} if options.constructor_options else {}),
-        }
-        attention = _set_attention(self.description["model"], model, options)
-        self.description["attention"], self.description["attention_options"] = attention
+        if isinstance(source, nn.Module):
+            name, (model, self.preprocessing) = type(source).__name__, _copy(source, options, say)
+        else:
+            name, (model, self.preprocessing) = recorded_name(source), _open(source, options, say)
+        self.description: dict[str, Any] = {"model": name, "model_sha256": _fingerprint(model)}  # metadata
+        if options.constructor_options:
+            self.description["model_options"] = options.constructor_options
+        attention, settings = _set_attention(name, model, options)
+        self.description |= {"attention": attention, "attention_options": settings}
         self.encoder = encoder_of(model)
         if is_pyramid(model):  # whose own encoder would keep every stage
             self.encoder = Encoder(model, self.encoder.patch_size)

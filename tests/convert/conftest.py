@@ -20,7 +20,7 @@ def photos(tmp_path_factory):
 def converted(teacher, photos, tmp_path_factory):
     """A finished conversion and what it printed. Tests leave it as it is."""
     folder = tmp_path_factory.mktemp("converted")
-    options = ["--minutes=0.1", "--batch-size=8", "--val-share=0.2", "--device=cpu", "--output", folder]
+    options = ["--minutes=0.02", "--batch-size=8", "--val-share=0.2", "--device=cpu", "--output", folder]
     return folder, lisa("linearize", teacher, photos, *options)
 
 

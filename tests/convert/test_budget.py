@@ -102,7 +102,13 @@ def steps_at(teacher, photos, tmp_path_factory, monkeypatch):
             patch.setattr(fitting.Fitter, "_tune", lambda *_: None)
             for module in (fitting, hardware):
                 patch.setattr(module, "time", clock)
-            options = [*BRIEF[1:], "--minutes=0.1", "--output", tmp_path_factory.mktemp("run")]
+            options = [
+                *BRIEF[1:],
+                "--batch-size=1",
+                "--minutes=0.1",
+                "--output",
+                tmp_path_factory.mktemp("run"),
+            ]
             log = lisa("linearize", teacher, photos, *options).err
         return list(map(int, re.findall(r"in (\d+) steps", log)))
 

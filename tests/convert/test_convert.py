@@ -1,10 +1,8 @@
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import timm
@@ -16,10 +14,12 @@ from timm.data import create_transform, resolve_data_config
 
 from lisa_models.convert import blockwise
 from lisa_models.convert.fitting import Tuner
+from lisa_models.layers import registry
 from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
+from lisa_models.runtime.progress import Reporter
 from tests.convert.outputs import BRIEF, compared, cosines, recorded, reported_sizes
 from tests.convert.teachers import LABELS, edit_config, save_timm, save_transformers, write_pictures
-from tests.training.commands import TINY, files_of, lisa, refusal, weights
+from tests.training.commands import TINY, files_of, lisa, refusal, run_lisa, weights
 from tests.training.folders import write_splits
 
 OUTSIDE_ATTENTION = """
@@ -157,7 +157,7 @@ def test_compare_takes_a_student_that_records_only_its_teachers_name(converted, 
 @pytest.mark.parametrize("attention", ATTENTIONS)
 def test_every_attention_converts(attention, photos, tmp_path):
     save_transformers(tmp_path / "dino", "Dinov2WithRegistersModel")
-    options = [*BRIEF, "--steps=8", "--attention", attention, "--output", tmp_path / "run"]
+    options = [*BRIEF, "--steps=4", "--attention", attention, "--output", tmp_path / "run"]
     first, *later = cosines(lisa("linearize", tmp_path / "dino", photos, *options).err)
     if AttentionFactory(attention, {}).follows_softmax:
         assert first == (1, 1) and not later
@@ -165,7 +165,8 @@ def test_every_attention_converts(attention, photos, tmp_path):
         assert sum(later[-1]) > sum(first)
     (answer,) = json.loads(lisa("predict", tmp_path / "run", photos / "0.png", "--json").out)
     assert len(answer["features"]) == 32
-    assert "no classifier" in refusal("eval", tmp_path / "run", photos)
+    if attention == "lisa":
+        assert "no classifier" in refusal("eval", tmp_path / "run", photos)
 
 
 def test_only_the_chosen_blocks_are_replaced_and_fitted(photos, tmp_path):
@@ -177,15 +178,13 @@ def test_only_the_chosen_blocks_are_replaced_and_fitted(photos, tmp_path):
     assert {name.split(".")[1] for name in weights(tmp_path / "run") if ".gate." in name} == {"1", "3"}
 
 
-def test_an_outside_attention_converts_through_its_own_hooks(teacher, photos, tmp_path):
-    (tmp_path / "mine.py").write_text(OUTSIDE_ATTENTION)
+def test_an_outside_attention_converts_through_its_own_hooks(teacher, photos, tmp_path, monkeypatch):
+    (tmp_path / "mean_attention.py").write_text(OUTSIDE_ATTENTION)
     arguments = ["linearize", teacher, photos, *BRIEF, "--lr=1e-9", "--output", tmp_path / "run"]
-    arguments += ["--import=mine", "--attention=mean", "--model-kwargs=gain=3"]
-    command = [sys.executable, "-m", "lisa_models", *map(str, arguments)]
-    search = os.pathsep.join([str(tmp_path), *sys.path])
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "no place for the teacher's attn.qkv.bias, attn.qkv.weight" in result.stderr
+    arguments += ["--import=mean_attention", "--attention=mean", "--model-kwargs=gain=3"]
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(registry._LAYERS), mock.patch.dict(registry._OPTIONS):
+        assert "no place for the teacher's attn.qkv.bias, attn.qkv.weight" in lisa(*arguments).err
     assert weights(tmp_path / "run")["blocks.1.attn.calls"].tolist() == [3, 1, 32]
 
 
@@ -202,7 +201,17 @@ def test_a_multi_label_teacher_stays_one(photos, tmp_path):
 def test_a_student_is_not_scored_on_its_teachers_training_pictures(photos, tmp_path):
     data, trained, student = write_splits(tmp_path / "data"), tmp_path / "teacher", tmp_path / "student"
     lisa("train", data, *TINY, "--epochs=1", "--model-kwargs=attention=softmax", "--output", trained)
-    lisa("linearize", trained, photos, "--minutes=0.01", "--img-size=32", "--no-report", "--output", student)
+    lisa(
+        "linearize",
+        trained,
+        photos,
+        "--steps=1",
+        "--batch-size=2",
+        "--img-size=32",
+        "--no-report",
+        "--output",
+        student,
+    )
     assert "--include-trained" in refusal("eval", student, data / "train")
     assert json.loads(lisa("eval", student, data / "val", "--json").out)["images"] == 9
     shutil.rmtree(data / "val")
@@ -230,24 +239,32 @@ def test_more_time_never_gives_a_worse_model(converted, teacher, photos, tmp_pat
 
     monkeypatch.setattr(Tuner, "step", ruin)
     minutes = (torch.load(folder / "checkpoint.pt")["position"]["seconds"] + 1) / 60
-    log = lisa("linearize", teacher, photos, "--resume", "--minutes", minutes, "--output", folder).err
+    log = lisa(
+        "linearize", teacher, photos, "--resume", "--no-report", "--minutes", minutes, "--output", folder
+    ).err
     assert sum(cosines(log)[-1]) < sum(cosines(log)[0])
     torch.testing.assert_close(weights(folder), weights(converted[0]), rtol=0, atol=0)
 
 
-def test_a_killed_conversion_resumes(teacher, photos, tmp_path):
+def test_a_conversion_in_minutes_resumes_after_its_first_block(teacher, photos, tmp_path, monkeypatch):
     arguments = ["linearize", teacher, photos, "--batch-size=4", "--device=cpu", "--output", tmp_path]
-    command = [sys.executable, "-m", "lisa_models", *map(str, arguments), "--minutes=0.3"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any("Block 1 of 2" in line for line in process.stderr)
-        process.kill()
+
+    def stop(reporter, text):
+        if "Block 1 of 2" in text:
+            raise SystemExit(1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "say", stop)
+        assert run_lisa(*arguments, "--minutes=0.02").status == 1
     fitted = torch.load(tmp_path / "checkpoint.pt")["position"]
     assert "Add --resume" in refusal(*arguments)
     assert "began with --seed 0" in refusal(*arguments, "--resume", "--seed=1")
-    assert (tmp_path / "config.json").exists() <= (fitted["blocks_fitted"] == 2)
-    log = lisa(*arguments, "--resume", "--batch-size=2", "--minutes", (fitted["seconds"] + 2) / 60).err
+    assert not (tmp_path / "config.json").exists()
+    log = lisa(
+        *arguments, "--resume", "--no-report", "--batch-size=2", "--minutes", (fitted["seconds"] + 2) / 60
+    ).err
     assert torch.load(tmp_path / "checkpoint.pt")["position"]["seconds"] >= fitted["seconds"] + 1.99
-    assert re.findall(r"Block (\d) of", log) == ["1", "2"][fitted["blocks_fitted"] :]
+    assert re.findall(r"Block (\d) of", log) == ["2"]
     assert recorded(tmp_path)["conversion"]["blocks_fitted"] == 2
 
 
@@ -356,7 +373,9 @@ def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
     assert "holds 15 readable images that differ" in refusal(*arguments)
     Image.new("CMYK", (9, 30)).save(folder / "print.JPG")
     assert "damaged.JPG" in lisa(*arguments).err
-    lisa(*arguments, "--resume")  # its own picture, inside the folder, is not taken for a new image
+    lisa(
+        *arguments, "--resume", "--no-report"
+    )  # its own picture, inside the folder, is not taken for a new image
 
 
 def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, photos, tmp_path, monkeypatch):

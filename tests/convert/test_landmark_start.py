@@ -28,9 +28,9 @@ def test_a_folder_that_was_never_fitted_can_be_fitted_later(teacher, photos, tmp
     arguments = ["linearize", teacher, "--output", tmp_path]
     lisa(*arguments, "--attention=lisa_landmark", "--minutes=0", *COARSE_FLAGS)
     assert "name a folder of pictures" in refusal(*arguments, "--resume", "--minutes=1")
-    lisa(*arguments, photos, "--resume", *LARGE, "--steps=4", "--lr=3e-4")
+    lisa(*arguments, photos, "--resume", *LARGE, "--lr=3e-4")
     assert recorded(tmp_path)["conversion"]["sizes"] == [100, 104]
-    assert weights(tmp_path)["blocks.0.attn.walk_gain"].any()
+    assert torch.load(tmp_path / "checkpoint.pt")["model"]["blocks.0.attn.walk_gain"].any()
 
 
 @pytest.mark.parametrize("attention", ["landmark", "lisa_landmark"])

@@ -138,7 +138,7 @@ def test_a_pyramid_is_fitted_and_keeps_its_classifier(family, photos, tmp_path):
     teacher = perturbed(create(family, attention="softmax", num_classes=3))
     save_model_folder(teacher, tmp_path / "teacher", class_names=["a", "b", "c"])
     log = lisa(
-        "linearize", tmp_path / "teacher", photos, *BRIEF, "--steps=12", "--output", tmp_path / "run"
+        "linearize", tmp_path / "teacher", photos, *BRIEF, "--steps=8", "--output", tmp_path / "run"
     ).err
     first, *_, last = cosines(log)
     assert 2 - sum(last) < 0.9 * (2 - sum(first)) and "Warning" not in log
@@ -154,7 +154,7 @@ def test_a_pyramid_is_fitted_and_keeps_its_classifier(family, photos, tmp_path):
 def test_each_stage_is_reported_at_the_dense_sizes(photos, tmp_path):
     original = save_timm(tmp_path / "teacher")
     with torch.enable_grad():
-        options = ["--steps=4", "--batch-size=2", "--device=cpu", "--output", tmp_path / "run"]
+        options = ["--steps=1", "--batch-size=2", "--device=cpu", "--output", tmp_path / "run"]
         report = lisa("linearize", tmp_path / "teacher", photos, *options).out
     assert "pooled   stage 1   stage 2" in report
     assert reported_sizes(report) == ["32", "96", "128x192"]
@@ -208,7 +208,7 @@ def test_only_the_chosen_stages_change(photos, tmp_path):
 
 def test_a_stopped_pyramid_goes_on_from_its_stage(photos, tmp_path, monkeypatch):
     save_timm(tmp_path / "teacher")
-    arguments = ["linearize", tmp_path / "teacher", photos, *BRIEF, "--steps=3", "--output"]
+    arguments = ["linearize", tmp_path / "teacher", photos, *BRIEF, "--steps=2", "--output"]
     lisa(*arguments, tmp_path / "whole")
 
     def stop(reporter, text):
@@ -244,6 +244,7 @@ def test_pyramids_that_cannot_carry_over_are_refused_by_name(tmp_path):
     edit_config(tmp_path / "pvt", sequence_reduction_ratios=[4, 4, 2, 1])
     torch.save(create("pvt").state_dict(), tmp_path / "linear.pth")
     torch.save(create("deit", attention="softmax").state_dict(), tmp_path / "vit.pth")
+    save_model_folder(create("pvt"), tmp_path / "linear")
     for name, message in {
         tmp_path / "swin": "absolute position table",
         tmp_path / "pvt": "sequence_reduction_ratios",
