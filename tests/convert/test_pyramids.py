@@ -252,6 +252,7 @@ def test_pyramids_that_cannot_carry_over_are_refused_by_name(tmp_path):
         tmp_path / "vit.pth": "name the folder",
         "swin_s3_tiny_224": "windows of several sizes",
         "swinv2_tiny_window8_256": "not a plain ViT or Swin",
+        tmp_path / "linear": "has lisa attention already",
         "lisa_pvt_tiny": "no published weights",
     }.items():
         with pytest.raises(InputError, match=message):
