@@ -58,7 +58,7 @@ class LandmarkAttention(SoftmaxAttention):
 
     def explain_backend(self, device: torch.device) -> tuple[str, str]:
         least = attention.fewest_keys(device, self.landmark_options)
-        backend = attention.backend_for(requested_backend(), device, self.qkv.weight.dtype)
+        backend = attention.backend_for(requested_backend(), device, torch.float32)
         return backend, f"exact softmax below {least:,} tokens"
 
     def _walk(self, q: Tensor, k: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:

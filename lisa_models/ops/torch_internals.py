@@ -5,7 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# What a `TorchFunctionMode` is handed, even where another library has replaced `F`'s name for it.
+FUSED_ATTENTION = torch._C._nn.scaled_dot_product_attention
+# Calls its first argument, whose side effects `torch.compile` then allows inside a checkpointed block.
+call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 
 
 def is_exported() -> bool:

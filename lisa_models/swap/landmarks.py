@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _unchecked
 from torch.overrides import TorchFunctionMode
 
 from lisa_models.ops.capture import is_traced_or_exported
@@ -25,7 +24,7 @@ from lisa_models.ops.dispatch import settled_backend
 from lisa_models.ops.landmark import placeholder
 from lisa_models.ops.landmark.attention import attend, fewest_keys, stays_exact
 from lisa_models.ops.landmark.options import LandmarkOptions
-from lisa_models.ops.torch_internals import has_own_hooks
+from lisa_models.ops.torch_internals import FUSED_ATTENTION, call_with_side_effects, has_own_hooks
 
 # These skip their attention modules in inference, unless the attribute is false.
 FAST_PATHS = {
@@ -130,7 +129,7 @@ def _forward(module: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> An
     elif is_wanted and type(module).__name__ in _SAM and module.use_rel_pos:
         forward = _sam_forward
     # torch.compile takes entering a mode for a side effect, which it forbids in a checkpointed block.
-    result = _unchecked(mode.run, forward, module, *args, **kwargs)
+    result = call_with_side_effects(mode.run, forward, module, *args, **kwargs)
     if not mode.was_reached and swap.approximates(tokens, inputs[0].device):
         stay_exact(
             f"{type(module).__name__} did not call torch's scaled_dot_product_attention. Another library has "
@@ -151,7 +150,7 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch._C._nn.scaled_dot_product_attention:  # also behind another library's wrapper
+        if func is FUSED_ATTENTION:  # also behind another library's wrapper
             self.was_reached = True
             kwargs = {"scale": self.scale, **kwargs} if isinstance(self.scale, float) else kwargs
             y = self._attend(*args, **kwargs)
@@ -272,9 +271,8 @@ def _eager_or_fused(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any
     config.mode.was_reached = True
     if config.mode.swap.wants(k.shape[2], k.device):
         if not kwargs.get("output_attentions", config.output_attentions):
-            return config.fused(
-                module, q, k, *args, **kwargs | {"is_causal": False}
-            )  # eager has only its mask
+            kwargs["is_causal"] = False  # eager attention has only its mask
+            return config.fused(module, q, k, *args, **kwargs)
         stay_exact("output_attentions asks for the whole matrix")
     return config.mode.swap.eager(module, q, k, *args, **kwargs)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lisa_models.ops import torch_internals
@@ -107,3 +108,19 @@ def test_never_compiled_alone():
 
     assert torch.compile(mark, backend="eager")(torch.zeros(1)) == 0
     assert torch.compile(caller, backend="eager")(torch.zeros(1)) == 1
+
+
+def test_a_mode_sees_fused_attention_inside_a_compiled_checkpoint():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 2 * args[0] if func is torch_internals.FUSED_ATTENTION else func(*args, **(kwargs or {}))
+
+    def attend(x):
+        with Doubling():
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    def block(x):
+        return checkpoint(lambda x: torch_internals.call_with_side_effects(attend, x), x, use_reentrant=False)
+
+    x = torch.randn(1, 1, 3, 4, requires_grad=True)
+    assert torch.equal(torch.compile(block, backend="eager", fullgraph=True)(x), 2 * x)

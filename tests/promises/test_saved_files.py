@@ -40,14 +40,14 @@ def test_a_folder_with_a_window_and_landmarks_computes_the_same_and_saves_again(
     assert options.get("landmarks") == (6 if attention == "lisa_landmark" else None)
 
 
-def test_a_run_that_named_a_window_resumes(tmp_path):
+def test_a_run_that_named_a_window_resumes(tmp_path, monkeypatch):
     data, run = write_classes(tmp_path / "data", 4), tmp_path / "run"
-    lisa("train", data, *TINY, "--model-kwargs=attention=landmark", "--epochs=1", "--output", run)
+    train_until_rename(monkeypatch, 8, data, *TINY, "--model-kwargs=attention=landmark", "--output", run)
     settings = json.loads((run / "run.json").read_text())
     settings["recipe"]["model_kwargs"] |= {"window": 24, "landmarks": 512}
     (run / "run.json").write_text(json.dumps(settings))
-    lisa("train", "--resume", "--epochs=2", "--output", run)
-    assert len(metrics(run)) == 2
+    lisa("train", "--resume", "--output", run)
+    assert len(metrics(run)) == 4
 
 
 def test_a_stopped_run_resumes_to_the_same_end(tmp_path):
