@@ -91,7 +91,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     if picture:
         with atomic_write(picture) as file:
             file.write(drawn(comparison.panels))
-    return replace(report, class_means=class_means and class_means.score(teacher, student, smallest))
+    return replace(report, class_means=class_means.score(teacher, student, smallest) if class_means else None)
 
 
 def _default_sizes(pair: _Pair) -> list[Size]:

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-import timm
 import torch
 from timm.layers import Format, PatchEmbed
+from timm.models import Eva
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
@@ -117,9 +117,7 @@ def _copy(given: Any, options: Options, say: Callable[[str], None]) -> tuple[Any
             say(assumed)
         return model, preprocessing
     if not getattr(model, "dynamic_img_size", True):
-        if not (
-            isinstance(model, timm.models.VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
-        ):
+        if isinstance(given, Eva) or not isinstance(model.patch_embed, PatchEmbed):
             raise InputError("this model takes only one size. Create it with dynamic_img_size=True.")
         model.dynamic_img_size, embed = True, model.patch_embed  # as timm's constructor sets them
         embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC

@@ -80,11 +80,12 @@ def command(
     from lisa_models.runtime.progress import Reporter
 
     words = ",".join(img_size or []).replace(",", " ").split()
+    sizes = parse_sizes([word for word in words if word != "own"])
     request = Request(
         teacher,
         folder,
         images,
-        sizes=[*parse_sizes([word for word in words if word != "own"]), *(["own"] if "own" in words else [])],
+        sizes=[*sizes, "own"] if "own" in words else [*sizes],
         max_images=max_images,
         max_patches=max_patches,
         timing=timing,
