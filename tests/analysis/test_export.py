@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
+from onnxruntime.quantization import quant_pre_process
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -251,6 +252,13 @@ def test_int8_is_smaller_and_reports_its_true_likeness(tmp_path):
     images = ((pixels / 255 - 0.5) / 0.25).permute(2, 0, 1)[None]
     cosine = torch.cosine_similarity(session_of(path)(images)[0], model(images)).item()
     assert 0.98 < cosine < 1 and f"logits has a mean cosine of {cosine:.4f}" in printed
+
+
+def test_onnxruntime_can_prepare_a_file_for_quantisation(exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where it leaves a file if it fails
+    quant_pre_process(exported[1], "prepared.onnx")
+    images = torch.randn(1, 3, 75, 50)
+    torch.testing.assert_close(session_of("prepared.onnx")(images), session_of(exported[1])(images))
 
 
 def test_the_command_reports_its_checks_and_the_speed(exported):

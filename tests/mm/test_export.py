@@ -16,7 +16,7 @@ from tests.mm import support
 from tests.mm.support import VIT_TEMPLATE, copy_template, save_vit, shrunk, train
 from tests.training.commands import lisa, refusal
 
-SIZES = ((40, 48), (75, 107))  # on both sides of the limit below, and one has partial patches
+SIZES = ((40, 48), (75, 107))  # one has partial patches
 LANDMARKS = {"exact_below": 50}
 BRIEF = {"train_cfg.max_iters": 2, "model.decode_head.channels": 8}
 

@@ -32,6 +32,7 @@ def trace(module: nn.Module, inputs: Inputs, outputs: Sequence[str]) -> onnx_ir.
     examples, axes = zip(*inputs.values(), strict=True)
     aten = torch.ops.aten
     forms: Any = {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.lerp.Tensor: _lerp}
+    forms[aten.amax.default] = _amax
     with use_backend("portable"), torch.no_grad(), _quiet():
         program = torch.onnx.export(
             module,
@@ -118,6 +119,17 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     else:
         step = op.Erf(op.Div(x, math.sqrt(2)))
     return op.Mul(op.Mul(x, 0.5), op.Add(step, 1.0))
+
+
+def _amax(x: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
+    """As a pool. onnxruntime's `quant_pre_process` cannot infer the shape of a ReduceMax in this opset."""
+    if len(dim) != 1 or x.dtype != onnx_ir.DataType.FLOAT:
+        return op.ReduceMax(x, list(dim) or None, keepdims=keepdim)
+    rank = len(x.shape)
+    if (axis := dim[0] % rank) != rank - 1:
+        x = op.Transpose(x, perm=[*range(axis), *range(axis + 1, rank), axis])
+    tops = op.Reshape(op.GlobalMaxPool(op.Unsqueeze(op.Flatten(x, axis=-1), [1])), op.Shape(x, end=-1))
+    return op.Unsqueeze(tops, [axis]) if keepdim else tops
 
 
 def _lerp(start: Any, end: Any, weight: Any) -> Any:

@@ -20,7 +20,7 @@ from lisa_models.ops.landmark.placeholder import DOMAIN, Case
 # A file pays in full for a level that fails, so it starts generously, and then doubles all three.
 FIRST_LEVEL = planning.Level(groups=128, exact_keys=256, clusters=64)
 LEVELS = 3  # every group scores every key, so the last level bounds the memory
-TOKENS_PER_CLUSTER = 64  # with fewer, a level saves an engine no time
+TOKENS_PER_CLUSTER = 64  # with fewer, exact softmax is clearly faster, and its matrix is still small
 EXACT_ROWS = 512  # the queries that exact softmax serves at once in a head that passes no level
 
 _ATTENTION = """
@@ -149,7 +149,7 @@ class _Level(nn.Module):
         level = planning.Level(*(count // FIRST_LEVEL.clusters * size.shape[0] for count in FIRST_LEVEL))
         steps = SimpleNamespace(assign=portable.assign, attend_groups=portable.attend_all_groups)
         y = planning.attend_head(q, k, v, planning.plan_at(level, q, k, steps), steps)
-        return y, (y.index_select(0, planning.probes_of(q)) - wanted).norm()
+        return y, (y.index_select(0, planning.probes_of(q)) - wanted).square().sum().sqrt()
 
 
 @functools.cache

@@ -128,7 +128,7 @@ def kmeans(x: Tensor, count: int, steps: Steps) -> tuple[Tensor, Tensor]:
 
 def exact_queries(q: Tensor, plan: Plan) -> Tensor:
     """The queries that see every key."""
-    distances = (q.detach() - plan.centres.index_select(0, plan.groups)).norm(dim=1)
+    distances = (q.detach() - plan.centres.index_select(0, plan.groups)).square().sum(1)
     outlying = distances[LEADING:].topk(OUTLYING).indices + LEADING
     return torch.cat([torch.arange(LEADING, device=q.device), outlying])
 
