@@ -61,7 +61,7 @@ def test_a_whole_model():
 
 @pytest.mark.parametrize("option", ["--subject", "--rival", "--mode", "--dtype", "--device", "--size"])
 def test_a_bad_value_is_named(option, tmp_path):
-    with pytest.raises(InputError, match=f"{option} '99999'"):
+    with pytest.raises(InputError, match=f"{option} '99999'|'99999'.* {option} also"):
         bench(option, "99999", "--output", tmp_path / "new")
     assert not (tmp_path / "new").exists()
 

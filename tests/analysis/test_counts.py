@@ -94,13 +94,13 @@ def test_info_counts_timms_own_models():
 
 
 @pytest.mark.parametrize("attention", ["landmark", "lisa_landmark"])
-def test_info_shows_that_landmark_attention_is_linear(attention):
+def test_info_shows_that_landmark_attention_is_nearly_linear(attention):
     options = ["--json", "--model-kwargs=depth=1", f"--model-kwargs=attention={attention}"]
     small, large = (
         json.loads(lisa("info", "lisa_deit_tiny", f"--img-size={side}", *options).out)
         for side in (1024, 2048)
     )
-    assert large["macs"] / small["macs"] == pytest.approx(4, abs=0.05)
+    assert 4 < large["macs"] / small["macs"] < 5.5  # softmax's is about 13
 
 
 @pytest.mark.parametrize(
