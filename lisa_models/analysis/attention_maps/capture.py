@@ -323,7 +323,7 @@ def _on_cpu(part: Any) -> Any:
     if isinstance(part, Tensor):
         return (widened(part) if part.is_floating_point() else part).detach().cpu()
     if isinstance(part, LandmarkFactors | Plan):
-        return part._make(map(_on_cpu, part))
+        return type(part)(*map(_on_cpu, part))
     return list(map(_on_cpu, part)) if isinstance(part, list) else part
 
 

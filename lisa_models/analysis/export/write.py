@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import onnx_ir
 import torch
@@ -129,8 +130,9 @@ def _trace(subject: Subject, is_fixed: bool, with_landmarks: bool) -> onnx_ir.Mo
     size = subject.size if is_fixed else _example_size(subject)
     axes = {0: "batch"} if is_fixed else {0: "batch", 2: "height", 3: "width"}
     inputs = {"images": (torch.zeros(2, subject.channels, *size), axes)}
+    collecting: Any = placeholder.collecting() if with_landmarks else nullcontext({})
     try:
-        with placeholder.collecting() if with_landmarks else nullcontext({}) as cases:
+        with collecting as cases:
             model = graph.trace(subject.module, inputs, list(subject.outputs))
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
