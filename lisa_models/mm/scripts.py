@@ -118,7 +118,7 @@ def name_files_apart(runner: Runner) -> None:
 def _file_names(dataset: Any) -> dict[str, str]:
     """By path. Base names where they differ, and else `SUBFOLDER--NAME`, or at worst a number before each."""
     paths = {record["img_path"]: Path(record["img_path"]).absolute() for record in records_of(dataset)}
-    depth = len(Path(os.path.commonpath([path.parent for path in paths.values()] or ["/"])).parts)
+    depth = len(Path(os.path.commonpath([path.parent for path in paths.values()] or [Path()])).parts)
     for start in (-1, depth):
         names = {given: "--".join(path.parts[start:]) for given, path in paths.items()}
         if len({Path(name).stem.casefold() for name in names.values()}) == len(names):
