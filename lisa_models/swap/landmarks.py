@@ -7,11 +7,10 @@ fused attention. The mode belongs to one thread and one call, and recomputation 
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,17 +43,6 @@ _multi_head_attention = FunctionType(
 )
 
 
-class AttentionCall(NamedTuple):
-    """One call, as `landmark_attention` takes it. `attn_mask` marks padded keys."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    attn_mask: Tensor | None
-    scale: float | None
-    options: LandmarkOptions
-
-
 @dataclass
 class Swap:
     """What a changed module keeps, as its `landmark_swap`."""
@@ -62,14 +50,13 @@ class Swap:
     options: LandmarkOptions
     recomputes: bool = False  # whether its own code uses gradient checkpointing
     eager: Callable | None = None  # in transformers, its model's own eager attention
-    watcher: Callable[[AttentionCall], None] | None = None
 
     def approximates(self, tokens: int, device: torch.device) -> bool:
         return self.options.tolerance > 0 and tokens >= fewest_keys(device, self.options)
 
     def wants(self, tokens: int, device: torch.device) -> bool:
         """Elsewhere the model's own code runs, so that its results keep every bit."""
-        return self.watcher is not None or placeholder.is_wanted() or self.approximates(tokens, device)
+        return placeholder.is_wanted() or self.approximates(tokens, device)
 
 
 def install(module: Any, swap: Swap) -> None:
@@ -84,19 +71,6 @@ def remove(module: Any) -> None:
 
 def swap_of(module: nn.Module) -> Swap | None:
     return vars(module).get("landmark_swap")
-
-
-@contextmanager
-def watch_attention(model: nn.Module, watcher: Callable[[str, AttentionCall], None]) -> Iterator[None]:
-    """Gives `watcher` the module's name and each call, of any size, that landmark attention can serve."""
-    swaps = {name: swap for name, module in model.named_modules() if (swap := swap_of(module))}
-    for name, swap in swaps.items():
-        swap.watcher = functools.partial(watcher, name)
-    try:
-        yield
-    finally:
-        for swap in swaps.values():
-            swap.watcher = None
 
 
 def stay_exact(reason: str) -> None:
@@ -182,7 +156,7 @@ class _Interceptor(TorchFunctionMode):
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
         leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
         q, k, v = (_by_head(x, leading) for x in (query, key, value))
-        if stays_exact(q, k, swap.options) and swap.watcher is None:
+        if stays_exact(q, k, swap.options):
             return None
         keys = queries = None
         if attn_mask is not None:
@@ -198,8 +172,6 @@ class _Interceptor(TorchFunctionMode):
         elif swap.recomputes and torch.is_grad_enabled():
             stay_exact("the module checkpoints its own steps, which would be recomputed exactly")
         else:
-            if swap.watcher is not None:
-                swap.watcher(AttentionCall(q, k, v, keys, scale, swap.options))
             y = attend(q, k, v, keys, scale, swap.options, self.backend)
             if attn_mask is not None and queries is not None:  # torch gives all that see no key one result
                 blank = F.scaled_dot_product_attention(q[:, :, :1], k, v, attn_mask.amin(2, keepdim=True))

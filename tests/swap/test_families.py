@@ -20,7 +20,6 @@ from lisa_models import linearize
 from lisa_models.errors import InputError
 from lisa_models.ops import record_landmarks
 from lisa_models.pictures.reading import read_image
-from lisa_models.swap.landmarks import watch_attention
 from lisa_models.swap.linearize import describe_attention
 from tests.manual import run_snippets
 from tests.swap import tiny
@@ -194,13 +193,14 @@ def test_only_the_product_changes(build, inputs):
 
 @pytest.mark.parametrize("name", ["SamVisionModel", "SamHQVisionModel"])
 def test_sams_bias_is_folded_exactly(name):
-    """On so few tokens no level pays, so the wider queries and keys get exact softmax."""
+    """On 900 tokens, a tolerance that no level meets leaves exact softmax on the wider queries and keys."""
     model = tiny.from_transformers(name, mlp_dim=16, num_hidden_layers=1, global_attn_indexes=[0])
-    layer, x, calls = model.vision_encoder.layers[0].attn, torch.randn(2, 5, 7, 16), {}
+    layer, x = model.vision_encoder.layers[0].attn, torch.randn(2, 25, 36, 16)
     exact = layer(hidden_states=x)
-    with watch_attention(linearize(model), calls.__setitem__):
+    linearize(model, tolerance=1e-12, exact_below=0)
+    with record_landmarks() as record:
         close(layer(hidden_states=x), exact)
-    assert [call.k.shape for call in calls.values()] == [(2, 2, 35, 8 + 5 + 7)]
+    assert [call.keys for call in record.calls] == [900]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -19,7 +19,6 @@ from lisa_models import linearize, use_backend
 from lisa_models.errors import InputError
 from lisa_models.models.folder import load_model_folder, save_model_folder
 from lisa_models.ops import landmark_attention, record_landmarks
-from lisa_models.swap.landmarks import watch_attention
 from lisa_models.swap.linearize import describe_attention
 from tests.swap import tiny
 from tests.swap.tiny import (
@@ -195,18 +194,6 @@ def test_compile_as_one_graph(library, monkeypatch):
     result = torch.compile(run, fullgraph=True, backend="eager")(x)
     close(result, run(x))
     assert not torch.allclose(result, exact, atol=1e-2)
-
-
-def test_each_call_can_be_watched():
-    model, calls = linearize(tiny.torch_encoder()), {}
-    layer, x = model.layers[0].self_attn, torch.randn(1, 5, 16)
-    with torch.no_grad():
-        with watch_attention(model, calls.__setitem__):
-            model(x)
-        model(2 * x)
-    assert list(calls) == ["layers.0.self_attn", "layers.1.self_attn"]
-    wanted = F.linear(x, layer.in_proj_weight, layer.in_proj_bias).view(1, 5, 3, 2, 8).permute(2, 0, 3, 1, 4)
-    close(torch.stack(calls["layers.0.self_attn"][:3]), wanted)
 
 
 def test_blocks_and_a_second_call(model):
