@@ -14,7 +14,7 @@ nav:
   - Which model?: index.md
   - Pretrained ViTs:
       - Features of large pictures: features.md
-      - Your own ViT: swap.md
+      - Your own model: swap.md
       - Landmark attention: landmarks.md
       - Converting a model: linearize.md
   - Training:
