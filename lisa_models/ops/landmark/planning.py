@@ -97,7 +97,8 @@ def plan_heads(q: Tensor, k: Tensor, v: Tensor, tolerance: float, steps: Steps) 
 
 
 def probes_of(q: Tensor) -> Tensor:
-    return _scattered(PROBES, q.shape[-2], q.device)
+    """Other tokens than those from which k-means starts, which fit their groups better than most."""
+    return _scattered(PROBES, q.shape[-2], q.device, first=0.13)
 
 
 def probe(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,9 +146,9 @@ def exact_softmax(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (q @ k.mT).softmax(-1) @ v
 
 
-def _scattered(count: int, tokens: int, device: torch.device) -> Tensor:
+def _scattered(count: int, tokens: int, device: torch.device, first: float = 0.5) -> Tensor:
     """Places by the golden ratio. Evenly spaced ones can all fall in one column of a picture."""
-    turns = 0.5 + torch.arange(count, device="cpu").double() * ((math.sqrt(5) - 1) / 2)
+    turns = first + torch.arange(count, device="cpu").double() * ((math.sqrt(5) - 1) / 2)
     # An engine that runs an export with fewer digits could round up to one past the last token.
     return ((turns - turns.floor()) * tokens).long().clamp(max=tokens - 1).to(device)
 
