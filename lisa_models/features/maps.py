@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
 from lisa_models.models.folder import options_of, preprocessing_of
 from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.storage.repository import Repository
 from lisa_models.storage.transformers_format import UnlikeOurViT
 from lisa_models.swap import trainable
 from lisa_models.swap.linearize import linearize
@@ -112,7 +114,9 @@ def _copy(given: Any, options: Options, say: Callable[[str], None]) -> tuple[Any
                 "unknown. Save it with its image processor, and name that folder."
             )
         config = {"vision_config": model.config.to_dict()}
-        preprocessing, assumed = read_preprocessing(resolve(given.name_or_path).repository, config)
+        folder = Path(given.name_or_path)  # transformers asked the Hub unless this very path is a folder
+        repository = Repository(folder if folder.is_dir() else given.name_or_path)
+        preprocessing, assumed = read_preprocessing(repository, config)
         if assumed:
             say(assumed)
         return model, preprocessing

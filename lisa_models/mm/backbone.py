@@ -31,6 +31,7 @@ from lisa_models.models.checkpoint import load_stored, other_options
 from lisa_models.models.folder import amended_options
 from lisa_models.models.lisa_pvt import PyramidVisionTransformer
 from lisa_models.storage.folder_config import is_ours, migrated_options
+from lisa_models.storage.mm_runs import saved_name
 from lisa_models.storage.repository import FOLDER_PREFIX
 from lisa_models.storage.stored import Stored
 from lisa_models.swap.linearize import linearize
@@ -224,7 +225,7 @@ class LiSABackbone(BaseModule):
         return [*stem, *list(levels)[: self.frozen_stages], *norms]
 
     def _load_published(self, name: str) -> None:
-        published, _ = _create(name, True, self._linearize, self._model_options)
+        published, _ = _create(saved_name(name), True, self._linearize, self._model_options)
         state = published.state_dict()
         self.model.load_state_dict({key: state[key] for key in self.model.state_dict()})
         self.folder_settings = published.pretrained_cfg
@@ -289,7 +290,7 @@ def _create(
             "and with it attention='softmax' to keep its own attention"
         )
     has_source = not options.keys().isdisjoint(["pretrained_cfg", "pretrained_cfg_overlay"])
-    if pretrained and not (has_source or timm.is_model_pretrained(name)):
+    if pretrained and not (has_source or ":" in name or timm.is_model_pretrained(name)):
         raise InputError(f"{name} has no published weights, so leave out pretrained. {_making_weights(name)}")
     if is_ours(name):
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), set()

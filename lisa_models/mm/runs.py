@@ -19,7 +19,7 @@ from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
 from lisa_models.mm.compat import checkpoint_globals
 from lisa_models.mm.drawing import Colour, distinct_colours
-from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings
+from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings, saved_name
 from lisa_models.storage.repository import FOLDER_PREFIX, read_checkpoint
 
 TOOLBOXES = ("mmseg", "mmdet")
@@ -73,7 +73,7 @@ def _build(config: Config, checkpoint: Path) -> Any:
     backbone = settings.get("backbone", {})
     if backbone.get("type") == "LiSABackbone":
         backbone["pretrained"] = False  # the first release's runs would fetch weights that are replaced
-        name = str(backbone.get("model_name"))
+        name = backbone["model_name"] = saved_name(str(backbone.get("model_name")))
         folder = Path(name.removeprefix(FOLDER_PREFIX)).expanduser()
         if name.startswith(FOLDER_PREFIX) and not folder.is_dir():
             raise InputError(

@@ -1,6 +1,7 @@
 """Every private name of PyTorch that the package uses. Each has a test, which shows an upgrade's damage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,14 @@ def is_transformed() -> bool:
 def is_intercepted() -> bool:
     """Under a mode that must see each operator, as fake tensors and `FlopCounterMode` do."""
     return is_in_torch_dispatch_mode()
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """A custom operator's body runs below autograd. `torch.func` would serve, but refuses `save_on_cpu`."""
+    guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
 
 
 def is_in_backward_pass() -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lisa_models.errors import InputError
-from lisa_models.storage.repository import CONFIG_FILE
+from lisa_models.storage.repository import CONFIG_FILE, HUB_PREFIX
 
 _MARK = "last_checkpoint"
 _CHECKPOINTS = ("iter_*.pth", "epoch_*.pth", "best_*.pth")
@@ -92,3 +92,8 @@ def _checked(settings: dict) -> dict:
     if not _REGISTERED_NAME.fullmatch(str(settings.get("type"))):
         raise ValueError(f"type={settings['type']!r}")
     return settings
+
+
+def saved_name(name: str) -> str:
+    """A model's name from a saved config, which may hold timm's older spelling of the Hub's prefix."""
+    return HUB_PREFIX + name.removeprefix("hf_hub:") if name.startswith("hf_hub:") else name

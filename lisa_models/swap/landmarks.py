@@ -23,6 +23,7 @@ from lisa_models.ops.dispatch import settled_backend
 from lisa_models.ops.landmark import placeholder
 from lisa_models.ops.landmark.attention import attend, fewest_keys, stays_exact
 from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.ops.landmark.planning import Level
 from lisa_models.ops.torch_internals import FUSED_ATTENTION, call_with_side_effects, has_own_hooks
 
 # These skip their attention modules in inference, unless the attribute is false.
@@ -133,7 +134,8 @@ class _Interceptor(TorchFunctionMode):
             self.was_reached = True
             if not kwargs["need_weights"]:
                 return self.run(_multi_head_attention, *args, **kwargs)
-            if not stays_exact(args[0][None, None], args[1][None, None], self.swap.options):  # tokens first
+            queries, keys = len(args[0]), len(args[1])  # tokens come first
+            if self.swap.approximates(keys, args[1].device) and Level.first(keys).pays(queries, keys):
                 stay_exact("need_weights asks for the whole matrix; pass need_weights=False")
         return func(*args, **kwargs)
 

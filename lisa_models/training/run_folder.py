@@ -47,9 +47,11 @@ class TrainingFolder(RunFolder[RunSettings]):
     result_files = (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, CURVES_FILE)
 
     def _parse_settings(self, content: dict[str, Any]) -> RunSettings:
-        recipe = Recipe(**content.pop("recipe"))
-        options = migrated_options(recipe.model or "", recipe.model_kwargs)
-        return RunSettings(replace(recipe, model_kwargs=options), **content)
+        recipe, model = Recipe(**content.pop("recipe")), content.pop("model")
+        options = migrated_options(model["name"], model["options"])
+        gone = model["options"].keys() - options.keys()
+        given = {name: value for name, value in recipe.model_kwargs.items() if name not in gone}
+        return RunSettings(replace(recipe, model_kwargs=given), model=model | {"options": options}, **content)
 
 
 class Results:

@@ -407,3 +407,9 @@ def test_nothing_nears_the_limit_of_fp16(attention, options):
         rounded = program(x)
     assert engine.largest < FP16_MAX / 10
     assert error(rounded) < 3e-2  # the gate's softmax is sharp at this scale
+
+
+def test_what_a_killed_export_left_is_cleared_by_the_next(tmp_path):
+    (tmp_path / ".model.onnx.partial").write_bytes(b"half a file")
+    export_onnx(create("deit", depth=1, attention="softmax").eval(), tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

@@ -44,7 +44,9 @@ def test_a_run_that_named_a_window_resumes(tmp_path, monkeypatch):
     data, run = write_classes(tmp_path / "data", 4), tmp_path / "run"
     train_until_rename(monkeypatch, 8, data, *TINY, "--model-kwargs=attention=landmark", "--output", run)
     settings = json.loads((run / "run.json").read_text())
-    settings["recipe"]["model_kwargs"] |= {"window": 24, "landmarks": 512}
+    settings["recipe"]["model_kwargs"]["window"] = 24
+    settings["model"]["options"] |= {"window": 24, "landmarks": 256}
+    del settings["model"]["options"]["tolerance"]
     (run / "run.json").write_text(json.dumps(settings))
     lisa("train", "--resume", "--output", run)
     assert len(metrics(run)) == 4

@@ -205,3 +205,20 @@ def test_the_manual_runs(client, run, data, picture, tmp_path):
         client(within, tmp_path, lisa, *words, *["--epochs=1"] * (words[0] == "train"))
     expected = predicted(run, picture)
     assert client(within, tmp_path, the_manuals_guesses)[0]["label"] == max(expected, key=expected.get)
+
+
+def table_of_a_backbone(weights):
+    from lisa_models.mm import LiSABackbone
+
+    init_cfg = {"type": "Pretrained", "model": weights}
+    backbone = LiSABackbone("test_vit", out_indices=[0], linearize=True, init_cfg=init_cfg)
+    backbone.init_weights()
+    return backbone.model.pos_embed.tolist()
+
+
+def test_a_saved_config_takes_a_vits_weights_from_the_hub(hub, client, tmp_path):
+    vit = timm.create_model("test_vit")
+    timm.models.save_for_hf(vit, tmp_path, safe_serialization=True)
+    hub.repos["me/vit"] = Repo({path.name: path.read_bytes() for path in tmp_path.iterdir()})
+    for prefix in ("hf-hub:", "hf_hub:"):
+        assert client(table_of_a_backbone, f"{prefix}me/vit") == vit.pos_embed.tolist()

@@ -1,10 +1,9 @@
 """The way into landmark attention, and the record of how good it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.landmark.planning import Choice, Level, Plan, Steps, attend_head, plan_heads
 from lisa_models.ops.native import library
 from lisa_models.ops.precision import full_precision, widened
-from lisa_models.ops.torch_internals import is_transformed
+from lisa_models.ops.torch_internals import autograd_inside_operator, is_transformed
 
 # There softmax is one launch, and each head of ours is hundreds that wait for the device between them.
 EXACT_BELOW_OFF_CPU = 2**18
@@ -108,7 +107,7 @@ def attend(
         raise ValueError(
             f"q, k and v must have one floating-point dtype; got {q.dtype}, {k.dtype}, {v.dtype}"
         )
-    return _forward(q, k, v, mask, scale, options.tolerance, backend)
+    return _forward(q, k, v, mask, scale, options.tolerance, options.exact_below, backend)
 
 
 def backend_for(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -124,32 +123,43 @@ def plans_of(q: Tensor, k: Tensor, v: Tensor, scale: float, options: LandmarkOpt
     if stays_exact(q, k, options):
         return [None] * q.shape[1]
     steps = _STEPS[backend_for(requested_backend(), q.device, q.dtype)]
-    heads = _planned_heads(q[:1], k[:1], v[:1], None, scale, options.tolerance, steps)
-    return [choice.plan for _, choice, _ in heads]
+    heads = _planned_parts(q[:1], k[:1], v[:1], None, scale, options, steps)
+    return [part.choice.plan for part in heads]
 
 
-def _planned_heads(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float, steps: Steps
-) -> Iterator[tuple[tuple[int, int], Choice, Callable[..., Tensor]]]:
-    """Each head's place, its choice, and its result as a function of its `q`, `k`, `v` and `steps`."""
+class _Part(NamedTuple):
+    """Some queries of one head, and the keys that they see. Both index a whole batch."""
 
-    def one_head(
-        real: Tensor | slice, plan: Plan | None, q: Tensor, k: Tensor, v: Tensor, steps: Steps
-    ) -> Tensor:
-        k, v = k[real], v[real]
-        if plan is None:
-            return F.scaled_dot_product_attention(q[None, None], k[None, None], v[None, None], scale=scale)[
-                0, 0
-            ]
-        return attend_head(widened(q) * scale, widened(k), widened(v), plan, steps).to(q.dtype)
+    queries: tuple[int, int, Tensor | slice]
+    keys: tuple[int, int, Tensor | slice]
+    choice: Choice
 
-    for picture in range(len(q)):  # each is planned alone, so that its result does not depend on its batch
-        real = slice(None) if mask is None else _real_keys(mask.expand(len(q), -1, -1, -1)[picture, :, 0])
-        keys, values = widened(k[picture, :, real]), widened(v[picture, :, real])
-        for head, choice in enumerate(
-            plan_heads(widened(q[picture]) * scale, keys, values, tolerance, steps)
-        ):
-            yield (picture, head), choice, partial(one_head, real, choice.plan)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, steps: Steps) -> Tensor:
+        if self.choice.plan is None:
+            return F.scaled_dot_product_attention(*(x[None, None] for x in (q, k, v)), scale=scale)[0, 0]
+        return attend_head(widened(q) * scale, widened(k), widened(v), self.choice.plan, steps).to(q.dtype)
+
+
+def _planned_parts(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, options: LandmarkOptions, steps: Steps
+) -> Iterator[_Part]:
+    """Each picture is planned alone, so that its result does not depend on its batch."""
+    for picture in range(len(q)):
+        real: Any = slice(None)
+        sets_of_queries = [real]
+        if mask is not None:
+            real = _real_keys(mask.expand(len(q), -1, -1, -1)[picture, :, 0])
+            if q.shape[2] == k.shape[2]:  # the padding's own queries would take the others' groups and probes
+                sets_of_queries = [rows for rows in (real, ~real) if rows.any()]
+        keys, values = widened(k[picture][:, real]), widened(v[picture][:, real])
+        for rows in sets_of_queries:
+            choices = [Choice(None, 0.0, keys.shape[1])] * q.shape[1]
+            if keys.shape[1] >= options.exact_below:
+                choices = plan_heads(
+                    widened(q[picture][:, rows]) * scale, keys, values, options.tolerance, steps
+                )
+            for head, choice in enumerate(choices):
+                yield _Part((picture, head, rows), (picture, head, real), choice)
 
 
 def _real_keys(mask: Tensor) -> Tensor:
@@ -163,21 +173,32 @@ def _real_keys(mask: Tensor) -> Tensor:
 
 
 def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    """The heads lie side by side in memory, as the projection reads them."""
+    """Laid out as `q` is. Its heads mostly lie side by side in memory, as the projection reads them."""
+    if q.is_contiguous():
+        return q.new_empty(*q.shape[:3], v.shape[3])
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
 # As operators, the two passes keep their choices out of the sight of `torch.compile`.
 @torch.library.custom_op("lisa_models::landmark_attention", mutates_args=())
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, tolerance: float, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    tolerance: float,
+    exact_below: int,
+    backend: str,
 ) -> Tensor:
     steps, y = _STEPS[backend_for(backend, q.device, q.dtype)], _empty_result(q, k, v)
     errors, work = torch.zeros(2, *q.shape[:2], device="cpu", dtype=torch.float64)
     with full_precision(q.device):
-        for place, choice, head in _planned_heads(q, k, v, mask, scale, tolerance, steps):
-            y[place] = head(q[place], k[place], v[place], steps)
-            errors[place], work[place] = choice.error, choice.work
+        for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
+            y[part.queries] = result = part.attend(q[part.queries], k[part.keys], v[part.keys], scale, steps)
+            head = part.queries[:2]
+            errors[head] = max(errors[head].item(), part.choice.error)
+            work[head] += part.choice.work * len(result) / q.shape[2]
     for record in _records.get():
         record.calls.append(Call(errors, work, q.shape[2], k.shape[2]))
     return y
@@ -192,21 +213,29 @@ def _backward(
     mask: Tensor | None,
     scale: float,
     tolerance: float,
+    exact_below: int,
     backend: str,
 ) -> list[Tensor]:
     """Plans again, and differentiates one head at a time in plain PyTorch, with its choices as given."""
-    steps, grads = _STEPS[backend_for(backend, q.device, q.dtype)], _empty_gradients(grad_y, q, k, v)
+    steps, grads = _STEPS[backend_for(backend, q.device, q.dtype)], _zero_gradients(grad_y, q, k, v)
     with full_precision(q.device):
-        for place, _, head in _planned_heads(q, k, v, mask, scale, tolerance, steps):
-            plain = partial(head, steps=portable if steps is native else steps)
-            pull_back = torch.func.vjp(plain, q[place], k[place], v[place])[1]
-            for grad, part in zip(grads, pull_back(grad_y[place]), strict=True):
-                grad[place] = part
+        for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
+            places = part.queries, part.keys, part.keys
+            with autograd_inside_operator():
+                leaves = [
+                    x.detach()[place].requires_grad_() for x, place in zip((q, k, v), places, strict=True)
+                ]
+                y = part.attend(
+                    leaves[0], leaves[1], leaves[2], scale, portable if steps is native else steps
+                )
+                found = torch.autograd.grad(y, leaves, grad_y.detach()[part.queries])
+            for grad, place, addend in zip(grads, places, found, strict=True):
+                grad[place] += addend
     return grads
 
 
-def _empty_gradients(grad_y: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v)]
+def _zero_gradients(grad_y: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_zeros(x.shape) for x in (q, k, v)]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -215,9 +244,9 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 _forward.register_fake(_empty_result)
-_backward.register_fake(_empty_gradients)
+_backward.register_fake(_zero_gradients)
 _forward.register_autograd(
-    lambda ctx, grad_y: (*_backward(grad_y, *ctx.saved_tensors, *ctx.settings), None, None, None, None),
+    lambda ctx, grad_y: (*_backward(grad_y, *ctx.saved_tensors, *ctx.settings), *[None] * 5),
     setup_context=_keep_inputs,
 )
 

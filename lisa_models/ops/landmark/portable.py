@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.capture import is_traced_or_exported
+from lisa_models.ops.capture import is_traced_or_exported, recomputed
 from lisa_models.ops.landmark.planning import Plan
 
 QUERY_TILE, KEY_TILE = 64, 32
@@ -31,6 +31,7 @@ def attend_groups(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     return torch.cat(results)[torch.cat(rows).argsort()]
 
 
+@recomputed
 def attend_all_groups(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
     """`attend_groups` in one piece. Under a trace or an export, no shape depends on the data."""
     width, pairs = k.shape[1], torch.cat([k, v], 1)

@@ -1,5 +1,7 @@
 """Each backend's steps against an oracle. Choices are discontinuous, so they are given."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from scipy.cluster.vq import vq
 from scipy.special import logsumexp, softmax
 
 from lisa_models.ops.landmark import native, portable, reference
-from lisa_models.ops.landmark.planning import Level, Plan, kmeans
+from lisa_models.ops.landmark.planning import Level, Plan, kmeans, probes_of
 
 on_both = pytest.mark.parametrize("steps", [portable, native], ids=["portable", "native"])
 
@@ -85,3 +87,15 @@ def test_k_means_ends_with_each_centre_at_its_members_mean(steps):
     members, centres = kmeans(x, 8, steps)
     torch.testing.assert_close(centres, torch.stack([x[members == m].mean(0) for m in range(8)]))
     assert (x - centres[members]).square().mean() < 0.6 * x.var(0).mean()
+
+
+def test_the_probes_are_not_the_tokens_that_seed_the_groups():
+    """Seeds fit their groups better than most tokens, so a check on them would read too low."""
+    x, seeds = torch.arange(10_000.0)[:, None], []
+
+    def assign(sample, directions, offsets):
+        seeds.append(directions[:, 0] + 5000)  # they are measured from the first, which is the middle token
+        return portable.assign(sample, directions, offsets)
+
+    kmeans(x, 128, SimpleNamespace(assign=assign))
+    assert len(set(seeds[0].tolist()) & set(probes_of(x).tolist())) <= 1

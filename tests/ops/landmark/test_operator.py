@@ -122,11 +122,28 @@ def test_keys_far_from_the_origin_change_little():
 
 @pytest.mark.parametrize("padding", [None, -math.inf, torch.finfo().min])
 def test_padded_keys_count_for_nothing(padding):
-    q, k, v = scene(batch=2)
-    real = (torch.arange(1500) < torch.tensor([[1200], [1500]]))[:, None, None]
-    v[0, :, 1200:] = 1e4
+    q, k, v = scene(2000, batch=2)
+    real = (torch.arange(2000) < torch.tensor([[1500], [2000]]))[:, None, None]
+    v[0, :, 1500:] = 1e4
     mask = real if padding is None else torch.where(real, 0, padding)
     assert error(approximated(q, k, v, mask), q, k, v, attn_mask=real) < 0.08
+
+
+@pytest.mark.parametrize("tokens", [600, 1500])
+def test_a_padded_picture_gets_the_results_and_gradients_that_it_gets_alone(tokens):
+    qkv = scene(3000, heads=1).requires_grad_()
+    padded = landmark_attention(*qkv, (torch.arange(3000) < tokens)[None, None, None])[:, :, :tokens]
+    alone = landmark_attention(*qkv[..., :tokens, :])
+    torch.testing.assert_close(padded, alone)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), qkv) for y in (padded, alone)))
+
+
+def test_contiguous_queries_give_a_contiguous_result_and_saved_tensors_may_be_offloaded():
+    qkv = scene().contiguous().requires_grad_()
+    with torch.autograd.graph.save_on_cpu():
+        y = approximated(*qkv)
+        y.sum().backward()
+    assert y.is_contiguous() and qkv.grad.abs().sum() > 0
 
 
 def test_native_repeats_exactly_on_any_number_of_threads():
