@@ -136,7 +136,8 @@ class _Part(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, steps: Steps) -> Tensor:
         if self.choice.plan is None:
-            return F.scaled_dot_product_attention(*(x[None, None] for x in (q, k, v)), scale=scale)[0, 0]
+            q, k, v = (x[None, None] for x in (q, k, v))  # the fused kernels want a batch and heads
+            return F.scaled_dot_product_attention(q, k, v, scale=scale)[0, 0]
         return attend_head(widened(q) * scale, widened(k), widened(v), self.choice.plan, steps).to(q.dtype)
 
 
