@@ -17,7 +17,7 @@ LOWEST_TESTS = tests/test_first_commands.py tests/promises/test_saved_files.py t
     tests/sharing/test_transformers.py tests/pictures/test_reading.py tests/mhla/test_manual.py
 BROWSERS = chromium-headless-shell chromium chromium-browser google-chrome
 
-.PHONY: browser demo dist docs lint release test test-all test-gpu test-lowest
+.PHONY: browser demo dist docs lint release test test-all test-gpu test-lowest test-quick
 
 demo: $(VENV)/.installed
 	$(BIN)/lisa train --demo
@@ -48,6 +48,11 @@ test test-all: lint browser
 	$(BIN)/lisa mm install --no-cuda
 	$(PYTEST) -m "$(MARKERS)" -k "not interpreted"
 	TRITON_INTERPRET=1 $(PYTEST) -m "$(MARKERS)" $(INTERPRETED)
+
+test-quick: $(VENV)/.test-tools
+	$(BIN)/ruff check .
+	$(PYTEST) -m "not gpu and not slow" -k "not interpreted and not compile" tests/ops tests/layers tests/swap \
+	    tests/promises/test_saved_files.py --ignore tests/ops/test_native_builds.py
 
 test-gpu: $(VENV)/.test-tools
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no NVIDIA GPU')"

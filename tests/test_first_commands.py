@@ -99,6 +99,8 @@ def test_a_command_runs_as_the_manual_first_shows_it(name, home, tmp_path, reque
         printed = request.getfixturevalue("client")(in_folder, folder, *words).out
     elif name == "run":
         printed = validate_with_timm(folder, words)
+    elif name == "mm install":  # it has only progress to tell
+        printed = in_folder(folder, *words).err
     else:
         printed = in_folder(folder, *words).out
     assert PRINTS[name] in printed

@@ -8,6 +8,7 @@ import transformers
 import typer
 
 from lisa_models.cli.app import build_app
+from lisa_models.ops import record_landmarks
 from tests.manual import ROOT, commands, run_snippets
 from tests.training.commands import TINY, lisa
 from tests.training.folders import CLASSES, write_classes
@@ -45,17 +46,20 @@ def test_every_command_has_the_flags_shown():
 def test_the_readme_builds_its_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where a folder of the same name spares the download
     config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-    teacher, large = transformers.Dinov2Model(config).eval(), torch.randn(1, 3, 560, 560)
+    teacher = transformers.Dinov2Model(config).eval()
+    torch.nn.init.zeros_(teacher.embeddings.position_embeddings)
+    large = torch.randn(1, 3, 56, 56).repeat(1, 1, 10, 10) + 0.01 * torch.randn(1, 3, 560, 560)
     teacher.save_pretrained("facebook/dinov2-small")
     names = run_snippets("README.md")
     assert names["model"].num_classes == 10
-    found, exact = (model(large).last_hidden_state for model in (names["dino"], teacher))
-    assert 0 < (found - exact).norm() < 0.01 * exact.norm()
+    with record_landmarks() as record:
+        found, exact = (model(large).last_hidden_state for model in (names["dino"], teacher))
+    assert record.work < 0.5 and (found - exact).norm() < 0.01 * exact.norm()
 
 
 def test_the_landmark_operators_example_runs():
     names = run_snippets("docs/landmarks.md")
-    assert names["y"].shape == names["q"].shape
+    assert names["y"].shape == names["q"].shape and names["record"].work < 0.5
 
 
 def test_the_training_guide_runs(tmp_path, monkeypatch):
