@@ -52,7 +52,7 @@ class OneBlock(Chain):
 
 
 class Probe:
-    def __init__(self, plan: Plan, held_out: int, hardware: Hardware) -> None:
+    def __init__(self, plan: Plan, held_out: int, hardware: Hardware, began_with: str | None = None) -> None:
         self.plan, self.hardware, reporter = plan, hardware, Reporter()
         self.teacher, self.size = open_model(plan.teacher, "teacher", reporter.say), plan.img_size[0]
         self.model: Any = self.teacher.model.to(hardware.device)
@@ -61,7 +61,7 @@ class Probe:
         check_sizes(plan.img_size, self.model.patch_size)
         self.grid = (self.size // self.model.patch_size,) * 2  # --img-size is one number here
         self.loader = Loader(self.teacher.preprocessing, False, hardware, reporter)
-        folder = PictureFolder(Path(plan.images or ""), reporter)
+        folder = PictureFolder(Path(plan.images or ""), reporter, began_with)
         self.fingerprint = folder.fingerprint
         fitted, self.held_out = folder.split(self.loader, held_out / len(folder.paths), plan.seed, self.size)
         self.views = RandomViews(fitted, self.loader, plan, FOR_VITS)
@@ -196,7 +196,8 @@ def main(words: list[str] | None = None) -> None:
         held_out = settings.pop("held_out")
         one_size = [arguments.img_size] * 2  # a plan adds larger sizes to a lone one
         plan = Plan(**settings | {"images": str(arguments.images), "img_size": one_size})
-        probe = Probe(plan, held_out, choose_hardware(arguments.device, arguments.precision))
+        hardware = choose_hardware(arguments.device, arguments.precision)
+        probe = Probe(plan, held_out, hardware, results.saved_settings().get("images"))
         sources = {"images": probe.fingerprint, "weights": probe.teacher.fingerprint()}
         settings |= {"held_out": len(probe.held_out)}
         results.begin(settings | sources | {"precision": probe.hardware.training_precision})

@@ -114,6 +114,9 @@ class Results:
             else:
                 self._write([])
 
+    def saved_settings(self) -> dict[str, Any]:
+        return self._read()["settings"] if self.path.exists() else {}
+
     def trials(self) -> list[Trial]:
         content = self._read()
         saved = content["settings"]

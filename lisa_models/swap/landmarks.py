@@ -74,6 +74,12 @@ def swap_of(module: nn.Module) -> Swap | None:
     return vars(module).get("landmark_swap")
 
 
+def has_foreign_forward(module: nn.Module) -> bool:
+    """accelerate's only wraps the class's. transformers 5.0 leaves that very one on the instance."""
+    is_own = getattr(module.forward, "__func__", None) is type(module).forward
+    return "forward" in vars(module) and not (is_own or hasattr(module, "_old_forward"))
+
+
 def stay_exact(reason: str) -> None:
     if not torch.compiler.is_compiling():  # a warning would break the graph
         warnings.warn(f"this attention stays exact, at quadratic cost, because {reason}", stacklevel=2)
@@ -244,7 +250,9 @@ def _eager_or_fused(module: Any, q: Tensor, k: Tensor, *args: Any, **kwargs: Any
     config = module.config
     config.mode.was_reached = True
     if config.mode.swap.wants(k.shape[2], k.device):
-        if not kwargs.get("output_attentions", config.output_attentions):
+        # transformers 5.0 does not pass the keyword on, and wraps `forward` to collect the matrix.
+        is_collected = not torch.compiler.is_compiling() and has_foreign_forward(module)
+        if not (is_collected or kwargs.get("output_attentions", config.output_attentions)):
             kwargs["is_causal"] = False  # eager attention has only its mask
             return config.fused(module, q, k, *args, **kwargs)
         stay_exact("output_attentions asks for the whole matrix")
@@ -274,9 +282,12 @@ def restore(module: Any) -> None:
 
 
 def _set_class(module: Any, kind: Any) -> None:
+    is_own_method = "forward" in vars(module) and not has_foreign_forward(module)
     object.__setattr__(module, "__class__", kind)
     if hasattr(module, "_old_forward"):  # accelerate's hooks call the method that they found
         module._old_forward = kind.forward.__get__(module)
+    elif is_own_method:
+        del module.forward  # bound to the other class's
 
 
 @functools.cache

@@ -150,7 +150,7 @@ def _find(module: nn.Module, name: str = "", can_fuse: bool = True) -> Iterator[
         yield _Site(name, module, _CAUSAL)
     elif not can_fuse and not names & _FUSED:
         yield _Site(name, module, f"transformers cannot run {kind} on fused attention")
-    elif "forward" in vars(module) and not hasattr(module, "_old_forward"):  # accelerate's only wraps
+    elif landmarks.has_foreign_forward(module):
         yield _Site(name, module, f"another tool has replaced the forward of {kind}; undo that first")
     else:
         yield _Site(name, module)
