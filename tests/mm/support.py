@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -157,6 +158,7 @@ def run_tool(toolbox, script, *arguments, cwd):
 def run_tool_here(toolbox, script, *arguments, cwd):
     """The same in this process, which spares the ten seconds that the toolboxes take to import."""
     path, output = tools_folder(Toolbox(toolbox)) / script, io.StringIO()
+    time.sleep(1 - time.time() % 1)  # runs that start in one second would share a logger, and its output
     with (
         contextlib.chdir(cwd),
         contextlib.redirect_stdout(output),
