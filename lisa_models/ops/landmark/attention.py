@@ -71,12 +71,14 @@ def landmark_attention(
 
 def stays_exact(q: Tensor, k: Tensor, options: LandmarkOptions) -> bool:
     """Whether the call is left to `scaled_dot_product_attention`, whatever its numbers are."""
+    if options.tolerance == 0:
+        return True
     if placeholder.is_wanted():
-        return options.tolerance == 0
+        return False
     # A graph cannot hold choices that depend on the data, and `torch.func` cannot follow them.
     if is_traced_or_exported() or (not torch.compiler.is_compiling() and is_transformed()):
         return True
-    if k.shape[2] < fewest_keys(q.device, options) or options.tolerance == 0 or q.numel() == 0:
+    if k.shape[2] < fewest_keys(q.device, options) or q.numel() == 0:
         return True
     return not Level.first(k.shape[2]).pays(q.shape[2], k.shape[2])
 
