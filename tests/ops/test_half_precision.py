@@ -1,10 +1,14 @@
 """`portable` as a GPU runs it in half precision."""
 
+import math
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lisa_models import LiSAAttention, use_backend
+from lisa_models.ops import lisa_attention
+from lisa_models.ops.native import library
 from tests.ops.agreement import CASES, Case, check_layer, layer_results
 
 HALVES = pytest.mark.parametrize(
@@ -93,3 +97,24 @@ def test_a_step_reads_nothing_back_from_the_card(case):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         layer_results(layer, x, case.grid, x, "portable")
     assert not {event.name for event in profile.events()} & {"aten::nonzero", "aten::_linalg_check_errors"}
+
+
+@pytest.mark.skipif(bool(library.UNAVAILABLE), reason="the native kernel is not built")
+@pytest.mark.parametrize("width", [20, 32, 64])
+def test_the_native_kernel_reads_bf16_exactly_and_rounds_as_torch_does(width):
+    q, k, v = torch.rand(3, 2, 2, 35, width).bfloat16()
+    v[1, 0, 3, 5] = torch.nan
+    beta = torch.rand(2, 2, 35, 3)
+    with use_backend("native"):
+        wide = lisa_attention(q.float(), k.float(), v.float(), beta, (5, 7))
+        found = lisa_attention(q, k, v, beta, (5, 7))
+    torch.testing.assert_close(found, wide.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(bool(library.UNAVAILABLE), reason="the native kernel is not built")
+def test_the_native_kernel_copies_no_bf16_tokens():
+    q, beta = torch.rand(1, 2, 1024, 32).bfloat16().requires_grad_(), torch.rand(1, 2, 1024, 3)
+    with use_backend("native"), torch.profiler.profile(record_shapes=True) as profile:
+        lisa_attention(q, q, q, beta, (32, 32)).sum().backward()
+    casts = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
+    assert not [shape for shape in casts if math.prod(shape) >= q.numel()]

@@ -1,4 +1,4 @@
-"""The fused CPU kernel as a backend. It reads dense fp32, so anything else is copied first."""
+"""The fused CPU kernel as a backend. Tokens that are not dense fp32 or bf16 are copied first."""
 
 import torch
 from torch import Tensor
@@ -32,56 +32,58 @@ def forward(qkv: Tensor, weights: Weights, sizes: Sizes, y: Tensor, norms: Tenso
     """Fill `y`, `norms` and `state`."""
     if weights.scale is None:
         norms.zero_()  # unused, and an operator returns no stale memory
-    wide_y = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
-    _run("lisa_forward", sizes, qkv, weights, y=wide_y, norms=norms, state=state)
-    if wide_y is not y:
-        y.copy_(wide_y)
+    written = y if y.dtype == _element(qkv) else torch.empty_like(y, dtype=_element(qkv))
+    _run("lisa_forward", sizes, qkv, weights, (norms, state), y=written)
+    if written is not y:
+        y.copy_(written)
 
 
 def backward(
     grad_y: Tensor, qkv: Tensor, weights: Weights, sizes: Sizes, norms: Tensor, state: Tensor
 ) -> tuple[Tensor, Weights]:
     """The gradients of `qkv` and of the weights, but for the key tables."""
-    grad_qkv = torch.empty(qkv.shape, dtype=torch.float32, device="cpu")
+    grad_qkv = torch.empty(qkv.shape, dtype=_element(qkv), device="cpu")
     without_tables = weights._replace(key_pos=None, key_pos_prefix=None)
-    grads = Weights(
-        *(None if weight is None else grad_qkv.new_zeros(weight.shape) for weight in without_tables)
-    )
-    _run(
-        "lisa_backward",
-        sizes,
-        qkv,
-        weights,
-        grads,
-        grad_y=grad_y,
-        grad_qkv=grad_qkv,
-        norms=norms,
-        state=state,
-    )
+    grads = Weights(*(None if weight is None else norms.new_zeros(weight.shape) for weight in without_tables))
+    _run("lisa_backward", sizes, qkv, weights, (norms, state), grads, grad_y=grad_y, grad_qkv=grad_qkv)
     return grad_qkv, grads
 
 
+def _element(qkv: Tensor) -> torch.dtype:
+    return torch.bfloat16 if qkv.dtype == torch.bfloat16 else torch.float32
+
+
 def _run(
-    entry: str, sizes: Sizes, qkv: Tensor, weights: Weights, grads: Weights | None = None, **arrays: Tensor
+    entry: str,
+    sizes: Sizes,
+    qkv: Tensor,
+    weights: Weights,
+    kept: tuple[Tensor, Tensor],
+    grads: Weights | None = None,
+    **tokens: Tensor,
 ) -> None:
     if not qkv.is_cpu:
         raise ValueError(f"the native kernel runs on the CPU, not on {qkv.device}")
     copies = []  # alive until the kernel returns
 
-    def address(tensor: Tensor | None) -> int | None:
+    def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
         if tensor is None:
             return None
-        if tensor.dtype != torch.float32 or not tensor.is_contiguous():
-            tensor = tensor.float().contiguous()
+        if tensor.dtype != dtype or not tensor.is_contiguous():
+            tensor = tensor.to(dtype).contiguous()
             copies.append(tensor)
         return tensor.data_ptr()
 
+    element = _element(qkv)
     problem = library.Problem(
         *sizes,
         torch.get_num_threads(),
-        qkv=address(qkv),
+        element == torch.bfloat16,
+        qkv=address(qkv, element),
+        norms=address(kept[0]),
+        state=address(kept[1]),
         weights=tuple(map(address, weights[: library.WEIGHTS])),
         grads=tuple(map(address, grads[: library.WEIGHTS] if grads else ())),
-        **{name: address(array) for name, array in arrays.items()},
+        **{name: address(array, element) for name, array in tokens.items()},
     )
     library.run(entry, problem)

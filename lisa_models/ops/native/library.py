@@ -13,14 +13,14 @@ INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(
     torch.backends.cpu.get_cpu_capability(), "baseline"
 )
 WEIGHTS = Weights._fields.index("alpha_logit")  # the kernel reads those that come before
-_SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power threads"
+_SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power"
 
 
 class Problem(ctypes.Structure):
     """Mirrors csrc/problem.h."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _SIZES.split()),
+        *((name, ctypes.c_int64) for name in (*_SIZES.split(), "threads", "is_bf16")),
         *((name, ctypes.c_void_p) for name in ("qkv", "y", "norms", "state")),
         ("weights", ctypes.c_void_p * WEIGHTS),
         *((name, ctypes.c_void_p) for name in ("grad_y", "grad_qkv")),

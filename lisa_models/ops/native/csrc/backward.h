@@ -20,9 +20,10 @@ struct GradientScratch {
     }
 };
 
-template <class Width>
-struct Backward : Pass<Width> {
-    using Base = Pass<Width>;
+template <class Width, class Element>
+struct Backward : Pass<Width, Element> {
+    using Base = Pass<Width, Element>;
+    using typename Base::Image;
     using Base::Base, Base::p, Base::width, Base::schedule, Base::parameters, Base::scratch;
     const Index taps = p.window * p.window, square = width.padded * width.padded;
     std::vector<GradientScratch> gradient_scratch = std::vector<GradientScratch>(schedule.threads);
@@ -105,10 +106,10 @@ struct Backward : Pass<Width> {
     }
 
     template <Mode MODE>
-    void write_gradient(const Tokens<Width>& tokens, Part part, const Tile& tile, Index head,
+    void write_gradient(const Image& tokens, Part part, const Tile& tile, Index head,
                         Rows rows) const {
         for (Index i = 0; i < tile.count; ++i) {
-            float* to = tokens.gradient(part, tile.token[i]) + head * width.real;
+            Element* to = tokens.gradient(part, tile.token[i]) + head * width.real;
             EACH_CHANNEL(c) {
                 const Vec x = load(rows[i] + c);
                 store_first(to + c, MODE == ACCUMULATE ? x + load_first(to + c, width.real - c) : x,
@@ -288,7 +289,7 @@ struct Backward : Pass<Width> {
         });
     }
 
-    void source_gradients(const Job& job, const Tokens<Width>& tokens, const Tile& tile, Index head,
+    void source_gradients(const Job& job, const Image& tokens, const Tile& tile, Index head,
                           const Scratch& s, const GradientScratch& g) const {
         const Index padded = width.padded, count = tile.count, span = (1 + p.has_core()) * padded;
         const Rows grad_v = s.out, grad_q = s.out.from_column(padded), grad_k = g.grad_hidden;

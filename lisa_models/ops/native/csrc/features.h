@@ -7,8 +7,8 @@
 
 enum Part { QUERY, KEY, VALUE, OUTPUT_GRADIENT };
 
-// One image's tokens.
-template <class Width>
+// One image's tokens, which are stored as `Element`s and computed with as floats.
+template <class Width, class Element>
 struct Tokens {
     const Problem& p;
     const Width width;
@@ -16,13 +16,11 @@ struct Tokens {
     const Index image;
     const Index channels = p.channels(), first = image * p.tokens();
 
-    INLINE const float* row(Part part, Index token) const {
-        if (part == OUTPUT_GRADIENT) return p.grad_y + (first + token) * channels;
-        return p.qkv + ((first + token) * 3 + part) * channels;
+    INLINE Element* at(void* array, Index row) const { return static_cast<Element*>(array) + row * channels; }
+    INLINE const Element* row(Part part, Index token) const {
+        return part == OUTPUT_GRADIENT ? at(p.grad_y, first + token) : at(p.qkv, (first + token) * 3 + part);
     }
-    INLINE float* gradient(Part part, Index token) const {
-        return p.grad_qkv + ((first + token) * 3 + part) * channels;
-    }
+    INLINE Element* gradient(Part part, Index token) const { return at(p.grad_qkv, (first + token) * 3 + part); }
     INLINE float* norms(Part part, Index token) const { return p.norms + (first + token) * 4 + 2 * part; }
     INLINE const float* position(Part part, Index token) const {
         if (part != KEY || !p.weights.key_pos) return nullptr;
@@ -31,7 +29,8 @@ struct Tokens {
     }
 
     // Channels c… of a head, before the feature map.
-    INLINE Vec raw(const float* row, const float* position, Index head, Index c) const {
+    template <class Stored>
+    INLINE Vec raw(const Stored* row, const float* position, Index head, Index c) const {
         const Vec x = load_first(row + head * width.real + c, width.real - c);
         return position ? x + load_first(position + head * width.real + c, width.real - c) : x;
     }
@@ -43,7 +42,8 @@ struct Tokens {
     template <Part PART>
     INLINE void read_run(Rows to, Index head, Index token, Index count) const {
         const Index stride = PART == OUTPUT_GRADIENT ? channels : 3 * channels, power = width.power;
-        const float *from = row(PART, token), *table = position(PART, token);
+        const Element* from = row(PART, token);
+        const float* table = position(PART, token);
         const float* norm = PART <= KEY && p.weights.scale ? norms(PART, token) : nullptr;
         const auto read_with = [&](const auto& input) LAMBDA {
             for (Index i = 0; !norm && i < count; ++i)
@@ -93,7 +93,8 @@ struct Tokens {
     // The first sweep has no product to hide its reads behind, so it asks for keys a few tokens early.
     INLINE void fetch_key(Index token) const {
         if (token >= p.tokens()) return;
-        const float *from = row(KEY, token), *table = position(KEY, token);
+        const Element* from = row(KEY, token);
+        const float* table = position(KEY, token);
         for (Index c = 0; c < channels; c += LINE) {
             __builtin_prefetch(from + c);
             if (table) __builtin_prefetch(table + c);
@@ -111,8 +112,8 @@ struct Tokens {
             Vec maxima[LANES], squares[LANES], powered_squares[LANES];
             for (Index i = count; i < LANES; ++i) maxima[i] = squares[i] = powered_squares[i] = splat(1);
             for (Index i = 0; i < count; ++i) {
-                const float *from = row(PART, tile.token[group + i]),
-                            *table = position(PART, tile.token[group + i]);
+                const Element* from = row(PART, tile.token[group + i]);
+                const float* table = position(PART, tile.token[group + i]);
                 if (PART == KEY) fetch_key(tile.token[group + i] + 8);
                 Vec largest{};
                 for (Index head = 0; head < heads; ++head) {
@@ -168,13 +169,14 @@ struct Tokens {
     template <Part PART>
     void unmap_gradient(const Tile& tile, const float* extra, float* grad_inverse_scale) const {
         const Index heads = p.heads, power = width.power;
-        const auto incoming = [&](const float* grad, Index head, Index c) LAMBDA {
+        const auto incoming = [&](const Element* grad, Index head, Index c) LAMBDA {
             const Vec own = raw(grad, nullptr, head, c);
             return extra ? own + load(extra + head * width.padded + c) : own;
         };
         const auto for_vectors = [&](Index token, const auto& visit) LAMBDA {
-            const float *from = row(PART, token), *table = position(PART, token);
-            float* grad = gradient(PART, token);
+            const Element* from = row(PART, token);
+            const float* table = position(PART, token);
+            Element* grad = gradient(PART, token);
             for (Index head = 0; head < heads; ++head)
                 EACH_CHANNEL(c)
                     visit(raw(from, table, head, c), incoming(grad, head, c), head, c,
@@ -182,7 +184,7 @@ struct Tokens {
         };
         if (!p.weights.scale) {
             for (Index i = 0; extra && i < tile.count; ++i)
-                for_vectors(tile.token[i], [&](Vec, Vec grad, Index, Index c, float* to)
+                for_vectors(tile.token[i], [&](Vec, Vec grad, Index, Index c, Element* to)
                                                LAMBDA { store_first(to, grad, width.real - c); });
             return;
         }
@@ -193,7 +195,7 @@ struct Tokens {
             for (Index i = 0; i < count; ++i) {
                 const float a = norms(PART, tile.token[group + i])[0];
                 Vec product{}, square{};
-                for_vectors(tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float*) LAMBDA {
+                for_vectors(tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, Element*) LAMBDA {
                     const Vec t = unfocused(x, head, c) * a;
                     product += grad * whole_power(t, power), square += t * t;
                 });
@@ -205,7 +207,7 @@ struct Tokens {
                 const float* norm = norms(PART, tile.token[group + i]);
                 const float a = norm[0], ab = a * norm[1], s = ab * ratio[i];
                 for_vectors(
-                    tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, float* to) LAMBDA {
+                    tile.token[group + i], [&](Vec x, Vec grad, Index head, Index c, Element* to) LAMBDA {
                         const Index channel = head * width.padded + c;
                         const Vec inverse = load(inverse_scale + channel), floored = relu(x) + EPSILON;
                         const Vec t = floored * inverse * a, lower = whole_power(t, power - 1);

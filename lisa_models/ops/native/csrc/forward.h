@@ -5,9 +5,10 @@
 
 #include "pass.h"
 
-template <class Width>
-struct Forward : Pass<Width> {
-    using Base = Pass<Width>;
+template <class Width, class Element>
+struct Forward : Pass<Width, Element> {
+    using Base = Pass<Width, Element>;
+    using typename Base::Image;
     using Base::Base, Base::p, Base::width, Base::schedule, Base::parameters, Base::scratch;
     float *partial_z, *partial_summaries;  // per slot and chunk: (h, padded) and (h, 2, padded, padded)
 
@@ -90,7 +91,7 @@ struct Forward : Pass<Width> {
         });
     }
 
-    void read_out_head(const Tokens<Width>& tokens, const Tile& tile, Index head, const Scratch& s) const {
+    void read_out_head(const Image& tokens, const Tile& tile, Index head, const Scratch& s) const {
         const Index padded = width.padded;
         const Rows out = s.hidden;  // free once the gate has run
         this->read_tile(tokens, tile, head, s);
@@ -98,9 +99,6 @@ struct Forward : Pass<Width> {
 
         const float share = p.global_share();
         const float* bias = parameters.conv_bias + head * padded;
-        const auto destination = [&](Index i) {
-            return p.y + (tokens.first + tile.token[i]) * tokens.channels + head * width.real;
-        };
         for (Index i = 0; i < tile.count; ++i) {
             const float own = p.hops ? share * s.beta[i] : 0, *v = s.halo_b + tile.halo_offset[i];
             EACH_CHANNEL(c)
@@ -121,7 +119,7 @@ struct Forward : Pass<Width> {
             add_convolution(width, tile, out, s.halo_b, filter, PLAIN);
         }
         for (Index i = 0; i < tile.count; ++i) {
-            float* to = destination(i);
+            Element* to = tokens.at(p.y, tokens.first + tile.token[i]) + head * width.real;
             EACH_CHANNEL(c) store_first(to + c, load(out[i] + c), width.real - c);
         }
     }

@@ -10,11 +10,11 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Large outputs are fresh memory, and faulting it in 4 KB at a time takes a fifth of the call.
-static void ask_for_huge_pages([[maybe_unused]] float* array, [[maybe_unused]] Index floats) {
+static void ask_for_huge_pages([[maybe_unused]] void* array, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)
     constexpr uintptr_t PAGE = 2 << 20;
     const uintptr_t begin = (uintptr_t(array) + PAGE - 1) / PAGE * PAGE,
-                    end = uintptr_t(array + floats) / PAGE * PAGE;
+                    end = (uintptr_t(array) + bytes) / PAGE * PAGE;
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
@@ -29,25 +29,25 @@ static int status_of(const Work& work) {
     }
 }
 
-template <template <class> class Direction>
+template <template <class, class> class Direction, class Element>
 static void run(const Problem& p) {
     const bool cubic = p.power == 3 || !p.weights.scale;
     if (cubic && p.head_width == 32)
-        Direction<FixedWidth<32>>(p, {}).run();
+        Direction<FixedWidth<32>, Element>(p, {}).run();
     else if (cubic && p.head_width == 64)
-        Direction<FixedWidth<64>>(p, {}).run();
+        Direction<FixedWidth<64>, Element>(p, {}).run();
     else
-        Direction<AnyWidth>(p, {p.head_width, p.padded(), p.power}).run();
+        Direction<AnyWidth, Element>(p, {p.head_width, p.padded(), p.power}).run();
 }
 
 EXPORT int lisa_forward(const Problem* p) {
-    ask_for_huge_pages(p->y, p->batch * p->tokens() * p->channels());
-    return status_of([&] { run<Forward>(*p); });
+    ask_for_huge_pages(p->y, p->output_bytes());
+    return status_of([&] { p->is_bf16 ? run<Forward, Bf16>(*p) : run<Forward, float>(*p); });
 }
 
 EXPORT int lisa_backward(const Problem* p) {
-    ask_for_huge_pages(p->grad_qkv, 3 * p->batch * p->tokens() * p->channels());
-    return status_of([&] { run<Backward>(*p); });
+    ask_for_huge_pages(p->grad_qkv, 3 * p->output_bytes());
+    return status_of([&] { p->is_bf16 ? run<Backward, Bf16>(*p) : run<Backward, float>(*p); });
 }
 
 EXPORT int landmark_assign(const landmark::Clustering* p) {

@@ -5,11 +5,11 @@
 
 #include "simd.h"
 
-constexpr Index LINE = 16;  // floats in a cache line
+constexpr Index LINE_BYTES = 64, LINE = LINE_BYTES / sizeof(float);  // a cache line, and its floats
 
 struct Lookahead {
     struct Span {
-        const float *next, *end;
+        const char *next, *end;
     };
     static constexpr int CAPACITY = 64;  // more are dropped, which costs only time
     Span spans[CAPACITY];
@@ -17,20 +17,22 @@ struct Lookahead {
 
     void clear() { current = count = 0; }
 
-    void add(const float* begin, Index floats) {
-        if (count && spans[count - 1].end == begin)
-            spans[count - 1].end += floats;
+    template <class Element>
+    void add(const Element* first, Index length) {
+        const Span span{reinterpret_cast<const char*>(first), reinterpret_cast<const char*>(first + length)};
+        if (count && spans[count - 1].end == span.next)
+            spans[count - 1].end = span.end;
         else if (count < CAPACITY)
-            spans[count++] = {begin, begin + floats};
+            spans[count++] = span;
     }
 
     // The first of `lines` cache lines to fetch, or null. They may overrun their span: prefetching never
     // faults.
-    INLINE const float* take(Index lines) {
+    INLINE const char* take(Index lines) {
         if (current == count) return nullptr;
         Span& span = spans[current];
-        const float* first = span.next;
-        if ((span.next += lines * LINE) >= span.end) ++current;
+        const char* first = span.next;
+        if ((span.next += lines * LINE_BYTES) >= span.end) ++current;
         return first;
     }
 };

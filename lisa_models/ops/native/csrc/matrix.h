@@ -17,10 +17,10 @@ enum Mode { OVERWRITE, ACCUMULATE };
 
 // One block of the product, held in registers. Each step may fetch one cache line, from `ahead` on.
 template <Form FORM, int ROWS, int VECTORS, bool FETCH>
-INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode, const float* ahead) {
+INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode, const char* ahead) {
     Vec sums[ROWS][VECTORS] = {};
     _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
-        if (FETCH) __builtin_prefetch(ahead + k * LINE);
+        if (FETCH) __builtin_prefetch(ahead + k * LINE_BYTES);
         Vec right[VECTORS];
         UNROLL for (int j = 0; j < VECTORS; ++j) right[j] = load(b[k] + j * LANES);
         UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -32,7 +32,7 @@ INLINE void multiply_block(Rows out, Rows a, Rows b, Index depth, Mode mode, con
         UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int j = 0; j < VECTORS; ++j)
             write(out[i] + j * LANES, sums[i][j]);
     };
-    mode == ACCUMULATE ? finish(add_to) : finish(store);
+    mode == ACCUMULATE ? finish(add_to) : finish([](float* to, Vec x) LAMBDA { store(to, x); });
 }
 
 template <Form FORM, int ROWS, int VECTORS>
@@ -41,7 +41,7 @@ void multiply_panel(Rows out, Rows a, Rows b, Index row, Index rows, Index depth
     for (; row + ROWS <= rows; row += ROWS) {
         const Rows left = FORM == PLAIN ? Rows{a[row], a.stride} : a.from_column(row);
         const Rows to{out[row], out.stride};
-        if (const float* lines = ahead.take(depth))
+        if (const char* lines = ahead.take(depth))
             multiply_block<FORM, ROWS, VECTORS, true>(to, left, b, depth, mode, lines);
         else
             multiply_block<FORM, ROWS, VECTORS, false>(to, left, b, depth, mode, nullptr);

@@ -29,8 +29,9 @@ struct Scratch {
 // Kept between calls: fresh pages would cost more than a small image's arithmetic.
 inline thread_local Arena lasting_arena;
 
-template <class Width>
+template <class Width, class Element>
 struct Pass {
+    using Image = Tokens<Width, Element>;
     const Problem& p;
     const Width width;
     const Tiling tiling{p};
@@ -55,22 +56,22 @@ struct Pass {
                       {parameters.fc1 + half * padded, 2 * padded}, padded);
     }
 
-    Tokens<Width> tokens(const Job& job) const { return {p, width, parameters.inverse_scale, job.image}; }
+    Image tokens(const Job& job) const { return {p, width, parameters.inverse_scale, job.image}; }
 
-    // The next tile's inputs are fetched early, and so is its share of `other`, which has C floats a token.
+    // The next tile's inputs are fetched early, and so is its share of `other`, which has C numbers a token.
     template <class Visit>
-    void for_tiles(const Job& job, Shape shape, const float* other, const Visit& visit) const {
-        const Tokens<Width> own = tokens(job);
+    void for_tiles(const Job& job, Shape shape, void* other, const Visit& visit) const {
+        const Image own = tokens(job);
         const auto announce = [&](Index token, Index count) {
             lookahead.add(own.row(QUERY, token), 3 * count * own.channels);
             if (p.weights.key_pos) lookahead.add(own.position(KEY, token), count * own.channels);
-            if (other) lookahead.add(other + (own.first + token) * own.channels, count * own.channels);
+            if (other) lookahead.add(own.at(other, own.first + token), count * own.channels);
         };
         tiling.for_tiles(shape, job.part, schedule.chunks, announce, visit);
     }
 
     // q and k into `qk`, k's halo into `halo_a` and v's into `halo_b`.
-    void read_tile(const Tokens<Width>& tokens, const Tile& tile, Index head, const Scratch& s) const {
+    void read_tile(const Image& tokens, const Tile& tile, Index head, const Scratch& s) const {
         tokens.template read<QUERY>(s.qk, tile, head);
         tokens.template read_halo<KEY>(s.halo_a, tile, head, tile.window);
         if (p.weights.fc1_weight) copy_centres(width, tile, s.qk.from_column(width.padded), s.halo_a);

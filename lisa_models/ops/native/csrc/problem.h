@@ -1,4 +1,4 @@
-// One call, as Python describes it. Every array is dense fp32, and Python has checked its shape.
+// One call, as Python describes it. Every array is dense, and Python has checked its shape.
 #pragma once
 
 #include "simd.h"
@@ -13,16 +13,17 @@ struct Weights {
 
 struct Problem {
     Index batch, heads, head_width, height, width, prefix;
-    Index hops, window, conv_size, conv_filters, power, threads;
-    float *qkv, *y;
+    Index hops, window, conv_size, conv_filters, power, threads, is_bf16;
+    void *qkv, *y;  // these and their gradients are in fp32 or bf16
     float* norms;  // (batch, n, 4): what φ needs from the other heads, for q and then for k
     float* state;  // (batch, h, state_rows, padded): z, then Z_t = (KᵀQ̃)ᵗ⁻¹ KᵀV for t = 1 … T − 1, then KᵀQ̃
     Weights weights;
-    float *grad_y, *grad_qkv;
+    void *grad_y, *grad_qkv;
     Weights grads;  // the key table's gradient is that of k, so it is left to the caller
 
     Index tokens() const { return prefix + height * width; }
     Index channels() const { return heads * head_width; }
+    Index output_bytes() const { return batch * tokens() * channels() * (is_bf16 ? 2 : 4); }
     Index padded() const { return (head_width + 15) / 16 * 16; }
     Index readouts() const { return hops > 1 ? hops - 1 : 0; }
     bool has_core() const { return hops > 2; }

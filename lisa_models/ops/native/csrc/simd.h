@@ -56,17 +56,44 @@ INLINE uint32_t lane_bits(IntVec holds) {
 
 INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
 
-// Up to `count` floats; the other lanes are zero.
-INLINE Vec load_first(const float* from, Index count) {
-    if (count >= LANES) return load(from);
-    Vec x{};
-    for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
-    return x;
+// The upper half of a float's bits.
+using Bf16 = uint16_t;
+typedef Bf16 Bf16Vec __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+
+// GCC would widen a vector in two halves.
+INLINE Vec load(const Bf16* from) {
+    const Bf16Vec x = *reinterpret_cast<const Bf16Vec*>(from);
+#if defined(__AVX512F__)
+    return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))) << 16);
+#elif defined(__AVX2__)
+    return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+#else
+    return Vec(__builtin_convertvector(x, Bits) << 16);
+#endif
 }
 
-INLINE void store_first(float* to, Vec x, Index count) {
+// To the nearest, and a tie to the even one, as torch rounds. That could carry a NaN over into zero.
+INLINE void store(Bf16* to, Vec x) {
+    const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+    *reinterpret_cast<Bf16Vec*>(to) = __builtin_convertvector(x == x ? rounded : 0x7fc0, Bf16Vec);
+}
+
+// Up to `count` numbers; the other lanes are zero.
+template <class Element>
+INLINE Vec load_first(const Element* from, Index count) {
+    if (count >= LANES) return load(from);
+    Element some[LANES] = {};
+    for (int lane = 0; lane < count; ++lane) some[lane] = from[lane];
+    return load(some);
+}
+
+template <class Element>
+INLINE void store_first(Element* to, Vec x, Index count) {
     if (count >= LANES) return store(to, x);
-    for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+    Element all[LANES];
+    store(all, x);
+    for (int lane = 0; lane < count; ++lane) to[lane] = all[lane];
 }
 
 INLINE Vec square_root(Vec x) {
