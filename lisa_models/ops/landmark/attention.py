@@ -17,7 +17,7 @@ from lisa_models.ops.landmark import native, placeholder, portable, reference
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.landmark.planning import Choice, Level, Plan, Steps, attend_head, plan_heads
 from lisa_models.ops.native import library
-from lisa_models.ops.precision import full_precision, widened
+from lisa_models.ops.precision import full_precision
 from lisa_models.ops.torch_internals import autograd_inside_operator, is_transformed
 
 # There softmax is one launch, and each head of ours is hundreds that wait for the device between them.
@@ -135,12 +135,18 @@ class _Part(NamedTuple):
     queries: tuple[int, int, Tensor | slice]
     keys: tuple[int, int, Tensor | slice]
     choice: Choice
+    operands: tuple[Tensor, Tensor, Tensor]  # dense, in at least fp32, and with `q` scaled
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, steps: Steps) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, steps: Steps, dtype: torch.dtype) -> Tensor:
         if self.choice.plan is None:
-            q, k, v = (x[None, None] for x in (q, k, v))  # the fused kernels want a batch and heads
-            return F.scaled_dot_product_attention(q, k, v, scale=scale)[0, 0]
-        return attend_head(widened(q) * scale, widened(k), widened(v), self.choice.plan, steps).to(q.dtype)
+            q, k, v = (x[None, None].to(dtype) for x in (q, k, v))  # the fused kernels want a batch and heads
+            return F.scaled_dot_product_attention(q, k, v, scale=1.0)[0, 0]
+        return attend_head(q, k, v, self.choice.plan, steps)
+
+
+def _dense(heads: Tensor) -> Tensor:
+    """A new copy, in at least fp32. A head is read many times, and rows that lie far apart come slowly."""
+    return heads.new_empty(heads.shape, dtype=torch.promote_types(heads.dtype, torch.float32)).copy_(heads)
 
 
 def _planned_parts(
@@ -154,15 +160,15 @@ def _planned_parts(
             real = _real_keys(mask.expand(len(q), -1, -1, -1)[picture, :, 0])
             if q.shape[2] == k.shape[2]:  # the padding's own queries would take the others' groups and probes
                 sets_of_queries = [rows for rows in (real, ~real) if rows.any()]
-        keys, values = widened(k[picture][:, real]), widened(v[picture][:, real])
+        keys, values = _dense(k[picture][:, real]), _dense(v[picture][:, real])
         for rows in sets_of_queries:
+            queries = _dense(q[picture][:, rows]).mul_(scale)
             choices = [Choice(None, 0.0, keys.shape[1])] * q.shape[1]
             if keys.shape[1] >= options.exact_below:
-                choices = plan_heads(
-                    widened(q[picture][:, rows]) * scale, keys, values, options.tolerance, steps
-                )
+                choices = plan_heads(queries, keys, values, options.tolerance, steps)
             for head, choice in enumerate(choices):
-                yield _Part((picture, head, rows), (picture, head, real), choice)
+                operands = queries[head], keys[head], values[head]
+                yield _Part((picture, head, rows), (picture, head, real), choice, operands)
 
 
 def _real_keys(mask: Tensor) -> Tensor:
@@ -198,7 +204,7 @@ def _forward(
     errors, work = torch.zeros(2, *q.shape[:2], device="cpu", dtype=torch.float64)
     with full_precision(q.device):
         for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
-            y[part.queries] = result = part.attend(q[part.queries], k[part.keys], v[part.keys], scale, steps)
+            y[part.queries] = result = part.attend(*part.operands, steps, q.dtype).to(q.dtype)
             head = part.queries[:2]
             errors[head] = max(errors[head].item(), part.choice.error)
             work[head] += part.choice.work * len(result) / q.shape[2]
@@ -225,15 +231,11 @@ def _backward(
         for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
             places = part.queries, part.keys, part.keys
             with autograd_inside_operator():
-                leaves = [
-                    x.detach()[place].requires_grad_() for x, place in zip((q, k, v), places, strict=True)
-                ]
-                y = part.attend(
-                    leaves[0], leaves[1], leaves[2], scale, portable if steps is native else steps
-                )
-                found = torch.autograd.grad(y, leaves, grad_y.detach()[part.queries])
-            for grad, place, addend in zip(grads, places, found, strict=True):
-                grad[place] += addend
+                queries, keys, values = leaves = [x.detach().requires_grad_() for x in part.operands]
+                y = part.attend(queries, keys, values, portable if steps is native else steps, q.dtype)
+                found = torch.autograd.grad(y, leaves, grad_y.detach()[part.queries].to(y.dtype))
+            for grad, place, addend, factor in zip(grads, places, found, (scale, 1, 1), strict=True):
+                grad[place] += (factor * addend).to(grad.dtype)
     return grads
 
 
