@@ -3,9 +3,11 @@
 It lies outside both packages because importing a library must change no setting.
 """
 
+import ctypes
 import importlib
 import itertools
 import os
+import platform
 import sys
 
 # By default an idle OpenMP thread spins for milliseconds, on the core that the thread it awaits may need.
@@ -16,6 +18,9 @@ SHORT_SPIN = {
 }
 # A short spin slows a rival's many small operators more than our one fused kernel, which would flatter LiSA.
 TIME_RIVALS = ("bench", "doctor")
+# glibc hands freed memory back at once, and each step then faults the same pages in again. These are
+# mallopt's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes. Larger tensors still go back, and leave no holes.
+KEEP_FREED = {-1: 2**29, -3: 2**25}
 
 _runs_lisa = False
 
@@ -26,6 +31,9 @@ def lisa() -> None:
     words = (word for before, word in itertools.pairwise(sys.argv) if before != "--import")
     if next((word for word in words if not word.startswith("-")), None) not in TIME_RIVALS:
         _set_unless_chosen(SHORT_SPIN, "OMP_WAIT_POLICY", "KMP_LIBRARY")
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in KEEP_FREED.items():
+            ctypes.CDLL(None).mallopt(option, value)
     importlib.import_module("lisa_models.cli.app").main()
 
 

@@ -1,6 +1,7 @@
 """The `lisa` command."""
 
 import functools
+import gc
 import importlib
 import inspect
 import io
@@ -74,7 +75,10 @@ def _load_libraries() -> None:
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     if "lisa_models.models" not in sys.modules:
         with Reporter(os.environ.get("RANK", "0") != "0", "Loading PyTorch"):
+            gc.disable()  # it would search the libraries' lasting objects over and over, and again at exit
             importlib.import_module("lisa_models.models")
+            gc.freeze()
+            gc.enable()
 
 
 def import_modules(modules: list[str] | None) -> None:
