@@ -14,6 +14,7 @@ _MODULE_OF = {
     "convert_pretrained": "lisa_models.convert.conversion",
     "extract_features": "lisa_models.features.extractor",
     "linearize": "lisa_models.swap.linearize",
+    "optimize": "lisa_models.inference.optimize",
     "register_attention": "lisa_models.layers.factory",
     "use_backend": "lisa_models.ops.dispatch",
 }
@@ -23,6 +24,7 @@ __all__ = [
     "convert_pretrained",
     "extract_features",
     "linearize",
+    "optimize",
     "register_attention",
     "use_backend",
 ]
@@ -30,6 +32,7 @@ __all__ = [
 if TYPE_CHECKING:
     from lisa_models.convert.conversion import convert_pretrained
     from lisa_models.features.extractor import FeatureExtractor, extract_features
+    from lisa_models.inference.optimize import optimize
     from lisa_models.layers.factory import register_attention
     from lisa_models.layers.lisa import LiSAAttention
     from lisa_models.ops.dispatch import use_backend

@@ -39,7 +39,7 @@ Device = Annotated[
 PrecisionChoice = Annotated[
     Precision,
     typer.Option(
-        help="auto is mixed precision on a GPU, and for training on a CPU with bf16.",
+        help="auto is mixed precision on a GPU, and on a CPU that has bf16.",
         rich_help_panel=HARDWARE,
     ),
 ]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lisa_models.errors import InputError
-from lisa_models.loading.encoder import Encoder, Features
+from lisa_models.loading.encoder import Encoder, Features, cosines
 from lisa_models.pictures.batches import Loader, Picture, shuffled
 from lisa_models.pictures.class_folders import ClassFolders, LabelledImages
 from lisa_models.pictures.sizes import Size, patch_count, size_text
@@ -59,12 +59,6 @@ class Likeness:
         same_class = None if None in same else mean(same)
         by_stage = stages[0] and tuple(map(mean, zip(*stages, strict=True)))
         return cls(sum(images), mean(class_tokens), mean(patches), same_class, by_stage, all(exact))
-
-
-def cosines(wanted: Features, got: Features) -> tuple[Tensor, Tensor]:
-    """For each image, the summaries' cosine and the patches' mean cosine."""
-    patches = F.cosine_similarity(wanted.patches, got.patches, dim=-1).mean(1)
-    return F.cosine_similarity(wanted.summary, got.summary, dim=-1), patches
 
 
 @dataclass(frozen=True)

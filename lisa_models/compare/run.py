@@ -10,6 +10,7 @@ from lisa_models.compare.comparison import MAX_OWN_PATCHES, Comparison, images_a
 from lisa_models.compare.likeness import ClassMeans
 from lisa_models.compare.report import Report, RowSize, drawn
 from lisa_models.errors import InputError
+from lisa_models.inference.optimize import optimize_for
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.loading.encoder import Encoder, is_pyramid
 from lisa_models.loading.names import resolve
@@ -64,7 +65,9 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
     # A model folder that happens to have this name is still that folder.
     is_saved = request.student != LANDMARK or Path(LANDMARK, CONFIG_FILE).is_file()
     pair = (_saved_pair if is_saved else _landmark_pair)(request, reporter.say)
-    teacher, student, patch = pair.teacher.to(hardware), pair.student.to(hardware), pair.teacher.patch_size
+    teacher, student, patch = pair.teacher, pair.student, pair.teacher.patch_size
+    (teacher.model, student.model), precision = optimize_for(hardware, teacher.model, student.model)
+    teacher, student = teacher.to(hardware), student.to(hardware)
     sizes: list[RowSize] = request.sizes or [*_default_sizes(pair), "own"]
     fixed = [size for size in sizes if size != "own"]
     check_sizes(fixed, teacher.stride)
@@ -87,7 +90,7 @@ def compare(request: Request, hardware: Hardware, reporter: Reporter) -> Report:
         max_patches=request.max_patches or MAX_OWN_PATCHES,
         timing=request.timing,
     )
-    report = comparison.report(pictures, sizes, hardware)
+    report = comparison.report(pictures, sizes, replace(hardware, scoring_precision=precision))
     if picture:
         with atomic_write(picture) as file:
             file.write(drawn(comparison.panels))

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lisa_models.compare.likeness import cosines
-from lisa_models.loading.encoder import Features, is_pyramid, patches_of, summary
+from lisa_models.loading.encoder import Features, cosines, is_pyramid, patches_of, summary
 from lisa_models.models.blocks import to_map
 
 SUMMARY_WEIGHT, SUMMARY_WEIGHT_IN_STREAMS = 0.5, 0.2

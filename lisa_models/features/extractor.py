@@ -50,7 +50,7 @@ class FeatureExtractor:
         max_patches: a picture or tile of more patches is refused.
         pixel_range: the values of black and white in a picture of over 8 bits.
         device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`; by default a CUDA GPU if there is one.
-        precision: of the arithmetic; by default fp32 on a CPU, and mixed on a CUDA GPU.
+        precision: of the arithmetic; by default as `optimize` chooses on a CPU, and mixed on a CUDA GPU.
     """
 
     def __init__(
@@ -143,9 +143,8 @@ class Extractor:
         self, model: str | nn.Module, options: Options, hardware: Hardware, say: Callable[[str], None]
     ) -> None:
         self.options = options
-        self._network = Network(model, options, say)
+        self._network = Network(model, options, hardware, say)
         self._preprocessing = self._network.preprocessing
-        self._network.encoder.to(hardware)
         check_channels(self._preprocessing["input_size"][0])
         self._stride = self._network.strides[-1]
         self._layers = self._checked_layers()
@@ -153,7 +152,7 @@ class Extractor:
         self.pixel_range = options.pixel_range or self._preprocessing.get("pixel_range")
         self.settings: Record = _as_json(
             self._network.description
-            | {"layers": self._layers, "dtype": options.dtype, "precision": hardware.scoring_precision}
+            | {"layers": self._layers, "dtype": options.dtype, "precision": self._network.precision}
             | {"img_size": options.img_size, "scale": options.scale}
             | {"tile": self._tile, "overlap": self._overlap, "pixel_range": self.pixel_range}
             | {name: self._preprocessing[name] for name in ("mean", "std", "interpolation")}

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.features.options import ATTENTIONS, Options
+from lisa_models.inference.optimize import optimize_for
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid, layers_of, vision_tower
 from lisa_models.loading.names import recorded_name, resolve
@@ -27,6 +28,7 @@ from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
 from lisa_models.models.folder import options_of, preprocessing_of
 from lisa_models.ops.landmark.options import LandmarkOptions
+from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.repository import Repository
 from lisa_models.storage.transformers_format import UnlikeOurViT
 from lisa_models.swap import trainable
@@ -36,7 +38,9 @@ from lisa_models.swap.linearize import linearize
 class Network:
     """Its layers are a ViT's blocks or a pyramid's stages, and each has a stride in pixels."""
 
-    def __init__(self, source: str | nn.Module, options: Options, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, source: str | nn.Module, options: Options, hardware: Hardware, say: Callable[[str], None]
+    ) -> None:
         if isinstance(source, nn.Module):
             name, (model, self.preprocessing) = type(source).__name__, _copy(source, options, say)
         else:
@@ -46,10 +50,11 @@ class Network:
             self.description["model_options"] = options.constructor_options
         attention, settings = _set_attention(name, model, options)
         self.description |= {"attention": attention, "attention_options": settings}
+        (model,), self.precision = optimize_for(hardware, model)
         self.encoder = encoder_of(model)
         if is_pyramid(model):  # whose own encoder would keep every stage
             self.encoder = Encoder(model, self.encoder.patch_size)
-        self.encoder.classifies = False
+        self.encoder.to(hardware).classifies = False
         self._layers, self._prefix = layers_of(model)
         self.strides = getattr(model, "reductions", [self.encoder.patch_size] * len(self._layers))
 

@@ -15,17 +15,17 @@ _GATE = (nn.Linear, nn.ReLU, nn.Dropout, nn.Identity, nn.Linear, nn.Dropout)
 
 def is_plain_gate(gate: Any) -> bool:
     parts = list(gate.children())
-    if not _is_just(gate, Mlp) or len(parts) != len(_GATE):
+    if not is_just(gate, Mlp) or len(parts) != len(_GATE):
         return False
     for part, kind in zip(parts, _GATE, strict=True):
-        if not _is_just(part, kind) or (kind is nn.Dropout and part.p):
+        if not is_just(part, kind) or (kind is nn.Dropout and part.p):
             return False
     fc1, fc2 = parts[0], parts[4]
     return fc1.in_features == 2 * fc1.out_features and _has_plain_tensors(fc1) and _has_plain_tensors(fc2)
 
 
 def is_plain_convolution(conv: Any) -> bool:
-    if not _is_just(conv, nn.Conv2d):
+    if not is_just(conv, nn.Conv2d):
         return False
     reach = conv.kernel_size[0] // 2
     return (
@@ -38,7 +38,7 @@ def is_plain_convolution(conv: Any) -> bool:
     )
 
 
-def _is_just(module: nn.Module, kind: type) -> bool:
+def is_just(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from timm.layers import HybridEmbed, PatchEmbed, to_2tuple
 from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
@@ -30,6 +31,12 @@ class Features(NamedTuple):
     patches: Tensor  # (batch, H·W, C), row by row
     labels: Tensor | None  # (batch, k): the classifier's answer, if there is one
     stages: tuple[Tensor, ...] = ()  # a pyramid's outputs before its last, each like `patches`
+
+
+def cosines(wanted: Features, got: Features) -> tuple[Tensor, Tensor]:
+    """For each image, the summaries' cosine and the patches' mean cosine."""
+    patches = F.cosine_similarity(wanted.patches, got.patches, dim=-1).mean(1)
+    return F.cosine_similarity(wanted.summary, got.summary, dim=-1), patches
 
 
 class Encoder:

@@ -127,9 +127,13 @@ class Block(nn.Module):
         if resize := getattr(self.attn, "set_grid_size", None):
             resize(grid)
 
-    def add_attention(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+    def add_position(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         if self.pos_embed is not None:
             x = x + to_tokens(self.pos_embed(to_map(x, grid)))
+        return x
+
+    def add_attention(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        x = self.add_position(x, grid)
         return x + self.drop_path(self.ls1(self._attend(self.norm1(x), grid)))
 
     def add_mlp(self, x: Tensor) -> Tensor:

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_map_only
 
+_USUAL_ROWS = 512  # of an input, for which oneDNN chooses a layout. It then takes any number
 # What a `TorchFunctionMode` is handed, even where another library has replaced `F`'s name for it.
 FUSED_ATTENTION = torch._C._nn.scaled_dot_product_attention
 # Calls its first argument, whose side effects `torch.compile` then allows inside a checkpointed block.
@@ -84,3 +88,35 @@ def never_compiled_alone(function: Callable) -> Callable:
     """`torch.compile` still traces it as part of a caller, but otherwise leaves it to Python."""
     skip_code(function.__code__)
     return function
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    return tree_map_only(Tensor, function, nested)
+
+
+def pack(weight: Tensor) -> Tensor:
+    """A linear layer's weight in oneDNN's layout. It has none for bf16 on a CPU without AVX-512."""
+    if weight.dtype == torch.int8:
+        return torch.ops.onednn.qlinear_prepack(weight, [_USUAL_ROWS, weight.shape[1]])
+    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+
+
+def unpack(packed: Tensor) -> Tensor:
+    return packed.to_dense().T.contiguous() if packed.dtype == torch.int8 else packed.to_dense()
+
+
+def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None, gelu: str | None) -> Tensor:
+    """`gelu` is the `approximate` of a GELU that is applied while the product is still in registers."""
+    if packed.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "gelu" if gelu else "none", [], gelu or "")
+    y = F.linear(x, packed, bias)
+    return F.gelu(y, approximate=gelu) if gelu else y
+
+
+def packed_int8_linear(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    """In fp32, for `x` in uint8 with its zero at 128, and one of `scales` for each output."""
+    zeros = torch.zeros_like(scales, dtype=torch.int64)
+    product = torch.ops.onednn.qlinear_pointwise
+    return product(x, 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")

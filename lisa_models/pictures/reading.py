@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from lisa_models.pictures.opening import open_image, raster_of
@@ -19,6 +21,7 @@ from lisa_models.pictures.picture import (
     for_display,
     orientation_of,
     paste,
+    to_array,
     to_rgb,
     transform_to_srgb,
     turned,
@@ -176,3 +179,17 @@ def upright_bands(stored: Image.Image) -> Bands:
         return turned(stored.crop(box), turn)
 
     return Bands((width, height), rows)
+
+
+def read_normalised(
+    path: Path, size: tuple[int, int], preprocessing: dict[str, Any], is_bgr: bool = False
+) -> torch.Tensor:
+    """A batch of one for a model: the picture's largest central part of that shape, at that size."""
+    picture = read_picture(path, max(size), preprocessing.get("pixel_range"))
+    (height, width), (across, down) = size, picture.size
+    zoom = max(width / across, height / down)
+    left, top = max(0, across - width / zoom) / 2, max(0, down - height / zoom) / 2
+    picture = picture.resize((width, height), box=(left, top, across - left, down - top))
+    pixels = torch.tensor(to_array(picture, preprocessing["input_size"][0])) / 255
+    mean, std = (torch.tensor(preprocessing[name]) for name in ("mean", "std"))
+    return (((pixels.flip(-1) if is_bgr else pixels) - mean) / std).permute(2, 0, 1)[None].contiguous()

@@ -24,6 +24,7 @@ class Hardware:
     workers: int
     rank: int = 0
     world_size: int = 1
+    asked_precision: Precision = Precision.auto
 
     @property
     def is_primary(self) -> bool:
@@ -80,7 +81,7 @@ def choose_hardware(
     if workers is None:  # on a CPU they would only take cores from the model
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if on_gpu else 0
-    return Hardware(chosen, training, scoring, workers)
+    return Hardware(chosen, training, scoring, workers, asked_precision=precision)
 
 
 @contextmanager
@@ -110,6 +111,10 @@ def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, flo
     return result, time.perf_counter() - start
 
 
+def cpu_has_bf16() -> bool:
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
 def _wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
@@ -122,9 +127,8 @@ def _best_precisions(device: torch.device) -> tuple[Precision, Precision]:
     if device.type == "cuda":
         half = Precision.bf16 if torch.cuda.is_bf16_supported(including_emulation=False) else Precision.fp16
         return half, half
-    # Scoring stays in fp32, so that a saved model's figures are the same on every CPU.
-    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return Precision.bf16 if has_bf16 else Precision.fp32, Precision.fp32
+    # Scoring leaves fp32 only in `optimize`, which first checks the likeness.
+    return Precision.bf16 if cpu_has_bf16() else Precision.fp32, Precision.fp32
 
 
 def _parse_device(name: str) -> torch.device:

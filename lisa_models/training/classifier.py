@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import timm
 import torch
 
 from lisa_models.errors import InputError
+from lisa_models.inference.optimize import optimize_for
 from lisa_models.loading.names import Name, recorded_name, resolve
 from lisa_models.loading.opening import (
     LOADING_OPTIONS,
@@ -27,7 +28,7 @@ from lisa_models.pictures.finding import Say
 from lisa_models.pictures.framing import crop_note
 from lisa_models.pictures.sizes import Size, batch_size_for
 from lisa_models.pictures.survey import survey, survey_alongside
-from lisa_models.runtime.hardware import Hardware
+from lisa_models.runtime.hardware import Hardware, Precision
 from lisa_models.runtime.progress import Reporter
 from lisa_models.storage.folder_config import is_ours
 from lisa_models.storage.repository import HUB_PREFIX
@@ -139,7 +140,10 @@ class SavedClassifier:
         opened = open_model(name, say=say, input_size=img_size)
         preprocessing = opened.preprocessing | ({"pixel_range": pixel_range} if pixel_range else {})
         place_on_device(opened.model, preprocessing, hardware)
-        return cls(opened, preprocessing, hardware, not pixel_range)
+        if opened.regression and hardware.asked_precision == Precision.auto and hardware.device.type == "cpu":
+            hardware = replace(hardware, asked_precision=Precision.fp32)  # a quantity's digits are the result
+        (model,), _ = optimize_for(hardware, opened.model)
+        return cls(replace(opened, model=model), preprocessing, hardware, not pixel_range)
 
     @property
     def model(self) -> Any:

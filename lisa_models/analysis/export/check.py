@@ -16,8 +16,8 @@ from lisa_models.analysis.export import landmarks
 from lisa_models.analysis.export.subject import Subject
 from lisa_models.errors import InputError
 from lisa_models.ops.landmark import placeholder
-from lisa_models.pictures.picture import to_array
-from lisa_models.pictures.reading import read_picture
+from lisa_models.pictures.picture import layered_noise
+from lisa_models.pictures.reading import read_normalised
 
 MAX_PICTURES = 16
 
@@ -125,29 +125,15 @@ def runner(file: Path | bytes) -> Runner:
 
 
 def pattern(subject: Subject, shape: Shape) -> Tensor:
-    """Noise at four scales, as in a photograph. Plain noise would give landmarks nothing to cluster."""
-    (batch, height, width), generator = shape, torch.Generator().manual_seed(0)
-    scales = [
-        torch.randn(batch, subject.channels, height // step + 1, width // step + 1, generator=generator)
-        for step in (1, 8, 32, 128)
-    ]
-    return torch.stack([F.interpolate(noise, (height, width), mode="bilinear") for noise in scales]).sum(0)
+    return layered_noise(shape[0], subject.channels, shape[1:])
 
 
 def read_pictures(subject: Subject, paths: Sequence[Path]) -> list[Tensor]:
     """Some from all through the list, each cut to the recorded size and normalised."""
     settings, inputs = subject.facts["preprocessing"], []
+    is_bgr = subject.facts.get("channel_order") == "BGR"
     if paths and subject.channels not in (1, 3):
         raise InputError(f"--int8 is checked on pictures, which do not have {subject.channels} channels")
     for index in np.linspace(0, len(paths) - 1, min(len(paths), MAX_PICTURES)).round().astype(int):
-        picture = read_picture(paths[index], max(subject.size), settings.get("pixel_range"))
-        (height, width), (across, down) = subject.size, picture.size
-        zoom = max(width / across, height / down)
-        left, top = max(0, across - width / zoom) / 2, max(0, down - height / zoom) / 2
-        picture = picture.resize((width, height), box=(left, top, across - left, down - top))
-        pixels = torch.tensor(to_array(picture, subject.channels)) / 255
-        if subject.facts.get("channel_order") == "BGR":
-            pixels = pixels.flip(-1)
-        pixels = (pixels - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])
-        inputs.append(pixels.permute(2, 0, 1)[None].contiguous())
+        inputs.append(read_normalised(paths[index], subject.size, settings, is_bgr))
     return inputs

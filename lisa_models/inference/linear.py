@@ -1,0 +1,86 @@
+"""A linear layer whose weights lie as oneDNN's products read them, in fp32, bf16 or int8."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lisa_models.ops import torch_internals as onednn
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+# Without one of these, a product adds pairs in 16 bits, which weights of 8 bits could overflow.
+_WIDE_INT8_SUMS = ("avx512_vnni", "avx_vnni", "amx_int8")
+
+
+class PackedLinear(nn.Module):
+    """It holds no second copy of the weights, so it refuses whatever would need one."""
+
+    def __init__(self, linear: nn.Linear, precision: str) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.dtype, self.training = DTYPES[precision], False
+        weight, self.scales = linear.weight.detach(), None
+        if self.dtype == torch.int8:
+            is_wide = any(map(torch.cpu.get_capabilities().get, _WIDE_INT8_SUMS))
+            weight, scales = _in_steps(weight, 127 if is_wide else 63)
+            weight, self.scales = weight.round(), scales.flatten()
+        self.packed = onednn.pack(weight.to(self.dtype))
+        floats = torch.float32 if precision == "int8" else self.dtype
+        self.bias = None if linear.bias is None else linear.bias.detach().to(floats, copy=True)
+
+    @property
+    def weight(self) -> Tensor:
+        """Unpacked anew, for code that reads a layer in place of calling it."""
+        weight = onednn.unpack(self.packed).float()
+        return weight if self.scales is None else weight * self.scales[:, None]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.product(x)
+        return y.to(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype)
+
+    def product(self, x: Tensor, gelu: str | None = None) -> Tensor:
+        """In bf16 if the weights are, else in fp32. `gelu` is the `approximate` of a GELU that follows."""
+        if (x.requires_grad and torch.is_grad_enabled()) or not x.is_cpu:
+            _refuse("gives no gradients, and runs only on the CPU")
+        if self.scales is None:
+            return onednn.packed_linear(x.to(self.dtype), self.packed, self.bias, gelu)
+        # Each token has its own scale, so that no picture's result depends on its batch.
+        steps, scales = _in_steps(x.float(), 127)
+        y = onednn.packed_int8_linear(steps.add_(128.5).to(torch.uint8), self.packed, self.scales)
+        y = y.mul_(scales) if self.bias is None else torch.addcmul(self.bias, y, scales, out=y)
+        return F.gelu(y, approximate=gelu) if gelu else y
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.dtype}"
+
+    def train(self, mode: bool = True) -> Self:
+        return _refuse("cannot be trained") if mode else self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = fn(torch.zeros(0, device="cpu"))
+        return self if moved.is_cpu and moved.dtype == torch.float32 else _refuse("cannot be moved or cast")
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        _refuse("has no state dict")
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        _refuse("has no state dict")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and for other processes. The packed layout belongs to one processor."""
+        return vars(self) | {"packed": onednn.unpack(self.packed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"packed": onednn.pack(state["packed"])})
+
+
+def _in_steps(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Each row in steps of a size that brings its largest entry to `most`, and those sizes."""
+    sizes = rows.abs().amax(-1, keepdim=True).clamp_min_(1e-30).div_(most)
+    return rows * sizes.reciprocal(), sizes
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(f"an optimized model {what}. Use the model that was given to optimize()")
