@@ -1,6 +1,8 @@
 """What the benchmark reports and refuses. No test here asserts a time."""
 
+import importlib.metadata
 import json
+import sys
 
 import pytest
 import timm
@@ -140,6 +142,9 @@ def test_a_rivals_option_passes_the_unchanged_subject_by(tmp_path):
         (["--model-kwargs=hops=5"], "unknown model option 'hops'"),
         (["--model-kwargs=truncation=0"], "truncation"),
         (["--subject=test_vit", "--model-kwargs=img_size=64"], "use --size"),
+        (["--rival=flatten-openvino", "--mode=train"], "--mode forward"),
+        (["--dtype=int8"], "--subject MODEL"),
+        (["--picture=photo.jpg"], "whole model"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_timed(arguments, message, tmp_path):
@@ -208,3 +213,42 @@ def test_the_crossover(softmax, words):
         for side, time in zip((32, 64, 128), softmax, strict=True)
     ]
     assert words in report.crossover(run)
+
+
+@pytest.mark.parametrize(("subject", "attention"), [("lisa_deit_tiny", "flatten"), ("deit-layer", "softmax")])
+def test_openvino_computes_what_pytorch_does(subject, attention):
+    case = Case(subject, "forward", 2, (32, 48), {"depth": 1} if subject == "lisa_deit_tiny" else {})
+    workload = Workload(case, find_rival(f"{attention}-openvino"), CPU, torch.float32)
+    x = workload.new_input()
+    torch.testing.assert_close(workload.forward(x), workload.module(x, *case.arguments), rtol=1e-3, atol=1e-4)
+    assert importlib.metadata.version("openvino-telemetry") and sys.modules["openvino_telemetry"] is None
+
+
+def test_whole_models_are_optimized_unless_the_rival_names_another_way(tmp_path):
+    case = Case("lisa_deit_tiny", "forward", 1, (32, 32), {"depth": 1})
+    runners = [
+        Workload(case, find_rival(name), CPU, torch.bfloat16).runner
+        for name in ("lisa", "flatten", "lisa-eager")
+    ]
+    assert [runner.optimization.precision for runner in runners[:2]] == ["bf16", "bf16"]
+    assert runners[2].head.weight.dtype == torch.bfloat16 and not hasattr(runners[2], "optimization")
+
+    subject = ["--subject=lisa_deit_tiny", "--model-kwargs=depth=1", "--mode=forward", "--size=32"]
+    bench(*subject, "--dtype=int8", "--rival=lisa", "--rival=flatten-openvino", "--output", tmp_path)
+    found = json.loads((tmp_path / "bench.json").read_text())["results"][0]["rivals"]
+    assert found["lisa"]["peak_megabytes"] > 0 and found["flatten-openvino"]["peak_megabytes"] is None
+
+
+def test_with_a_picture_a_model_has_its_weights(tmp_path):
+    save_model_folder(model := create("deit", img_size=32, attention="softmax").eval(), tmp_path)
+    (tmp_path / "alice").mkdir()
+    Image.new("RGB", (90, 50), (255, 0, 0)).save(picture := tmp_path / "alice/red.png")
+    workload = Workload(
+        Case(str(tmp_path), "forward", 1, (32, 32), {}, picture), find_rival("landmark"), CPU, torch.float32
+    )
+    mean, std = (torch.tensor(model.pretrained_cfg[name]) for name in ("mean", "std"))
+    red = ((torch.tensor([1, 0, 0]) - mean) / std)[None, :, None, None].expand(1, 3, 32, 32)
+    torch.testing.assert_close(workload.forward(workload.new_input()), model(red))
+
+    measured(tmp_path / "a", "--subject", tmp_path, "--picture", picture)
+    assert json.loads((tmp_path / "a/bench.json").read_text())["results"][0]["case"]["picture"] == "red.png"

@@ -10,13 +10,20 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from lisa_models.analysis.bench.workloads import Result, family
+from lisa_models.analysis.bench.workloads import Measurement, Result, family
 from lisa_models.ops.lisa.attention import explain_choice
 from lisa_models.runtime.files import atomic_write
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
 OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]
-LINE_STYLES = {"": "-", "-compiled": "--", "-portable": ":", "-matrix": ":"}
+LINE_STYLES = {
+    "": "-",
+    "-compiled": "--",
+    "-portable": ":",
+    "-matrix": ":",
+    "-eager": "--",
+    "-openvino": "-.",
+}
 
 
 def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
@@ -64,7 +71,7 @@ def table(title: str, run: list[Result], rivals: list[str]) -> Table:
             if found is not None:
                 ratio = _ratio_text(result, name)
                 kept = "" if found.kept_ratio is None else f"{found.kept_ratio:.1f}"
-                cells = [f"{found.milliseconds:,.2f}", ratio, f"{found.peak_megabytes:,.0f}", kept]
+                cells = [f"{found.milliseconds:,.2f}", ratio, _megabytes(found), kept]
             grid.add_row(*size, name, *cells, style="bold" if name == "lisa" else None)
             size = ["", ""]
         if result.floor_milliseconds is not None:
@@ -89,7 +96,7 @@ def markdown(results: list[Result], rivals: list[str]) -> str:
                     continue
                 cells[2:4] = f"{found.parameters:,}", f"{found.macs / 1e6:,.0f}" if found.macs else ""
                 time = f"{found.milliseconds:,.{1 if found.milliseconds < 100 else 0}f}"
-                cells += [time, _ratio_text(result, name), f"{found.peak_megabytes:,.0f}"]
+                cells += [time, _ratio_text(result, name), _megabytes(found)]
             rows.append(cells)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -97,7 +104,9 @@ def markdown(results: list[Result], rivals: list[str]) -> str:
 def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
     rows = [{**dataclasses.asdict(result), "tokens": result.case.tokens} for result in results]
     for row, result in zip(rows, results, strict=True):
-        row["case"] |= {"subject": result.case.label, "options": _without_paths(result.case.options)}
+        case = result.case
+        row["case"] |= {"subject": case.label, "options": _without_paths(case.options)}
+        row["case"]["picture"] = case.picture and case.picture.name
     with atomic_write(path, durable=False) as file:
         file.write(json.dumps({"machine": machine, "results": rows}, indent=1).encode() + b"\n")
 
@@ -156,6 +165,10 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
     )
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=100)
+
+
+def _megabytes(found: Measurement) -> str:
+    return "" if found.peak_megabytes is None else f"{found.peak_megabytes:,.0f}"
 
 
 def _ratio(result: Result, rival: str) -> float:

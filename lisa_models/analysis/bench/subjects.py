@@ -1,10 +1,11 @@
 """What can be timed: a lone layer, one of our models, any timm model or a saved folder."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from timm.layers import to_2tuple
-from torch import nn
+from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
@@ -15,8 +16,10 @@ from lisa_models.loading.opening import (
     LOADING_OPTIONS,
     create_model,
     input_size_of,
+    open_model,
 )
 from lisa_models.models.folder import amended_options
+from lisa_models.pictures.reading import read_normalised
 from lisa_models.storage.folder_config import is_ours
 from lisa_models.swap.linearize import linearize
 
@@ -60,6 +63,12 @@ class Subject:
     def build(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
         """`None` is the subject as it is."""
         raise NotImplementedError
+
+    def build_to_time(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
+        return self.build(attention, size)
+
+    def new_input(self, batch: int, size: tuple[int, int]) -> Tensor:
+        return torch.randn(batch, *self.input_shape(size))
 
     def own_options(self, attention: str | None) -> dict[str, Any]:
         """The options that `attention` takes. Those of its rivals pass it by."""
@@ -160,5 +169,29 @@ class Model(Subject):
         return {name: v for name, v in self.saved.items() if name in taken or name not in ATTENTION_OPTIONS}
 
 
-def open_subject(name: str, options: dict[str, Any]) -> Subject:
+class TrainedModel(Model):
+    """With its weights and on a picture, since the work of landmark attention depends on both."""
+
+    def __init__(self, model: str, options: dict[str, Any], picture: Path) -> None:
+        super().__init__(model, options)
+        self.model, self.picture, self.has_rivals = model, picture, False
+        if changes := self._layout_options():
+            raise InputError(f"with --picture, the weights decide {min(changes)}. Leave one of the two out")
+
+    def build_to_time(self, attention: str | None, size: tuple[int, int]) -> nn.Module:
+        opened = open_model(self.model, input_size=size)
+        model, self.preprocessing = opened.model, opened.preprocessing
+        if attention is None or (attention == self.own_attention and not self.options):
+            return model
+        return linearize(model, attention, blocks=self.options.get("blocks"), **self.own_options(attention))
+
+    def new_input(self, batch: int, size: tuple[int, int]) -> Tensor:
+        return read_normalised(self.picture, size, self.preprocessing).repeat(batch, 1, 1, 1)
+
+
+def open_subject(name: str, options: dict[str, Any], picture: Path | None = None) -> Subject:
+    if picture and name in LAYERS:
+        raise InputError("--picture is for a whole model that has weights. Name one with --subject")
+    if picture:
+        return TrainedModel(name, options, picture)
     return Layer(name, options) if name in LAYERS else Model(name, options)

@@ -3,19 +3,22 @@
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lisa_models.analysis.bench import meters
+from lisa_models.analysis.bench import engine, meters
 from lisa_models.analysis.bench.subjects import Layer, Subject, open_subject
 from lisa_models.analysis.counts import Counts, count, count_model
 from lisa_models.errors import InputError
+from lisa_models.inference.optimize import optimize
 from lisa_models.layers.registry import attention_class, attention_names
 from lisa_models.loading.names import recorded_name
 from lisa_models.ops import record_landmarks
@@ -23,36 +26,39 @@ from lisa_models.ops.dispatch import use_backend
 
 AS_IS = "as-is"
 USUAL_RIVALS = ("lisa", "lisa-portable", "flatten", "softmax", "softmax-matrix")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+WAYS = ("eager", "compiled", "openvino", "portable")
 MODES = ("forward", "train")
 MIN_ROUNDS = 3
 TURN_SECONDS = 0.02
+REST_SECONDS = 0.02  # between two engines' turns, in which the idle threads of one stop spinning
 
 
 class Rival(NamedTuple):
     attention: str | None  # None leaves the subject as it is
-    context: Callable[[], AbstractContextManager] = nullcontext
-    compiled: bool = False
+    way: str = ""  # one of WAYS, or "matrix"
+
+    def context(self) -> AbstractContextManager:
+        if self.way == "matrix":
+            return sdpa_kernel(SDPBackend.MATH)
+        return use_backend("portable") if self.way == "portable" else nullcontext()
 
 
 def find_rival(name: str) -> Rival:
-    if name == "softmax-matrix":
-        return Rival("softmax", functools.partial(sdpa_kernel, SDPBackend.MATH))
     if (base := family(name)) not in (AS_IS, *attention_names()):
         raise InputError(
             f"--rival {name!r} is not available; choose from {', '.join(attention_names())}, {AS_IS}, any of "
-            "them with -compiled or -portable, softmax-matrix or all. For your own, add --import MODULE"
+            f"them with -{', -'.join(WAYS)}; softmax-matrix or all. For your own, add --import MODULE"
         )
     if base != AS_IS:
         attention_class(base)  # an entry point's options are known only once it is loaded
-    context = functools.partial(use_backend, "portable") if name.endswith("-portable") else nullcontext
-    return Rival(None if base == AS_IS else base, context, compiled=name.endswith("-compiled"))
+    return Rival(None if base == AS_IS else base, name[len(base) + 1 :])
 
 
 def family(rival: str) -> str:
     """Its name without the way in which it is run."""
     base, _, way = rival.rpartition("-")
-    return base if way in ("compiled", "portable") or rival == "softmax-matrix" else rival
+    return base if way in WAYS or rival == "softmax-matrix" else rival
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class Case:
     batch: int
     size: tuple[int, int]
     options: dict[str, Any] = field(default_factory=dict)
+    picture: Path | None = None  # the input, for which a model has its trained weights
 
     @functools.cached_property
     def host(self) -> Subject:
-        return open_subject(self.subject, self.options)
+        return open_subject(self.subject, self.options, self.picture)
 
     @property
     def label(self) -> str:
@@ -84,17 +91,36 @@ class Case:
         """What follows the input in a call."""
         return (self.host.grid(self.size),) if self.host.is_layer else ()
 
-    def build(self, rival: Rival) -> nn.Module:
+    def build(self, rival: Rival, is_timed: bool = True) -> nn.Module:
         try:
-            return self.host.build(rival.attention, self.size)
+            return (self.host.build_to_time if is_timed else self.host.build)(rival.attention, self.size)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.subject} with {rival.attention or AS_IS}: {error}") from None
+
+    def is_optimized(self, rival: Rival, device: torch.device, dtype: torch.dtype) -> bool:
+        is_inference = device.type == "cpu" and self.mode == "forward" and not self.host.is_layer
+        return is_inference and dtype != torch.float16 and rival.way not in ("eager", "compiled", "openvino")
+
+    def check(self, rival: Rival, device: torch.device, dtype: torch.dtype) -> None:
+        """Refuses what cannot work. The model is built, but without weights."""
+        self.counts(rival)
+        if rival.way == "openvino":
+            if self.mode != "forward" or device.type != "cpu":
+                raise InputError("OpenVINO runs forward passes on a CPU. Give --mode forward --device cpu")
+            if "landmark" in str(rival.attention or self.host.own_attention):
+                raise InputError("OpenVINO's converter makes landmark attention exact. Give softmax-openvino")
+            engine.import_openvino()
+        elif dtype == torch.int8 and not self.is_optimized(rival, device, dtype):
+            raise InputError(
+                "int8 is for a whole model's forward pass on a CPU, and neither -eager nor -compiled. "
+                "Give --subject MODEL --mode forward"
+            )
 
     def counts(self, rival: Rival) -> Counts | None:
         """For one image. A layer that needs real data, as a kernel of its own may, cannot be counted."""
         try:
             with torch.device("meta"):
-                module = self.build(rival).eval()
+                module = self.build(rival, is_timed=False).eval()
             if not self.host.is_layer:
                 return count_model(module)
             return count(module, (1, *self.host.input_shape(self.size)), *self.arguments)
@@ -120,25 +146,34 @@ class Case:
 class Workload:
     """One call is a forward pass, or a forward and a backward pass.
 
-    Half precision is used as people use it: cast weights for inference, and autocast for training.
+    A whole model's forward pass on a CPU is `optimize`d, unless its rival names another way. Otherwise half
+    precision is used as people use it: cast weights for inference, and autocast for training.
     """
 
     def __init__(self, case: Case, rival: Rival, device: torch.device, dtype: torch.dtype) -> None:
         self.case, self.rival, self.device, self.arguments = case, rival, device, case.arguments
         training = case.mode == "train"
         self.autocast_dtype = dtype if training and dtype != torch.float32 else None
-        self.stored = torch.float32 if training else dtype
+        is_optimized, is_engine = case.is_optimized(rival, device, dtype), rival.way == "openvino"
+        self.stored = torch.float32 if training or is_optimized or is_engine else dtype
         with device:
             self.module = case.build(rival).train(training)
         if self.stored != torch.float32:  # a needless cast would still make a complex buffer real
             self.module.to(self.stored)
-        self.runner = torch.compile(self.module, dynamic=False) if rival.compiled else self.module
+        self.runner: Callable[..., Tensor] = self.module
+        if is_optimized:
+            self.runner = optimize(self.module, next(name for name in DTYPES if DTYPES[name] == dtype))
+        elif is_engine:
+            shape = (case.batch, *case.host.input_shape(case.size))
+            self.runner = engine.in_openvino(self.module, shape, self.arguments, dtype)
+        elif rival.way == "compiled":  # freezing packs the weights
+            self.runner = torch.compile(self.module, dynamic=False, options={"freezing": not training})
         self.grad_y: Tensor | None = None
 
     def new_input(self) -> Tensor:
         case = self.case
-        x = torch.randn(case.batch, *case.host.input_shape(case.size), device=self.device, dtype=self.stored)
-        return x.requires_grad_(case.mode == "train" and case.host.is_layer)
+        x = case.host.new_input(case.batch, case.size).to(self.device)
+        return x.to(self.stored).requires_grad_(case.mode == "train" and case.host.is_layer)
 
     def forward(self, x: Tensor) -> Tensor:
         arguments = (x, *self.arguments)
@@ -163,7 +198,7 @@ class Workload:
 @dataclass
 class Measurement:
     milliseconds: float  # the median turn
-    peak_megabytes: float  # weights and input included
+    peak_megabytes: float | None  # weights and input included; none for another engine
     kept_ratio: float | None  # activations kept for the backward pass, over the input's size
     parameters: int = 0
     macs: int | None = None  # of one image's forward pass
@@ -182,11 +217,15 @@ def take_turns(entrants: dict[str, Workload], x: Tensor, seconds_each: float) ->
     """Each one's median seconds for a call. In turns, a change in the machine's speed touches them all."""
     turns: dict[str, list[float]] = {name: [] for name in entrants}
     calls, spent = dict.fromkeys(entrants, 1), dict.fromkeys(entrants, 0.0)
+    inputs = {name: x.to(workload.stored) for name, workload in entrants.items()}
+    has_engine = any(workload.rival.way == "openvino" for workload in entrants.values())
     while waiting := [
         name for name in entrants if len(turns[name]) < MIN_ROUNDS or spent[name] < seconds_each
     ]:
         for name in waiting:
-            elapsed = meters.seconds(functools.partial(entrants[name].run, x, calls[name]), x.device)
+            time.sleep(REST_SECONDS * has_engine)
+            turn = functools.partial(entrants[name].run, inputs[name], calls[name])
+            elapsed = meters.seconds(turn, x.device)
             turns[name].append(elapsed / calls[name])
             spent[name] += elapsed
             calls[name] = math.ceil(TURN_SECONDS / min(turns[name]))
@@ -200,7 +239,8 @@ class Runner:
         self.device, self.dtype = device, dtype
         self.seconds_per_rival, self.seconds_per_call = seconds, limit
         # This is also the warm-up: new threads can share one core for their first second or two.
-        self.product_rate = meters.product_rate(device, dtype, min(10 * seconds, 3))
+        floats = dtype if dtype.is_floating_point else torch.float32
+        self.product_rate = meters.product_rate(device, floats, min(10 * seconds, 3))
         if device.type == "cpu" and dtype != torch.float32:  # the kernel widens, and a CPU may emulate halves
             self.product_rate = max(self.product_rate, meters.product_rate(device, torch.float32, seconds))
         self.results: list[Result] = []
@@ -210,7 +250,7 @@ class Runner:
     def measure(self, case: Case, names: list[str]) -> Result:
         torch.manual_seed(0)
         rivals = {name: find_rival(name) for name in names}
-        if any(rival.compiled for rival in rivals.values()):
+        if any(rival.way == "compiled" for rival in rivals.values()):
             torch.compiler.reset()  # past its recompile limit, a compiled rival would silently run eagerly
         entrants, macs, x = {}, {}, None
         for name, rival in rivals.items():
@@ -221,11 +261,13 @@ class Runner:
                 workload = Workload(case, rival, self.device, self.dtype)
                 x = workload.new_input() if x is None else x
                 with record_landmarks() as record:
-                    workload.run(x)  # compiles, and warms up
-                self.met_landmarks |= bool(record.calls)
+                    workload.run(x.to(workload.stored))  # compiles, and warms up
+                self.met_landmarks |= bool(record.calls) and case.picture is None
                 entrants[name] = workload
             except torch.OutOfMemoryError:
                 continue
+            except InputError:
+                raise
             except (RuntimeError, ValueError, AssertionError) as error:  # such as batch norm on one value
                 where = f"{case.mode}, batch {case.batch}, {case.size[0]}x{case.size[1]}"
                 raise InputError(f"{case.subject} with {name} fails ({where}): {error}") from None
@@ -240,8 +282,10 @@ class Runner:
         self.results.append(result)
         return result
 
-    def _memory(self, workload: Workload, x: torch.Tensor) -> tuple[float, float | None]:
-        parameters = list(workload.module.parameters())
+    def _memory(self, workload: Workload, x: torch.Tensor) -> tuple[float | None, float | None]:
+        if workload.rival.way == "openvino":
+            return None, None
+        parameters, x = list(workload.module.parameters()), x.to(workload.stored)
         resident = x.nbytes + sum(parameter.nbytes for parameter in parameters)
         megabytes = (resident + meters.peak_bytes(lambda: workload.run(x), self.device)) / 1e6
         if workload.case.mode != "train" or not workload.case.host.is_layer:
@@ -265,8 +309,8 @@ class Runner:
                 time_growth = growth * (max(macs / known.macs / longer, 1) if macs and known.macs else 1)
                 memory_growth = growth * (longer if name == "softmax-matrix" else 1)
                 estimates.append(
-                    (known.milliseconds / 1e3 * time_growth, known.peak_megabytes * memory_growth)
+                    (known.milliseconds / 1e3 * time_growth, (known.peak_megabytes or 0) * memory_growth)
                 )
         return not estimates or any(
-            time <= self.seconds_per_call and size <= self.megabytes for time, size in estimates
+            seconds <= self.seconds_per_call and size <= self.megabytes for seconds, size in estimates
         )

@@ -35,8 +35,9 @@ def command(
     rival: Annotated[
         list[str] | None,
         Option(
-            help="Any attention, or as-is, with or without -compiled or -portable; softmax-matrix; or all. "
-            "Default: LiSA, FLatten and softmax; as-is for a folder or a model of timm's."
+            help="Any attention, or as-is, with or without -eager, -compiled, -openvino or -portable; "
+            "softmax-matrix; or all. Default: LiSA, FLatten and softmax; "
+            "as-is for a folder or a model of timm's."
         ),
     ] = None,
     full: Annotated[
@@ -44,7 +45,7 @@ def command(
     ] = False,
     device: Annotated[str | None, Option(help="cpu or cuda. Default: cuda, if there is one.")] = None,
     dtype: Annotated[
-        str | None, Option(help="fp32, bf16 or fp16. Default: bf16 on a GPU, else fp32.")
+        str | None, Option(help="fp32, bf16, fp16 or int8. Default: bf16 on a GPU, else fp32.")
     ] = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: PyTorch's.")] = None,
     seconds: Annotated[float, Option(min=0, help="Time to spend on each figure.")] = 0.3,
@@ -53,6 +54,9 @@ def command(
     model_kwargs: Annotated[
         list[str] | None,
         Option(metavar="KEY=VALUE", help="An option of the subject, or of the rivals that take it."),
+    ] = None,
+    picture: Annotated[
+        Path | None, Option(help="Time a model with its trained weights, on this picture. Default: noise.")
     ] = None,
     markdown: Annotated[
         bool, Option("--markdown", help="Print Markdown tables, with parameters and operations.")
@@ -64,7 +68,7 @@ def command(
 
     from lisa_models.analysis.bench import report
     from lisa_models.analysis.bench.subjects import LAYERS
-    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case, Runner
+    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case, Runner, find_rival
     from lisa_models.runtime.progress import Reporter
 
     models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
@@ -80,8 +84,13 @@ def command(
         name: _sizes(size or (STAGE_ONE_SIZES if name == "pvt-layer" else PAPER_SIZES)) for name in subjects
     }
     rivals = {
-        name: _rivals(Case(name, modes[0], 1, sizes[name][0], options), asked, full) for name in subjects
+        name: _rivals(Case(name, modes[0], 1, sizes[name][0], options, picture), asked, full)
+        for name in subjects
     }
+    for name, each_mode in itertools.product(subjects, modes):  # before anything is timed
+        case = Case(name, each_mode, 1, sizes[name][0], options, picture)
+        for each in rivals[name]:
+            case.check(find_rival(each), place, DTYPES[dtype])
     output = output or Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
     if (output / "bench.json").exists() or (output / "bench.png").exists():
         raise InputError(f"{output} already holds a benchmark; choose another --output")
@@ -96,9 +105,8 @@ def command(
         run = []
         for each_size in sizes[name]:
             with Reporter(activity=f"{name}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}"):
-                run.append(
-                    runner.measure(Case(name, each_mode, each_batch, each_size, options), rivals[name])
-                )
+                case = Case(name, each_mode, each_batch, each_size, options, picture)
+                run.append(runner.measure(case, rivals[name]))
             report.write_json(output / "bench.json", machine, runner.results)
         if not markdown:
             console.print("", report.table(*report.series(run)[0], rivals[name]))
@@ -109,13 +117,12 @@ def command(
     if runner.met_landmarks:
         console.print(
             "\nLandmark attention's time depends on the picture, and these inputs are random, which is its "
-            "worst case. lisa compare times it on your pictures."
+            "worst case. --picture times it on one of yours."
         )
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
 
 
 def _rivals(case: "Case", asked: list[str], full: bool) -> list[str]:
-    """Each is built once without weights, so that what cannot work is refused before anything is timed."""
     from lisa_models.analysis.bench.workloads import AS_IS, USUAL_RIVALS, find_rival
     from lisa_models.layers.registry import attention_names
 
@@ -123,8 +130,6 @@ def _rivals(case: "Case", asked: list[str], full: bool) -> list[str]:
     names = asked or (usual if case.host.has_rivals else [AS_IS])
     names = [each for name in names for each in (attention_names() if name == "all" else [name])]
     rivals = {name: find_rival(name) for name in names}
-    for rival in rivals.values():
-        case.counts(rival)
     if unused := case.host.unused_options([rival.attention for rival in rivals.values()]):
         raise InputError(f"{unused[0]} is an option of none of these rivals: {', '.join(rivals)}")
     return list(rivals)
