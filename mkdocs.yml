@@ -25,6 +25,7 @@ nav:
       - Pictures: pictures.md
   - Trained models:
       - Checkpoints: checkpoints.md
+      - Faster inference: optimize.md
       - Sharing: sharing.md
       - Export: export.md
       - Attention maps: attention-maps.md

@@ -2,28 +2,23 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
-from lisa_models.inference import fusion
+from lisa_models.inference import fusion, samples
 from lisa_models.inference.linear import DTYPES, PackedLinear
 from lisa_models.layers.hops import HopMixer
 from lisa_models.layers.unmodified import is_just
-from lisa_models.loading.encoder import cosines, encoder_of, vision_tower
-from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import Block
-from lisa_models.pictures.picture import layered_noise
 from lisa_models.runtime.hardware import Hardware, Precision, cpu_has_bf16
 
 MIN_COSINE = 0.999
+MIN_SAMPLE_COSINE = 0.99975  # other pictures may lose four times as much as the two samples
 MIN_WEIGHTS = 2**13  # below this, a call of oneDNN costs more than it saves
-CHECK_SIDE = 224
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,8 @@ def optimize(model: Any, precision: str = "auto", *, pictures: Tensor | None = N
         model: one of ours, or a transformer of any library, in fp32. Call `linearize` first, if at all.
         precision: `"auto"` takes bf16 if this CPU has it and the features keep a cosine of 0.999, and
             otherwise fp32. `"fp32"`, `"bf16"` and `"int8"` are taken as given.
-        pictures: a normalised batch on which that cosine is measured. By default it is one picture of noise.
+        pictures: a normalised batch on which that cosine is measured. By default it is two
+            photographs, which must keep 0.99975.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module; got {type(model).__name__}")
@@ -63,7 +59,7 @@ def optimize(model: Any, precision: str = "auto", *, pictures: Tensor | None = N
             return _optimized(original, precision, pictures)
         if cpu_has_bf16():
             in_bf16 = _optimized(original, "bf16", pictures)
-            if (in_bf16.optimization.cosine or 0) >= MIN_COSINE:
+            if (in_bf16.optimization.cosine or 0) >= (MIN_SAMPLE_COSINE if pictures is None else MIN_COSINE):
                 return in_bf16
         return _optimized(original, "fp32", pictures)
 
@@ -97,7 +93,7 @@ def _optimized(original: Any, precision: str, pictures: Tensor | None) -> Any:
             fusion.fuse_residuals(block)
         if precision == "bf16":
             fusion.run_in_bf16(block)
-    cosine = None if precision == "fp32" else _cosine(original, model, pictures)
+    cosine = None if precision == "fp32" else samples.cosine(original, model, pictures)
     model.optimization = Optimization(precision, cosine)
     return model
 
@@ -124,22 +120,3 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
             linears = sum(isinstance(part, nn.Linear | PackedLinear) for part in child.modules())
             found += [child] * (linears >= 3)
     return found
-
-
-def _cosine(original: Any, model: Any, pictures: Tensor | None) -> float | None:
-    """`None` for a model whose features, or whose input, we cannot tell."""
-    with suppress(InputError):
-        encoder = encoder_of(original)
-        pictures = _noise_for(original, encoder.stride) if pictures is None else pictures
-        return torch.cat(cosines(encoder(pictures), encoder.around(model)(pictures))).min().item()
-    return None
-
-
-def _noise_for(model: Any, stride: int) -> Tensor:
-    if isinstance(model, Backbone):
-        side = max(CHECK_SIDE // stride * stride, model.smallest_side())
-        return layered_noise(1, model.in_chans, (side, side))
-    if hasattr(model, "patch_embed"):
-        return layered_noise(1, model.in_chans, model.patch_embed.img_size)
-    config = vision_tower(model)[1].config
-    return layered_noise(1, config.num_channels, to_2tuple(config.image_size))

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageCms
 
 from lisa_models.errors import InputError
@@ -202,13 +201,3 @@ def principal_colours(fitted: torch.Tensor) -> Callable[[torch.Tensor], torch.Te
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -3:].flip(1)
     low, high = (fitted @ axes).quantile(torch.tensor([0.02, 0.98]), dim=0)
     return lambda features: ((features @ axes - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)
-
-
-def layered_noise(batch: int, channels: int, size: tuple[int, int]) -> torch.Tensor:
-    """Noise at four scales, as in a photograph. Plain noise would give landmarks nothing to cluster."""
-    generator = torch.Generator().manual_seed(0)
-    scales = [
-        torch.randn(batch, channels, size[0] // step + 1, size[1] // step + 1, generator=generator)
-        for step in (1, 8, 32, 128)
-    ]
-    return torch.stack([F.interpolate(noise, tuple(size), mode="bilinear") for noise in scales]).sum(0)

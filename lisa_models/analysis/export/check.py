@@ -16,7 +16,6 @@ from lisa_models.analysis.export import landmarks
 from lisa_models.analysis.export.subject import Subject
 from lisa_models.errors import InputError
 from lisa_models.ops.landmark import placeholder
-from lisa_models.pictures.picture import layered_noise
 from lisa_models.pictures.reading import read_normalised
 
 MAX_PICTURES = 16
@@ -125,7 +124,13 @@ def runner(file: Path | bytes) -> Runner:
 
 
 def pattern(subject: Subject, shape: Shape) -> Tensor:
-    return layered_noise(shape[0], subject.channels, shape[1:])
+    """Noise at four scales, as in a photograph. Plain noise would give landmarks nothing to cluster."""
+    (batch, height, width), generator = shape, torch.Generator().manual_seed(0)
+    scales = [
+        torch.randn(batch, subject.channels, height // step + 1, width // step + 1, generator=generator)
+        for step in (1, 8, 32, 128)
+    ]
+    return torch.stack([F.interpolate(noise, (height, width), mode="bilinear") for noise in scales]).sum(0)
 
 
 def read_pictures(subject: Subject, paths: Sequence[Path]) -> list[Tensor]:
