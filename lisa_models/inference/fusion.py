@@ -30,9 +30,9 @@ def gelu_between(mlp: Any) -> str | None:
     x = torch.randn(1, 4, fc1.in_features, generator=torch.Generator().manual_seed(0))
     x = x / (x @ fc1.weight.T).std().clamp_min(1e-6)  # spread over the range in which activations differ
     with suppress(RuntimeError, IndexError, ValueError):  # it may want a map
-        found = mlp(x)
         for kind in ("none", "tanh"):
-            if _are_same(found, fc2(F.gelu(fc1(x), approximate=kind))):
+            trials = (x, 30 * x)  # one library clips its GELU
+            if all(_are_same(mlp(each), fc2(F.gelu(fc1(each), approximate=kind))) for each in trials):
                 return kind
     return None
 
@@ -51,11 +51,13 @@ def run_in_bf16(block: Any) -> None:
 
 
 def _mlp(mlp: Any, gelu: str, x: Tensor) -> Tensor:
+    if _are_watched(*mlp.children()):
+        return type(mlp).forward(mlp, x)
     return _in_pieces(lambda part: mlp.fc2(mlp.fc1.product(part, gelu)).to(x.dtype), mlp.fc1.out_features, x)
 
 
 def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
-    if any(map(has_hooks, (block.ls1, block.norm2, block.mlp, block.ls2))):  # which want whole tensors
+    if _are_watched(block.ls1, block.norm2, block.mlp, *block.mlp.children(), block.ls2):
         return Block._residuals(block, x, grid)
 
     def add(x: Tensor, y: Tensor, scale: nn.Module) -> Tensor:
@@ -67,6 +69,11 @@ def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
 
     x = block.add_position(x, grid)
     return _in_pieces(after_attention, block.mlp.fc1.out_features, x, block._attend(block.norm1(x), grid))
+
+
+def _are_watched(*modules: nn.Module) -> bool:
+    """Hooks must see each step, and whole tensors."""
+    return any(map(has_hooks, modules))
 
 
 def _autocast(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """A linear layer whose weights lie as oneDNN's products read them, in fp32, bf16 or int8."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ class PackedLinear(nn.Module):
         self.packed = onednn.pack(weight.to(self.dtype))
         floats = torch.float32 if precision == "int8" else self.dtype
         self.bias = None if linear.bias is None else linear.bias.detach().to(floats, copy=True)
+        freeze(self)
 
     @property
     def weight(self) -> Tensor:
@@ -49,24 +51,12 @@ class PackedLinear(nn.Module):
         # Each token has its own scale, so that no picture's result depends on its batch.
         steps, scales = _in_steps(x.float(), 127)
         y = onednn.packed_int8_linear(steps.add_(128.5).to(torch.uint8), self.packed, self.scales)
+        y = y.view(*x.shape[:-1], self.out_features)  # an empty batch comes back flat
         y = y.mul_(scales) if self.bias is None else torch.addcmul(self.bias, y, scales, out=y)
         return F.gelu(y, approximate=gelu) if gelu else y
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.dtype}"
-
-    def train(self, mode: bool = True) -> Self:
-        return _refuse("cannot be trained") if mode else self
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        moved = fn(torch.zeros(0, device="cpu"))
-        return self if moved.is_cpu and moved.dtype == torch.float32 else _refuse("cannot be moved or cast")
-
-    def _save_to_state_dict(self, *_: Any) -> None:
-        _refuse("has no state dict")
-
-    def _load_from_state_dict(self, *_: Any) -> None:
-        _refuse("has no state dict")
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and for other processes. The packed layout belongs to one processor."""
@@ -76,11 +66,27 @@ class PackedLinear(nn.Module):
         super().__setstate__(state | {"packed": onednn.pack(state["packed"])})
 
 
+def freeze(module: nn.Module) -> None:
+    """Has it refuse, before anything in it has changed, whatever needs the plain weights."""
+    no_state = partial(_refuse, "has no state dict")
+    vars(module).update(train=partial(_train, module), _apply=partial(_apply, module))
+    vars(module).update(_save_to_state_dict=no_state, _load_from_state_dict=no_state)
+
+
+def _train(module: nn.Module, mode: bool = True) -> nn.Module:
+    return _refuse("cannot be trained") if mode else module
+
+
+def _apply(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    changed = change(torch.zeros(0, device="cpu"))
+    return module if changed.is_cpu and changed.dtype == torch.float32 else _refuse("cannot be moved or cast")
+
+
 def _in_steps(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Each row in steps of a size that brings its largest entry to `most`, and those sizes."""
     sizes = rows.abs().amax(-1, keepdim=True).clamp_min_(1e-30).div_(most)
     return rows * sizes.reciprocal(), sizes
 
 
-def _refuse(what: str) -> NoReturn:
+def _refuse(what: str, *_: Any) -> NoReturn:
     raise RuntimeError(f"an optimized model {what}. Use the model that was given to optimize()")

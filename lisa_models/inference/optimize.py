@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.inference import fusion, samples
-from lisa_models.inference.linear import DTYPES, PackedLinear
+from lisa_models.inference.linear import DTYPES, PackedLinear, freeze
 from lisa_models.layers.hops import HopMixer
 from lisa_models.layers.unmodified import is_just
 from lisa_models.models.blocks import Block
@@ -33,8 +33,8 @@ class Optimization:
 def optimize(model: Any, precision: str = "auto", *, pictures: Tensor | None = None) -> Any:
     """A copy of `model` for inference on this CPU. It takes and gives the same tensors, at any size.
 
-    The copy cannot be trained, moved or saved. Where there is nothing to gain, as on a GPU or in a network
-    without transformer blocks, the result is `model` itself.
+    The copy cannot be trained or moved, and has no state dict. Where there is nothing to gain, as on a GPU
+    or in a network without transformer blocks, the result is `model` itself.
 
     Args:
         model: one of ours, or a transformer of any library, in fp32. Call `linearize` first, if at all.
@@ -94,6 +94,7 @@ def _optimized(original: Any, precision: str, pictures: Tensor | None) -> Any:
         if precision == "bf16":
             fusion.run_in_bf16(block)
     cosine = None if precision == "fp32" else samples.cosine(original, model, pictures)
+    freeze(model)
     model.optimization = Optimization(precision, cosine)
     return model
 

@@ -1,6 +1,5 @@
 """Trying a model on photographs. Noise would not do: in bf16, SigLIP loses far more on real pictures."""
 
-from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,18 @@ SIDE = 224  # for a model that takes any size
 
 def cosine(original: Any, model: Any, pictures: Tensor | None) -> float | None:
     """`None` for a model whose input and features we cannot tell."""
-    with suppress(InputError):
+    try:
         encoder = encoder_of(original)
-        pictures = _photographs(encoder) if pictures is None else pictures
-        return torch.cat(cosines(encoder(pictures), encoder.around(model)(pictures))).min().item()
-    return None
+        batch = _photographs(encoder) if pictures is None else pictures
+        wanted = encoder(batch)
+    except Exception as error:  # it may want text too, as CLIP does, or answer in another form
+        if pictures is None:
+            return None
+        raise InputError(
+            f"cannot read this model's features of those pictures ({error}). Leave out pictures=, or give "
+            "a vision model and a batch that it takes."
+        ) from None
+    return torch.cat(cosines(wanted, encoder.around(model)(batch))).min().item()
 
 
 def _photographs(encoder: Encoder) -> Tensor:

@@ -252,3 +252,11 @@ def test_with_a_picture_a_model_has_its_weights(tmp_path):
 
     measured(tmp_path / "a", "--subject", tmp_path, "--picture", picture)
     assert json.loads((tmp_path / "a/bench.json").read_text())["results"][0]["case"]["picture"] == "red.png"
+
+
+def test_a_model_that_optimize_leaves_alone_still_runs_in_the_stated_precision():
+    case = Case("test_resnet", "forward", 1, (32, 32))
+    workload = Workload(case, find_rival("as-is"), CPU, torch.bfloat16)
+    assert workload.forward(workload.new_input()).dtype == torch.bfloat16
+    with pytest.raises(InputError, match="another --dtype"):
+        Workload(case, find_rival("as-is"), CPU, torch.int8)

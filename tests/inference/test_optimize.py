@@ -9,13 +9,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from transformers.activations import ACT2FN
 
 import lisa_models
 from lisa_models import optimize
 from lisa_models.errors import InputError
 from lisa_models.inference import fusion
 from lisa_models.inference.linear import PackedLinear
+from lisa_models.inference.optimize import optimize_for
 from lisa_models.ops import record_landmarks
+from lisa_models.runtime.hardware import choose_hardware
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -47,6 +50,14 @@ def built(name):
     return model
 
 
+def fragile():
+    """The last norm removes what all channels share, but bf16 has spent its digits on that."""
+    model = built("scaled")
+    model.blocks[1].ls2.gamma.data.fill_(1)
+    model.blocks[1].mlp.fc2.bias.data += 300
+    return model
+
+
 @torch.no_grad()
 def tokens(model, x):
     return model.forward_features(x) if hasattr(model, "forward_features") else model(x).last_hidden_state
@@ -74,6 +85,7 @@ def test_it_gives_the_same_tensors_at_any_size(name, precision, least, most, sma
     for x in (torch.randn(1, 3, 64, 64), torch.randn(2, 3, 96, 64)):
         assert least <= error(tokens(fast, x), tokens(model, x)) < most
     assert fast.optimization.precision == precision
+    assert name != "scaled" or fast(x[:0]).shape == (0, 5)
     assert fast.optimization.cosine is None if precision == "fp32" else fast.optimization.cosine > 0.99
 
 
@@ -99,9 +111,10 @@ def test_gelu_is_part_of_the_product_and_lisa_keeps_its_kernel(name):
     assert not called & {"aten::gelu", "aten::linear", "aten::relu"}
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU, timm.layers.QuickGELU])
+@pytest.mark.parametrize("activation", [nn.ReLU, timm.layers.QuickGELU, lambda: ACT2FN["gelu_10"]])
 def test_another_activation_is_kept(activation):
     model = timm.create_model("vit_tiny_patch16_224", **VIT, act_layer=activation).eval()
+    model.blocks[0].mlp.fc1.weight.data *= 40
     x = torch.randn(1, 3, 64, 64)
     assert error(tokens(optimize(model, "fp32"), x), tokens(model, x)) < 1e-5
 
@@ -129,11 +142,11 @@ def test_hooks_see_whole_tensors(small_pieces):
     model, x, seen = built("deit"), torch.randn(2, 3, 64, 64), []
     model.blocks[0].mlp.fc1.register_forward_hook(lambda _, inputs, output: seen.append(output.shape))
     fast = optimize(model, "fp32")
-    for module in (fast.blocks[1].mlp, fast.blocks[1]):
+    for module in (fast.blocks[1].mlp.act, fast.blocks[1]):
         module.register_forward_hook(lambda _, inputs, output: seen.append(output.shape))
     seen.clear()
     fast(x)
-    assert seen == [(2, 17, 512), (2, 17, 128), (2, 17, 128)]
+    assert seen == [(2, 17, 512), (2, 17, 512), (2, 17, 128)]
 
 
 def test_an_int8_result_does_not_depend_on_its_batch():
@@ -154,11 +167,23 @@ def test_the_cosine_is_that_of_the_given_pictures():
 )
 def test_bf16_is_taken_where_the_cpu_has_it_and_the_model_bears_it(monkeypatch, has_bf16, is_fragile, chosen):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": bool(has_bf16)})
-    model = built("scaled")
-    if is_fragile:  # the norms remove what all channels share, but bf16 has spent its digits on that
-        model.blocks[1].ls2.gamma.data.fill_(1)
-        model.blocks[1].mlp.fc2.bias.data += 300
-    assert optimize(model).optimization.precision == chosen
+    assert optimize(fragile() if is_fragile else built("scaled")).optimization.precision == chosen
+
+
+def test_a_model_that_cannot_be_checked_stays_in_fp32(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    text = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=TOWER))
+    assert optimize(clip).optimization.precision == "fp32"
+    assert optimize(clip, "bf16").optimization.cosine is None
+    with pytest.raises(InputError, match="Leave out pictures="):
+        optimize(clip, pictures=torch.randn(1, 3, 64, 64))
+
+
+def test_two_models_of_a_command_share_the_precision_that_both_bear(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    models, precision = optimize_for(choose_hardware("cpu"), built("scaled"), fragile())
+    assert [precision, *(model.optimization.precision for model in models)] == ["fp32"] * 3
 
 
 def test_where_nothing_would_gain_the_model_itself_comes_back():
@@ -188,8 +213,11 @@ def test_copies_answer_alike(precision):
     ],
 )
 def test_what_needs_the_plain_weights_is_refused(misuse):
+    fast, x = optimize(built("deit")), torch.randn(1, 3, 64, 64)
+    before = fast(x)
     with pytest.raises(RuntimeError, match=r"Use the model that was given to optimize"):
-        misuse(optimize(built("deit")))
+        misuse(fast)
+    assert torch.equal(fast(x), before) and not any(module.training for module in fast.modules())
 
 
 def test_bad_arguments():

@@ -154,19 +154,20 @@ class Workload:
         self.case, self.rival, self.device, self.arguments = case, rival, device, case.arguments
         training = case.mode == "train"
         self.autocast_dtype = dtype if training and dtype != torch.float32 else None
-        is_optimized, is_engine = case.is_optimized(rival, device, dtype), rival.way == "openvino"
-        self.stored = torch.float32 if training or is_optimized or is_engine else dtype
         with device:
             self.module = case.build(rival).train(training)
-        if self.stored != torch.float32:  # a needless cast would still make a complex buffer real
-            self.module.to(self.stored)
         self.runner: Callable[..., Tensor] = self.module
-        if is_optimized:
+        if case.is_optimized(rival, device, dtype):
             self.runner = optimize(self.module, next(name for name in DTYPES if DTYPES[name] == dtype))
-        elif is_engine:
+        elif rival.way == "openvino":
             shape = (case.batch, *case.host.input_shape(case.size))
             self.runner = engine.in_openvino(self.module, shape, self.arguments, dtype)
-        elif rival.way == "compiled":  # freezing packs the weights
+        self.stored = dtype if self.runner is self.module and not training else torch.float32
+        if self.stored == torch.int8:
+            raise InputError(f"{case.subject} has no layer that int8 applies to. Choose another --dtype")
+        if self.stored != torch.float32:  # a needless cast would still make a complex buffer real
+            self.module.to(self.stored)
+        if rival.way == "compiled":  # freezing packs the weights
             self.runner = torch.compile(self.module, dynamic=False, options={"freezing": not training})
         self.grad_y: Tensor | None = None
 
