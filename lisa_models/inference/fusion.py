@@ -60,7 +60,7 @@ def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
     if _are_watched(block.ls1, block.norm2, block.mlp, *block.mlp.children(), block.ls2):
         return Block._residuals(block, x, grid)
 
-    def add(x: Tensor, y: Tensor, scale: nn.Module) -> Tensor:
+    def add(x: Tensor, y: Tensor, scale: Any) -> Tensor:
         return x + y if isinstance(scale, nn.Identity) else torch.addcmul(x, y, scale.gamma)
 
     def after_attention(x: Tensor, attended: Tensor) -> Tensor:

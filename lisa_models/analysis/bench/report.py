@@ -62,7 +62,9 @@ def table(title: str, run: list[Result], rivals: list[str]) -> Table:
     """One block of rows per size. `LiSA / this` is a ratio of times: below 1, LiSA is faster."""
     grid = Table(title=title, caption=crossover(run), box=None, min_width=70)
     for heading in ("pixels", "tokens", "rival", "ms", "LiSA / this", "peak MB", "kept / input"):
-        grid.add_column(heading, justify="left" if heading == "rival" else "right")
+        grid.add_column(
+            heading, justify="left" if heading == "rival" else "right", no_wrap=heading == "rival"
+        )
     for result in run:
         size = ["{}x{}".format(*result.case.size), f"{result.case.tokens:,}"]
         for name in rivals:
