@@ -21,7 +21,7 @@ def import_openvino() -> ModuleType:
     try:
         import openvino
     except ImportError:
-        raise InputError('a rival with -openvino needs: pip install "lisa-models[openvino]"') from None
+        raise InputError("a rival with -openvino needs that engine: pip install openvino") from None
     return openvino
 
 

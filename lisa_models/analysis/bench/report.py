@@ -16,14 +16,8 @@ from lisa_models.runtime.files import atomic_write
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
 OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]
-LINE_STYLES = {
-    "": "-",
-    "-compiled": "--",
-    "-portable": ":",
-    "-matrix": ":",
-    "-eager": "--",
-    "-openvino": "-.",
-}
+LINE_STYLES: dict[str, Any] = {"": "-", "-compiled": "--", "-portable": ":", "-matrix": ":"}
+LINE_STYLES |= {"-eager": (0, (8, 2)), "-openvino": "-."}
 
 
 def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
@@ -124,6 +118,7 @@ def _without_paths(option: Any) -> Any:
 
 def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     panels = series(results)
     columns = len({result.case.batch for result in results})
@@ -144,6 +139,10 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
         )
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.grid(alpha=0.3)
+        for axis in (axes.xaxis, axes.yaxis):  # the usual labels collide over a narrow range
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter("{x:,g}")
+            axis.set_minor_formatter(NullFormatter())
         for name in dict.fromkeys(name for result in run for name in result.rivals):
             points = [
                 (result.case.tokens, result.rivals[name].milliseconds)
@@ -151,7 +150,7 @@ def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> No
                 if name in result.rivals
             ]
             (marker, colour), line = styles[family(name)], LINE_STYLES[name.removeprefix(family(name))]
-            (legend[name],) = axes.plot(*zip(*points, strict=True), marker + line, color=colour, markersize=3)
+            (legend[name],) = axes.plot(*zip(*points, strict=True), marker, ls=line, color=colour, ms=3)
         floor = [
             (result.case.tokens, result.floor_milliseconds) for result in run if result.floor_milliseconds
         ]
