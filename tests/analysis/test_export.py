@@ -162,7 +162,7 @@ def facts_of(*input_size):
     return {"architecture": "test", "preprocessing": {"input_size": input_size}}
 
 
-def test_a_file_checks_each_head_and_is_exact_where_landmarks_fail(tmp_path):
+def test_a_file_checks_each_head_and_is_exact_where_landmarks_fail(tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
     assert len(attention_file(0.03, path).checks) == 4
     assert_standard(path)
@@ -176,6 +176,9 @@ def test_a_file_checks_each_head_and_is_exact_where_landmarks_fail(tmp_path):
     torch.testing.assert_close(run(images[:1])[0], y[:1])
     for small in (images[..., :63, :65], images[..., :1, :1]):
         torch.testing.assert_close(run(small)[0], softmax(small), rtol=0, atol=1e-4)
+    monkeypatch.chdir(tmp_path)  # where it leaves a file if it fails
+    quant_pre_process(path, "prepared.onnx")
+    torch.testing.assert_close(session_of("prepared.onnx")(images)[0], y, rtol=0, atol=1e-4)
 
 
 def test_a_file_that_is_unlike_softmax_is_not_written(tmp_path):

@@ -53,7 +53,7 @@ def _tilted(scores: Tensor, pairs: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     scores = _take(F.pad(scores, (0, 0, 0, 1), value=-math.inf), tokens)  # (tile, key, group)
     tops = scores.detach().amax(1)
     top = tops.new_full((count, tops.shape[1]), torch.finfo(tops.dtype).min)
-    top = top.scatter_reduce(0, owners[:, None].expand_as(tops), tops, "amax")
+    top = top.scatter_reduce(0, owners[:, None].expand(-1, tops.shape[1]), tops, "amax")
     weights = (scores - top.index_select(0, owners)[:, None]).exp()
     total = _sums(weights.sum(1), owners, count)
     is_left = total > 0  # a cluster's keys may all be exact
@@ -90,4 +90,5 @@ def _sums(x: Tensor, labels: Tensor, count: int) -> Tensor:
     zeros = x.new_zeros(count, x.shape[1])
     if x.is_cuda:
         return zeros.index_put((labels,), x, accumulate=True)
-    return zeros.scatter_add(0, labels[:, None].expand_as(x), x)
+    # Not `expand_as`, whose length onnxruntime's shape inference cannot match in an export.
+    return zeros.scatter_add(0, labels[:, None].expand(-1, x.shape[1]), x)
