@@ -101,7 +101,7 @@ def test_pyramids_give_each_stage_at_its_own_stride(family, options, tmp_path):
         final, (first, last) = model.forward_intermediates(pixels(picture), [0, 3], norm=True)
         maps = {"patches.0": first[0].permute(1, 2, 0), "patches": last[0].permute(1, 2, 0)}
         close(
-            extract_features(tmp_path, picture, layers=[0, 3])[0],
+            extract_features(tmp_path, picture, layers=[0, 3], precision="fp32")[0],
             maps | {"pooled": model.forward_head(final, pre_logits=True)[0]},
         )
     found, record = extract_features(tmp_path, noise(33, 50), layers=[1, 0])
@@ -218,7 +218,7 @@ def test_numbers_that_cannot_be_stored_are_refused(gain, dtype, cause, tmp_path)
 def test_published_weights(name):
     picture = noise(5, 8).resize((322, 196), Image.Resampling.BICUBIC)
     wanted = by_transformers(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), picture, 14)
-    found = extract_features(name, picture, attention="softmax")[0]
+    found = extract_features(name, picture, attention="softmax", precision="fp32")[0]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
 
 

@@ -60,7 +60,9 @@ def test_it_trains_saves_reloads_and_is_timed(tmp_path):
     assert read_model_config("runs/split")["model_args"]["temperature"] == 0.5
     forget()
     assert "--import MODULE" in refusal("eval", "runs/split", "photos")
-    assert json.loads(lisa(*score, "--json").out)["top1"] == pytest.approx(history[-1]["val_top1"], abs=0.01)
+    assert json.loads(lisa(*score, "--json", "--precision=fp32").out)["top1"] == pytest.approx(
+        history[-1]["val_top1"], abs=0.01
+    )
     forget()
     lisa(*bench, "--subject=deit-layer", "--size=32", "--seconds=0", "--device=cpu", "--output=timed")
     found = json.loads((tmp_path / "timed/bench.json").read_text())["results"][-1]["rivals"]["split"]

@@ -28,5 +28,6 @@ def follow(card, folder, picture):
 
 
 def predicted(model, picture):
-    (answer,) = json.loads(lisa("predict", model, picture, "--json", "--top-k=999", "--device=cpu").out)
+    options = ["--json", "--top-k=999", "--device=cpu", "--precision=fp32"]
+    (answer,) = json.loads(lisa("predict", model, picture, *options).out)
     return answer.get("features") or {guess["class"]: guess["probability"] for guess in answer["predictions"]}

@@ -25,7 +25,7 @@ def test_a_baseline_trains_scores_and_fine_tunes_at_another_size(name, photos, t
     first, second = tmp_path / "first", tmp_path / "second"
     options = ["--model", name, "--img-size=32", "--model-kwargs=drop_path_rate=0.25"]
     lisa("train", photos, *options, *QUICK, "--output", first)
-    scores = json.loads(lisa("eval", first, photos, "--json").out)
+    scores = json.loads(lisa("eval", first, photos, "--json", "--precision=fp32").out)
     assert scores["loss"] == pytest.approx(metrics(first)[-1]["val_loss"], rel=1e-4)
     assert timm.create_model(f"local-dir:{first}", pretrained=True).num_classes == len(CLASSES)
     assert f"{name} at 32x32" in lisa("info", first).out

@@ -39,7 +39,7 @@ def held_out(root):
 
 
 def scored(*arguments):
-    return json.loads(lisa("eval", *arguments, "--json", "--device=cpu").out)
+    return json.loads(lisa("eval", *arguments, "--json", "--device=cpu", "--precision=fp32").out)
 
 
 def test_a_pictures_side_survives_new_pictures_and_new_names(tmp_path):

@@ -9,10 +9,12 @@ from safetensors.torch import save_file
 from tests.training.commands import lisa, logits_by_timm, metrics, refusal, run_lisa, weights
 from tests.training.folders import CLASSES, write_classes
 
+EXACT = ("--device=cpu", "--precision=fp32")
+
 
 @torch.no_grad()
 def test_eval_repeats_the_last_epoch(trained, colours):
-    scores = json.loads(lisa("eval", trained, colours, "--json", "--device", "cpu").out)
+    scores = json.loads(lisa("eval", trained, colours, "--json", *EXACT).out)
     assert scores["loss"] == pytest.approx(metrics(trained)[-1]["val_loss"], rel=1e-4)
     assert "9 images: top-1 100.0%" in lisa("eval", trained, colours / "val", "--img-size", 24).out
 
@@ -22,7 +24,7 @@ def test_eval_agrees_with_timm_on_mislabelled_images(trained, tmp_path):
     (tmp_path / "green/0.png").rename(tmp_path / "red/green.png")
     paths = sorted(tmp_path.glob("*/*.png"))
     labels = torch.tensor([CLASSES.index(path.parent.name) for path in paths])
-    scores = json.loads(lisa("eval", trained, tmp_path, "--json", "--batch-size", 3, "--device", "cpu").out)
+    scores = json.loads(lisa("eval", trained, tmp_path, "--json", "--batch-size", 3, *EXACT).out)
     assert scores["loss"] == pytest.approx(
         F.cross_entropy(logits_by_timm(trained, paths), labels).item(), rel=1e-4
     )
@@ -41,7 +43,7 @@ def test_eval_names_an_unreadable_image_from_a_worker(trained, tmp_path):
 
 def test_predict_agrees_with_timm_for_files_and_folders(trained, colours):
     paths = [colours / "train/red/0.png", *sorted((colours / "val").glob("*/*.png"))]
-    options = ["--json", "--top-k", 9, "--batch-size", 4, "--device", "cpu"]
+    options = ["--json", "--top-k", 9, "--batch-size", 4, *EXACT]
     records = json.loads(lisa("predict", trained, paths[0], colours / "val", *options).out)
     for record, path, expected in zip(
         records, paths, logits_by_timm(trained, paths).softmax(-1), strict=True

@@ -73,7 +73,8 @@ def test_eval_at_a_tall_size_agrees_with_timm(trained, colours):
     paths, transform = sorted(colours.glob("val/*/*.png")), timm.data.create_transform(**settings)
     logits = model(torch.stack([transform(Image.open(path)) for path in paths]))
     expected = F.cross_entropy(logits, torch.tensor([CLASSES.index(path.parent.name) for path in paths]))
-    scores = json.loads(lisa("eval", trained, colours, "--img-size=32X16", "--json", "--device=cpu").out)
+    options = ["--img-size=32X16", "--json", "--device=cpu", "--precision=fp32"]
+    scores = json.loads(lisa("eval", trained, colours, *options).out)
     assert scores["loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
