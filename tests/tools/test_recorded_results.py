@@ -16,7 +16,13 @@ from tools import ablate, block_probe, lookups
 from tools.trials import Results
 
 PAGE = (ROOT / "docs/ablations.md").read_text("utf-8").replace("\\\n", "")
-TOOLS = {"deit": ablate, "block-probe": block_probe, "lookups": lookups}
+TOOLS = {
+    "deit": ablate,
+    "fresh-deit": ablate,
+    "fresh-pvt": ablate,
+    "block-probe": block_probe,
+    "lookups": lookups,
+}
 
 
 def section_of(name):
@@ -26,6 +32,7 @@ def section_of(name):
 
 def commands_of(name):
     lines = re.findall(r"^python (?:-m )?tools\S+ (.*)", section_of(name), re.M)
+    lines = [line for line in lines if f"docs/results/{name} " in f"{line} "]
     assert lines
     return [shlex.split(line) for line in lines]
 
@@ -59,7 +66,9 @@ def test_a_verdict_quotes_the_kept_deits(variant):
     assert f"| {' | '.join(cells)} | **" in section_of("deit")
 
 
-@pytest.mark.parametrize("name", ["deit", pytest.param("block-probe", marks=pytest.mark.slow), "lookups"])
+@pytest.mark.parametrize(
+    "name", ["deit", "fresh-pvt", pytest.param("block-probe", marks=pytest.mark.slow), "lookups"]
+)
 def test_the_commands_go_on_from_the_kept_results(name, tmp_path, monkeypatch):
     """A changed default would shut them out of their own folder."""
 
