@@ -55,12 +55,8 @@ def is_batched(x: Tensor) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs any hook: its own, or one that is set for all modules."""
     shared = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or shared._global_forward_hooks
+    return has_own_hooks(module) or bool(
+        shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
