@@ -5,8 +5,7 @@ import math
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import cached_property
 from itertools import islice
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.dtypes import StringDType
 
 from . import InputError
-from ._files import Warn
+from ._files import warn
 
 _DELIMITERS = ",;\t"
 _ROWS_TO_SEARCH = 50  # for the header
@@ -26,7 +25,6 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "median", "count", "std", "stdev"}
 _EXTREMES = {"min", "max", "minimum", "maximum"}  # summaries only under another: Min and Max are names too
-_Row = tuple[int, list[str]]  # its line, and its cells
 
 
 def plain_text(text: str) -> str:
@@ -39,16 +37,42 @@ def name_key(name: str) -> str:
     return plain_text(name.casefold())
 
 
-@dataclass(frozen=True)
 class Sheet:
-    path: Path
-    names: list[str]
-    cells: (
-        np.ndarray
-    )  # (rows, names), without the empty rows. NumPy's strings take a fifth of Python's memory
+    """Opening one reads only its header, so that the caller can refuse it before `read_rows`.
+
+    The header is the first row with the `wanted` names, so a title may stand above it.
+    """
+
+    cells: np.ndarray  # (rows, names), without empty rows. NumPy's strings take a fifth of Python's memory
     lines: np.ndarray  # where each row is in the file
     blocks: np.ndarray  # for each, a number that changes after an empty row
-    delimiter: str
+
+    def __init__(self, path: Path, wanted: Sequence[str]) -> None:
+        keys, candidates = set(map(name_key, wanted)), []
+        for delimiter in _DELIMITERS:
+            filled = ((line, cells) for line, cells in _rows(path, delimiter, strict=False) if any(cells))
+            for line, cells in islice(filled, _ROWS_TO_SEARCH):
+                score = len(keys & set(map(name_key, cells))), len(cells) > 1, -line, len(cells)
+                candidates.append((score, delimiter, line, cells))
+        if not candidates:
+            raise InputError(f"{path} is empty; give it a header, then one row for each token")
+        self.path = path
+        _, self.delimiter, self.header_line, self.names = max(candidates)
+        if not keys and all(number(name) is not None for name in self.names if name):
+            raise InputError(f"{path} starts with numbers; add a header that names its columns")
+
+    def read_rows(self) -> None:
+        cells, lines = self._read_body()
+        filled = np.flatnonzero((cells != "").any(axis=1))
+        if not len(filled):
+            raise InputError(f"{self.path} has no rows under its header; add one for each token")
+        if len(filled) < len(cells):
+            cells, lines = cells[filled], lines[filled]
+        end = _start_of_summaries(self.path, cells, lines)
+        self.cells, self.lines = cells[:end], lines[:end]
+        above = filled[:end] - np.arange(end)  # the empty rows above each
+        # An empty row after every row, as doubled line ends give, parts nothing.
+        self.blocks = above - np.arange(end) * np.diff(above).min(initial=above[-1])
 
     def has(self, name: str) -> bool:
         return name_key(name) in map(name_key, self.names)
@@ -84,15 +108,31 @@ class Sheet:
     def where(self, row: int, name: str) -> str:
         return f"{self.path}, line {self.lines[row]}: {name!r}"
 
+    def _read_body(self) -> tuple[np.ndarray, np.ndarray]:
+        """All the cells below the header, and each row's line."""
+        rows = (row for row in _rows(self.path, self.delimiter, strict=True) if row[0] > self.header_line)
+        width, lines = len(self.names), array("q")
+        parts: list[np.ndarray] = [np.empty((0, width), StringDType())]
+        while some := list(islice(rows, _ROWS_AT_A_TIME)):
+            for line, cells in some:
+                if any(cells[width:]):
+                    raise InputError(
+                        f"{self.path}, line {line}, has {len(cells)} cells, but the header on line "
+                        f"{self.header_line} has {width}; name every column, "
+                        f"and look for a stray {self.delimiter!r}"
+                    )
+                cells[width:] = [""] * (width - len(cells))
+                lines.append(line)
+            parts.append(np.array([cells for _, cells in some], StringDType()))
+        return np.concatenate(parts), np.array(lines)
+
     def _numerals(self, name: str) -> list[str]:
         """Commas are decimal only in a column with no point, and a number that cannot be read otherwise."""
         cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self.text(name)]
         pointed = [cell for cell in cells if "." in cell]
-        if not pointed:
-            return (
-                [cell.replace(",", ".") for cell in cells] if any(map(_has_decimal_comma, cells)) else cells
-            )
-        if all(map(_THOUSANDS.fullmatch, pointed)) and (sign := self._sign_of_thousands(cells)):
+        if not pointed and any(map(_has_decimal_comma, cells)):
+            return [cell.replace(",", ".") for cell in cells]
+        if pointed and all(map(_THOUSANDS.fullmatch, pointed)) and (sign := self._sign_of_thousands(cells)):
             raise InputError(
                 f"{self.where(cells.index(pointed[0]), name)} is {pointed[0]!r}, {sign}, so its point may "
                 "stand between thousands; write numbers without that mark, with one decimal mark throughout, "
@@ -115,62 +155,7 @@ class Sheet:
         return "beside whole numbers" if any(cell.lstrip("+-").isdigit() for cell in cells) else None
 
 
-def read_sheet(
-    path: Path, wanted: Sequence[str], warn: Warn, check_header: Callable[[list[str]], None]
-) -> Sheet:
-    """The header is the first row with the `wanted` names, so a title may stand above it."""
-    keys = set(map(name_key, wanted))
-    try:
-        candidates = [
-            (len(keys & set(map(name_key, cells))), len(cells) > 1, -line, len(cells), delimiter, cells)
-            for delimiter in _DELIMITERS
-            for line, cells in islice(
-                filter(_is_filled, _rows(path, delimiter, strict=False)), _ROWS_TO_SEARCH
-            )
-        ]
-        if not candidates:
-            raise InputError(f"{path} is empty; give it a header, then one row for each token")
-        _, _, negated_line, _, delimiter, names = max(candidates)
-        if keys <= set(map(name_key, names)):  # or else a missing name is the fault to report
-            check_header(names)
-        if not keys and all(number(name) is not None for name in names if name):
-            raise InputError(f"{path} starts with numbers; add a header that names its columns")
-        cells, lines = _read_body(path, delimiter, -negated_line, len(names))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
-    except csv.Error as error:
-        raise InputError(f"cannot read {path} as CSV: {error}; check its quotation marks") from None
-    filled = np.flatnonzero((cells != "").any(axis=1))
-    if not len(filled):
-        raise InputError(f"{path} has no rows under its header; add one for each token")
-    if len(filled) < len(cells):
-        cells, lines = cells[filled], lines[filled]
-    end = _start_of_summaries(path, cells, lines, warn)
-    blocks = filled[:end] - np.arange(end)  # the empty rows above each
-    # An empty row after every row, as doubled line ends give, parts nothing.
-    blocks -= np.arange(end) * np.diff(blocks).min(initial=blocks[-1])
-    return Sheet(path, names, cells[:end], lines[:end], blocks, delimiter)
-
-
-def _read_body(path: Path, delimiter: str, header_line: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cells below the header, `(rows, width)`, and each row's line."""
-    rows = (row for row in _rows(path, delimiter, strict=True) if row[0] > header_line)
-    parts: list[np.ndarray] = [np.empty((0, width), StringDType())]
-    lines = array("q")
-    while some := list(islice(rows, _ROWS_AT_A_TIME)):
-        for line, cells in some:
-            if any(cells[width:]):
-                raise InputError(
-                    f"{path}, line {line}, has {len(cells)} cells, but the header on line {header_line} has "
-                    f"{width}; name every column, and look for a stray {delimiter!r}"
-                )
-            cells[width:] = [""] * (width - len(cells))
-            lines.append(line)
-        parts.append(np.array([cells for _, cells in some], StringDType()))
-    return np.concatenate(parts), np.array(lines)
-
-
-def _start_of_summaries(path: Path, cells: np.ndarray, lines: np.ndarray, warn: Warn) -> int:
+def _start_of_summaries(path: Path, cells: np.ndarray, lines: np.ndarray) -> int:
     """They are the rows at the foot that each bring a word such as "Total", new to its column."""
     end, words = len(cells), {}
     for row in reversed(range(1, len(cells))):
@@ -191,15 +176,17 @@ def _new_word(cells: np.ndarray, row: int, among: set[str]) -> str | None:
     return None
 
 
-def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[_Row]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
-
-
-def _is_filled(row: _Row) -> bool:
-    return any(row[1])
+def _rows(path: Path, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line, and its cells."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
+            for row in reader:
+                yield reader.line_num, [cell.strip() for cell in row]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"cannot read {path} as CSV: {error}; check its quotation marks") from None
 
 
 def _has_decimal_point(cell: str) -> bool:

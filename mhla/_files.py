@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -14,10 +15,12 @@ import numpy as np
 from . import InputError
 from ._data import Dataset
 
-Warn = Callable[[str], None]
-
 _PADDING_REMEDY = "Add each sequence's number of tokens as an array named lengths, even if X is not padded"
 _LIKE_LENGTHS = re.compile("len|mask|pad", re.IGNORECASE)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 @contextmanager
@@ -34,76 +37,53 @@ def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def read_arrays(
-    path: str | os.PathLike,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
-    on_unread: Callable[[str], None] | None = None,
-) -> dict[str, np.ndarray]:
-    with open(path, "rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise InputError(f"{path} is not a complete .npz file; write it with numpy.savez")
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                present = archive.files
-                arrays = {name: archive[name] for name in (*required, *optional) if name in present}
-        except (zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"{path} is damaged ({error}); copy or write it again") from None
-        except ValueError as error:
-            raise InputError(
-                f"cannot read {path}: {error}. Store plain numeric arrays; "
-                "pad sequences of different lengths and add an array named lengths"
-            ) from None
-    for name in required:
-        if name not in arrays:
+def array_names(path: str | os.PathLike) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
+    except zipfile.BadZipFile:
+        raise InputError(f"{path} is not a complete .npz file; write it with numpy.savez") from None
+
+
+def read_arrays(path: str | os.PathLike, *names: str) -> list[np.ndarray]:
+    present = array_names(path)
+    for name in names:
+        if name not in present:
             raise InputError(
                 f"{path} has no array named {name}; it holds {present}. "
                 f"Check that it is the right file, or write it with numpy.savez(path, {name}=...)"
             )
-    if on_unread:
-        for name in present:
-            if name not in arrays:
-                on_unread(name)
-    return arrays
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return [archive[name] for name in names]
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}); copy or write it again") from None
+    except ValueError as error:
+        raise InputError(
+            f"cannot read {path}: {error}. Store plain numeric arrays; "
+            "pad sequences of different lengths and add an array named lengths"
+        ) from None
 
 
-def read_dataset(
-    path: Path, warn: Warn, *, required: Sequence[str] = (), optional: Sequence[str] = ()
-) -> tuple[Dataset, np.ndarray | None]:
-    """`X`, cut to `lengths` where the file has them, and `y` if it is among the arrays asked for."""
-    others: list[str] = []
-    arrays = read_arrays(path, ["X", *required], ["lengths", *optional], others.append)
-    X, lengths = arrays["X"], arrays.get("lengths")
-    if unread := [name for name in others if name != "y"]:
+def read_sequences(path: Path) -> Dataset:
+    """`X`, cut to `lengths` where the file has them. Without them, it must not look padded."""
+    (X,), names = read_arrays(path, "X"), array_names(path)
+    if unread := [name for name in names if name not in ("X", "y", "lengths")]:
         message = f"{path} holds {unread}, which mhla does not read; it knows only X, y and lengths"
-        if lengths is None and any(map(_LIKE_LENGTHS.search, unread)):
+        if "lengths" not in names and any(map(_LIKE_LENGTHS.search, unread)):
             raise InputError(f"{message}. {_PADDING_REMEDY}")
         warn(message)
     if X.ndim != 3 or X.size == 0 or X.dtype.kind not in "biuf":  # refused with its cause where it is used
-        return X, arrays.get("y")
-    if lengths is None:
-        if count := np.count_nonzero(_is_zero(X[:, -1])):
-            raise InputError(
-                f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}"
-            )
-        if (filler := _filler(X)) is not None:
-            raise InputError(
-                f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}"
-            )
-        return X, arrays.get("y")
-
-    _check_lengths(lengths, X)
-    padded = lengths < X.shape[1]
-    if padded.any() and _is_zero(X[padded, 0]).all() and not _is_zero(X[padded, -1]).any():
+        return X
+    if "lengths" in names:
+        return _without_padding(X, *read_arrays(path, "lengths"))
+    if count := np.count_nonzero(~X[:, -1].any(axis=1)):
+        raise InputError(f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}")
+    if (filler := _filler(X)) is not None:
         raise InputError(
-            "X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end"
+            f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}"
         )
-    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)], arrays.get("y")
-
-
-def _is_zero(tokens: np.ndarray) -> np.ndarray:
-    return np.logical_not(tokens.any(axis=1))
+    return X
 
 
 def _filler(X: np.ndarray) -> float | None:
@@ -117,7 +97,7 @@ def _filler(X: np.ndarray) -> float | None:
     return float(filler) if only_at_ends and runs.min() < runs.max() > 1 else None
 
 
-def _check_lengths(lengths: np.ndarray, X: np.ndarray) -> None:
+def _without_padding(X: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     if lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iuf":
         raise InputError(
             f"lengths must be {len(X)} integers, one a sequence, "
@@ -127,3 +107,9 @@ def _check_lengths(lengths: np.ndarray, X: np.ndarray) -> None:
         raise InputError(
             f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be a whole number from 1 to {X.shape[1]}"
         )
+    padded = lengths < X.shape[1]
+    if padded.any() and not X[padded, 0].any() and X[padded, -1].any(axis=1).all():
+        raise InputError(
+            "X looks padded at the start, but lengths keeps the first tokens. Move the padding to the end"
+        )
+    return [tokens[: int(length)] for tokens, length in zip(X, lengths, strict=True)]

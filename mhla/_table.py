@@ -15,11 +15,9 @@ import numpy as np
 from dateutil import parser
 
 from . import InputError
-from ._csv import MISSING, Sheet, name_key, number, plain_text, read_sheet
+from ._csv import MISSING, Sheet, name_key, number, plain_text
 from ._data import Spans, check_memory
-from ._files import Warn, read_arrays
-
-_SUFFIXES = (".csv", ".tsv", ".txt")
+from ._files import array_names, read_arrays, warn
 
 _TIME_NAME = re.compile(r"^t$|\b(date|datetime|time|timestamp|year|month|week|day|hour|step|frame)s?\b")
 _FALLS_PER_RISE = 9  # hours and months start again, so one step in 24 or 12 goes against their order
@@ -27,7 +25,7 @@ _LEAST_FALLS = 10  # of a column that neither its name nor its cells show to be 
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,11 @@ class Layout:
 
     @classmethod
     def of_model(cls, path: Path) -> "Layout":
-        saved = read_arrays(path, [], ["table_layout"])
-        if not saved:
+        if "table_layout" not in array_names(path):
             raise InputError(f"{path} was not fitted to a table, so it names no columns; give it an .npz")
+        (saved,) = read_arrays(path, "table_layout")
         try:
-            return cls(**json.loads(saved["table_layout"].item()))
+            return cls(**json.loads(saved.item()))
         except (ValueError, TypeError):
             raise InputError(f"cannot read the columns that {path} names; fit it again") from None
 
@@ -65,7 +63,7 @@ class Samples:
     layout: Layout  # with the token's columns spelt out
     rounding: float  # the tokens' last digit, relative to their size, in the coarsest column
 
-    def labelled(self, warn: Warn) -> tuple[Spans, np.ndarray]:
+    def labelled(self) -> tuple[Spans, np.ndarray]:
         known = ~np.isnan(self.y).any(axis=1)
         if not known.any():
             place = f"{self.layout.ahead} rows after" if self.layout.ahead else "in"
@@ -79,17 +77,17 @@ class Samples:
 
 
 def read_table(
-    path: Path, layout: Layout, warn: Warn, *, predicting: bool = False, memory_limit_gb: float = np.inf
+    path: Path, layout: Layout, *, predicting: bool = False, memory_limit_gb: float = np.inf
 ) -> Samples:
     """When `predicting`, labels are optional, and windows run on to the last row despite `ahead`."""
     _check(layout, path)
-    grouping = [layout.sequence] if layout.sequence else []
-
-    def check_width(names: list[str]) -> None:
-        width = len(layout.column or _other_names(names, layout)) + layout.constant
-        check_memory(width, len(layout.label), memory_limit_gb, "Choose fewer columns with --column")
-
-    sheet = read_sheet(path, [*layout.column, *layout.label, *grouping], warn, check_width)
+    wanted = [*layout.column, *layout.label, *filter(None, [layout.sequence])]
+    sheet = Sheet(path, wanted)
+    columns = layout.column or _other_names(sheet.names, layout)
+    if all(map(sheet.has, wanted)):  # or else a missing name is the fault to report
+        remedy = "Choose fewer columns with --column"
+        check_memory(len(columns) + layout.constant, len(layout.label), memory_limit_gb, remedy)
+    sheet.read_rows()
     if predicting and not any(map(sheet.has, layout.label)):
         labels = np.full((len(sheet.cells), len(layout.label)), np.nan)
     else:
@@ -100,7 +98,9 @@ def read_table(
     firsts = np.flatnonzero(np.diff(np.array(parts)[:, order], prepend=-1).any(axis=0))
     lengths = np.diff(firsts, append=len(order))
     lasts = firsts + lengths - 1
-    layout = replace(layout, column=layout.column or _other_columns(sheet, layout, warn))
+    if not layout.column:
+        _check_default_columns(sheet, columns)
+        layout = replace(layout, column=columns)
     remedy = "" if predicting else ", or choose the token's columns with --column"
     tokens = sheet.numbers(layout.column, remedy)
     if len(missing := np.argwhere(np.isnan(tokens))):
@@ -120,7 +120,7 @@ def read_table(
 
     labels = labels[order]
     if layout.window:
-        _check_window(sheet, lengths, layout.window + (0 if predicting else layout.ahead), warn)
+        _check_window(sheet, lengths, layout.window + (0 if predicting else layout.ahead))
         has_label = places + layout.ahead <= last_of
         ends = places[(places - np.repeat(firsts, lengths) >= layout.window - 1) & (has_label | predicting)]
         lengths = np.full(len(ends), layout.window)
@@ -159,13 +159,12 @@ def _other_names(names: list[str], layout: Layout) -> list[str]:
     return [name for name in names if name_key(name) not in taken]
 
 
-def _other_columns(sheet: Sheet, layout: Layout, warn: Warn) -> list[str]:
+def _check_default_columns(sheet: Sheet, columns: list[str]) -> None:
     for place, name in enumerate(sheet.names):
         if not name and any(sheet.cells[:, place]):
             warn(f"left out column {place + 1} of {sheet.path}, which has no name")
-    if names := _other_names(sheet.names, layout):
-        return names
-    raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
+    if not columns:
+        raise InputError(f"{sheet.path} has no column left for the tokens; add one, or forecast with --ahead")
 
 
 def _series_numbers(sheet: Sheet, name: str | None) -> np.ndarray:
@@ -197,7 +196,7 @@ def _gist(name: str) -> str | Decimal:
     return name_key(visible) if number(visible) is None else Decimal(visible)
 
 
-def _check_window(sheet: Sheet, lengths: np.ndarray, needed: int, warn: Warn) -> None:
+def _check_window(sheet: Sheet, lengths: np.ndarray, needed: int) -> None:
     if lengths.max() < needed:
         raise InputError(
             f"a window needs {needed} rows, but the longest series in {sheet.path} has {lengths.max()}; "

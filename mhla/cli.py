@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,8 +20,8 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from . import DEFAULT_MAX_CELLS, DEFAULT_MAX_STEPS, DEFAULT_MEMORY_LIMIT_GB, InputError
-from ._data import Dataset, check_labels, dtype_epsilon
-from ._files import read_dataset, replacing
+from ._data import check_labels, dtype_epsilon
+from ._files import array_names, read_arrays, read_sequences, replacing
 from ._table import Layout, Samples, is_table, read_table
 from .experiments import Name, Size
 
@@ -56,17 +57,13 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing o
 SolverChoice = Annotated[Solver, typer.Option(help="gram is faster, but squares the condition number.")]
 MemoryLimit = Annotated[float, typer.Option(help="Refuse a width whose solver would need more.")]
 
-
-def _table_option(text: str, *flags: str, **settings: Any) -> Any:
-    return typer.Option(*flags, help=text, rich_help_panel="For a table", **settings)
-
-
-Label = Annotated[list[str] | None, _table_option("A column to predict. Repeat it for more.")]
-Column = Annotated[list[str] | None, _table_option("A column of the token; by default, all the others.")]
-SequenceColumn = Annotated[str | None, _table_option("The column that says which sequence a row is in.")]
-Window = Annotated[int | None, _table_option("Make a sequence of every run of this many rows.", min=1)]
-Ahead = Annotated[int, _table_option("Take a window's label from this many rows after it.", min=0)]
-Constant = Annotated[bool, _table_option("Append 1 to each token, as the layer has no bias.", "--constant")]
+_for_table = partial(typer.Option, rich_help_panel="For a table")
+Label = Annotated[list[str] | None, _for_table(help="A column to predict. Repeat it for more.")]
+Column = Annotated[list[str] | None, _for_table(help="A column of the token; by default, all the others.")]
+SequenceColumn = Annotated[str | None, _for_table(help="The column that says which sequence a row is in.")]
+Window = Annotated[int | None, _for_table(help="Make a sequence of every run of this many rows.", min=1)]
+Ahead = Annotated[int, _for_table(help="Take a window's label from this many rows after it.", min=0)]
+Constant = Annotated[bool, _for_table("--constant", help="Append 1 to each token, as the layer has no bias.")]
 
 
 @app.command()
@@ -101,8 +98,7 @@ def fit(
     with showing_progress("fitting"):
         layout = Layout(label or [], column or [], sequence, window, ahead, constant)
         table = _read_if_table(data, layout, memory_limit_gb)
-        X, y = table.labelled(_warn) if table else read_dataset(data, _warn, required=["y"])
-        assert y is not None
+        X, y = table.labelled() if table else (read_sequences(data), read_arrays(data, "y")[0])
         regressor = MHLARegressor(solver=solver.value, ridge=ridge, memory_limit_gb=memory_limit_gb).fit(X, y)
         model = regressor.model_
         if compress:
@@ -148,17 +144,15 @@ def predict(
         raise InputError(f"--out is {out}; its name must end in .npy, .npz or .csv")
     with showing_progress("predicting"), np.errstate(over="ignore", invalid="ignore"):
         model = MHLA.load(model_file)
-        table = None
-        if is_table(data):
-            table = read_table(data, Layout.of_model(model_file), _warn, predicting=True)
-        X, y = (table.X, None) if table else read_dataset(data, _warn, optional=["y"])
-        predictions = model.predict(X)
+        table = read_table(data, Layout.of_model(model_file), predicting=True) if is_table(data) else None
+        predictions = model.predict(table.X if table else read_sequences(data))
     if len(overflowed := np.flatnonzero(~np.isfinite(predictions).all(axis=1))):
         where = f"line {table.lines[overflowed[0]]}" if table else f"X[{overflowed[0]}]"
         raise InputError(f"the output for {where} overflows; use the units of the fitted data")
     report: dict[str, Any] = {"n_samples": len(predictions), "outputs": model.outputs}
-    if y is not None and len(predictions):
-        report["loss"], report["relative_loss"] = _losses(predictions, check_labels(y, len(predictions)))
+    if not table and len(predictions) and "y" in array_names(data):
+        y = check_labels(read_arrays(data, "y")[0], len(predictions))
+        report["loss"], report["relative_loss"] = _losses(predictions, y)
     if table and (known := ~np.isnan(table.y).any(axis=1)).any():
         report["n_labelled"] = int(known.sum())
         report["loss"], report["relative_loss"] = _losses(predictions[known], table.y[known])
@@ -205,10 +199,7 @@ def certify_file(
     with showing_progress("certifying"):
         layout = Layout(label or [], column or [], sequence, window, ahead, constant)
         table = _read_if_table(data, layout, memory_limit_gb)
-        if table:
-            X: Dataset = table.labelled(_warn)[0] if label else table.X
-        else:
-            X, _ = read_dataset(data, _warn)
+        X = table.labelled()[0] if table else read_sequences(data)
         certificate = certify(X, solver=solver.value, memory_limit_gb=memory_limit_gb)
         example = certificate.counterexample() if counterexample else None
     written = None
@@ -379,7 +370,7 @@ def _check_output(
 
 def _read_if_table(data: Path, layout: Layout, memory_limit_gb: float) -> Samples | None:
     if is_table(data):
-        return read_table(data, layout, _warn, memory_limit_gb=memory_limit_gb)
+        return read_table(data, layout, memory_limit_gb=memory_limit_gb)
     if given := [name for name, value in vars(layout).items() if value]:
         raise InputError(f"--{given[0]} applies only to a table, whose name ends in .csv, .tsv or .txt")
     return None
@@ -415,10 +406,6 @@ def _parse_tape(text: str) -> list[int]:
         if not symbol.isdecimal():
             raise InputError(f"tape[{cell}] is {symbol!r}; write symbols as numbers, as in 1011 or 1,0,12")
     return [int(symbol) for symbol in symbols]
-
-
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def _losses(predictions: np.ndarray, y: np.ndarray) -> tuple[float, float]:

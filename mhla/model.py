@@ -195,13 +195,13 @@ class MHLA:
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "MHLA":
-        version = read_arrays(path, ["format_version"])["format_version"].tolist()
+        version = read_arrays(path, "format_version")[0].tolist()
         if version != _FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, but this release reads version {_FORMAT_VERSION}; "
                 "upgrade lisa-models"
             )
-        return cls(**read_arrays(path, ["V", "Q"]))
+        return cls(*read_arrays(path, "V", "Q"))
 
     @property
     def _work_per_row(self) -> int:
