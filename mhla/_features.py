@@ -12,11 +12,7 @@ import scipy.linalg
 
 from ._data import feature_count
 
-
-@cache
-def _pairs(width: int) -> tuple[np.ndarray, np.ndarray]:
-    j, k = np.triu_indices(width)
-    return j, k
+_pairs = cache(np.triu_indices)  # of a width: every j ≤ k
 
 
 def multiplicity(width: int) -> np.ndarray:

@@ -26,6 +26,7 @@ class Certificate:
 
     Attributes:
         identifiable: Whether Λ has full rank, so that all exact fits are the same function.
+        reason: The verdict in words.
         rank: The numerical rank of Λ.
         psi: The number of features, width² (width + 1) / 2.
         lambda_min: The smallest eigenvalue of Λ, in the data's units; 0 without full rank.
@@ -38,16 +39,13 @@ class Certificate:
     def __init__(self, summary: Summary) -> None:
         self._spectrum = spectrum = summary.spectrum(summary.data_epsilon)
         self._coordinate_scales = summary.coordinate_scales()
-        self._data_epsilon = summary.data_epsilon
-        self._narrow_type = NARROW_TYPES.get(summary.apparent_epsilon)
-        noise = summary.threshold(summary.apparent_epsilon) * spectrum.singular.max(initial=0)
-        self._narrow_rank = np.count_nonzero(spectrum.singular > noise)
         self.width = summary.width
         self.n_samples = summary.count
         self.psi = feature_count(self.width)
         self.rank = spectrum.rank
         self.threshold = spectrum.threshold
         self.identifiable = self.rank == self.psi
+        self.reason = self._explain(summary)
         self.lambda_min, self.condition_number = 0.0, float("inf")
         if self.identifiable:
             self.condition_number = float(spectrum.singular[0] / spectrum.singular[-1])
@@ -56,14 +54,14 @@ class Certificate:
             top = scipy.linalg.eigvalsh(root.T @ root, subset_by_index=[self.psi - 1, self.psi - 1])[0]
             self.lambda_min = float(1 / (top * self.n_samples))
 
-    @property
-    def reason(self) -> str:
-        """The verdict in words."""
+    def _explain(self, summary: Summary) -> str:
         if self.identifiable:
             reason = "The features have full rank, so all exact fits are the same function."
-            if self._narrow_type and self._narrow_rank < self.psi:
+            singular, narrow_type = self._spectrum.singular, NARROW_TYPES.get(summary.apparent_epsilon)
+            narrow_rank = np.sum(singular > summary.threshold(summary.apparent_epsilon) * singular[0])
+            if narrow_type and narrow_rank < self.psi:
                 reason += (
-                    f" But the values look cast from {self._narrow_type}, in which only {self._narrow_rank}"
+                    f" But the values look cast from {narrow_type}, in which only {narrow_rank}"
                     f" of the {self.psi} dimensions stand out from rounding. Trust it only if they are exact."
                 )
             return reason
@@ -74,8 +72,8 @@ class Certificate:
             if not scale.all():
                 return f"Coordinate {np.argmin(scale)} is zero in {where}."
         reason = f"The features span only {self.rank} of {self.psi} dimensions, so exact fits can differ."
-        if self._data_epsilon > np.finfo(float).eps:
-            precision = "single" if self._data_epsilon < HALF.eps else "half"
+        if summary.data_epsilon > np.finfo(float).eps:
+            precision = "single" if summary.data_epsilon < HALF.eps else "half"
             reason += (
                 f" That is judged in {precision} precision, where an outlier or a large mean can hide"
                 " dimensions; if the values are exact, cast them to float64."

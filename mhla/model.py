@@ -164,14 +164,18 @@ class MHLA:
         """
         if not 0 < tolerance < 1:
             raise InputError(f"tolerance is {tolerance}; it must lie between 0 and 1")
-        limit = min(self.heads - 1, 2 * self.width if max_heads is None else max_heads)
         units = np.ones(self.width) if scales is None else real_array(scales, "scales").astype(float)
         if units.shape != (self.width,) or not np.all((units > 0) & (units < np.inf)):
             raise InputError(f"scales is {units}; it must be {self.width} positive numbers")
         pairs = np.outer(units, units)
-        unitless = MHLA(self.V * units, self.Q * pairs)
-        heads = _fewest_heads(unitless.coefficients(), self.width, limit, tolerance)
-        return self if heads is None else MHLA(heads[0] / units, heads[1] / pairs)
+        target = MHLA(self.V * units, self.Q * pairs).coefficients()
+        symmetric = coefficients_to_weights(target, self.width)
+        max_heads = 2 * self.width if max_heads is None else max_heads
+        for heads in range(1, min(max_heads, self.heads - 1, self.width * min(self.width, self.outputs)) + 1):
+            V, Q = _search_heads(symmetric, heads)
+            if np.linalg.norm(MHLA(V, Q).coefficients() - target) <= tolerance * np.linalg.norm(target):
+                return MHLA(V / units, Q / pairs)
+        return self
 
     def to_torch(self) -> "LinearAttention":
         """A trainable copy, in float64."""
@@ -213,24 +217,12 @@ class MHLA:
         return (retrieved.transpose(1, 0, 2) @ self.V.transpose(0, 2, 1)).sum(axis=0)
 
 
-def _fewest_heads(
-    coefficients: np.ndarray, width: int, max_heads: int, tolerance: float
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """V and Q for the first head count that comes within `tolerance`. None proves nothing.
+def _search_heads(symmetric: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
+    """V and Q with this many heads, as near as a local search comes to the function of these weights.
 
     A function fixes only the part of W that is symmetric in (j, k), and the number of heads is the rank of W.
     So we alternate between the nearest matrix of low rank and the nearest one with the right symmetric part.
     """
-    symmetric = coefficients_to_weights(coefficients, width)
-    for heads in range(1, min(max_heads, width * width, len(coefficients) * width) + 1):
-        V, Q = _search(symmetric, heads)
-        error = np.linalg.norm(weights_to_coefficients(heads_to_weights(V, Q)) - coefficients)
-        if error <= tolerance * np.linalg.norm(coefficients):
-            return V, Q
-    return None
-
-
-def _search(symmetric: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
     free = previous = np.zeros_like(symmetric)  # the antisymmetric part of W
     error = error_before_round = np.inf
     run = 0

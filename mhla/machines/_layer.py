@@ -35,7 +35,7 @@ class Fields:
                 f"the layer would have width {self.width:,}, over the limit of {MAX_WIDTH:,}; "
                 "use fewer cells, states or symbols"
             )
-        self._identity = sparse.csr_array(sparse.identity(self.width))
+        self._identity = sparse.eye_array(self.width, format="csr")
 
     def __getitem__(self, name: str) -> sparse.csr_array:
         """The matrix that extracts a field."""
@@ -64,7 +64,7 @@ def total(rows: sparse.csr_array) -> sparse.csr_array:
 
 def shift(rows: sparse.csr_array, offset: int) -> sparse.csr_array:
     """Sends cell c to cell c + offset, and to nothing past an edge."""
-    return sparse.csr_array(sparse.eye(rows.shape[0], k=-offset)) @ rows
+    return sparse.eye_array(rows.shape[0], k=-offset, format="csr") @ rows
 
 
 def split_pair(pair: sparse.csr_array, symbols: int) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -77,11 +77,9 @@ def split_pair(pair: sparse.csr_array, symbols: int) -> tuple[sparse.csr_array, 
 
 def pair_heads(fields: Fields, symbols: int) -> list[Head]:
     """One head a symbol, which joins the symbol just read to the current state."""
-    state_change = fields["state"] - fields["oldstate"]
+    has_state, state_change = total(fields["state"]), fields["state"] - fields["oldstate"]
     return [
-        Head(
-            fields["read"][[symbol]], total(fields["state"]), fields["pair"][symbol::symbols].T @ state_change
-        )
+        Head(fields["read"][[symbol]], has_state, fields["pair"][symbol::symbols].T @ state_change)
         for symbol in range(symbols)
     ]
 

@@ -56,14 +56,11 @@ class TuringMachine:
         rows = text.upper().strip().split("_")
         if len(rows) > len(ascii_uppercase):
             raise InputError(f"the machine has {len(rows)} states, but the text format has letters for 26")
-        table, start = [], len(text) - len(text.lstrip())
-        for name, row in zip(ascii_uppercase, rows, strict=False):
-            table.append(_split_rules(row, name, start))
+        names, symbols = ascii_uppercase[: len(rows)], len(_RULE.findall(rows[0]))
+        rules, start = {}, len(text) - len(text.lstrip())
+        for state, row in enumerate(rows):
+            matches = _split_rules(row, names[state], start)
             start += len(row) + 1
-        names, symbols = ascii_uppercase[: len(rows)], len(table[0])
-
-        rules = {}
-        for state, matches in enumerate(table):
             if len(matches) != symbols:
                 raise InputError(
                     f"state A has {symbols} rules, but state {names[state]} has {len(matches)}; "
