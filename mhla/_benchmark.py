@@ -61,6 +61,7 @@ class Timing(NamedTuple):
     seconds: float
     error: float  # distance to the teacher, relative to its coefficients
     peak_mb: float | None = None
+    times_qr: float = 1.0
 
 
 def benchmark(full: bool) -> Iterator[Timing]:
@@ -79,13 +80,15 @@ def compare(width: int, samples: int, methods: list[str]) -> Iterator[Timing]:
     teacher = MHLA.random(width, 2, seed=rng)
     X = rng.standard_normal((samples, _TOKENS, width))
     y = teacher.predict(X)
+    seconds = {}
     for method in methods:
         times: list[float] = []
         while sum(times) < _REPEAT_SECONDS:
             started = time.process_time()
             model = METHODS[method](X, y)
             times.append(time.process_time() - started)
-        yield Timing(width, samples, method, float(np.median(times)), _relative_error(model, teacher))
+        seconds[method], error = float(np.median(times)), _relative_error(model, teacher)
+        yield Timing(width, samples, method, seconds[method], error, times_qr=seconds[method] / seconds["qr"])
 
 
 def stream(width: int, samples: int) -> Timing:
@@ -107,9 +110,8 @@ def _peak_mb() -> float | None:
         import resource
     except ImportError:  # Windows has none
         return None
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def _relative_error(model: MHLA, teacher: MHLA) -> float:

@@ -78,7 +78,9 @@ def read_sequences(path: Path) -> Dataset:
     if "lengths" in names:
         return _without_padding(X, *read_arrays(path, "lengths"))
     if count := np.count_nonzero(~X[:, -1].any(axis=1)):
-        raise InputError(f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}")
+        raise InputError(
+            f"{count} of {len(X)} sequences end in a zero token, and so give 0. {_PADDING_REMEDY}"
+        )
     if (filler := _filler(X)) is not None:
         raise InputError(
             f"tokens that hold only {filler:g} come only at the ends of sequences. {_PADDING_REMEDY}"

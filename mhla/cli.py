@@ -23,7 +23,7 @@ from . import DEFAULT_MAX_CELLS, DEFAULT_MAX_STEPS, DEFAULT_MEMORY_LIMIT_GB, Inp
 from ._data import check_labels, dtype_epsilon
 from ._files import array_names, read_arrays, read_sequences, replacing
 from ._table import Layout, Samples, is_table, read_table
-from .experiments import Name, Size
+from .experiments import Name
 
 if TYPE_CHECKING:
     from .certificate import Certificate
@@ -248,10 +248,9 @@ def turing(
     if plot:
         with replacing(plot) as file:
             history_figure(run).savefig(file, format=plot.suffix[1:].lower())
-    cells = len(run.initial_tape)
     if as_json:
         fields = ("steps", "ones", "outcome", "tokens", "width", "heads")
-        print(json.dumps({name: getattr(run, name) for name in fields} | {"cells": cells}))
+        print(json.dumps({name: getattr(run, name) for name in fields} | {"cells": len(run.initial_tape)}))
         return
     console = Console()
     console.print(history_text(run, machine.count("_") + 1, console.width), end="")
@@ -288,7 +287,7 @@ def experiment(
         raise InputError("--paper and --quick are different sizes; choose one")
     if resume and overwrite:
         raise InputError("--resume keeps the earlier trials and --overwrite discards them; choose one")
-    size: Size = "paper" if paper else "quick" if quick else "default"
+    size = "paper" if paper else "quick" if quick else "default"
     out = out or Path("runs/mhla", name if size == "default" else f"{name}-{size}")
     if (out / "results.json").exists() and not (resume or overwrite):
         raise InputError(f"{out} already exists; choose another name, or pass --resume or --overwrite")
@@ -310,12 +309,7 @@ def benchmark(
     from . import _benchmark
 
     with showing_progress() as progress:
-        timings = list(progress.track(_benchmark.benchmark(full), description="fits"))
-    default = {(timing.width, timing.samples): timing.seconds for timing in timings if timing.method == "qr"}
-    rows = [
-        timing._asdict() | {"times_qr": timing.seconds / default.get(timing[:2], timing.seconds)}
-        for timing in timings
-    ]
+        rows = [timing._asdict() for timing in progress.track(_benchmark.benchmark(full), description="fits")]
     if as_json:
         print(json.dumps(rows, indent=2))
     else:

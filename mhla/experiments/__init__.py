@@ -6,9 +6,6 @@ Each module has `SIZES`, its settings for "quick", "default" and "paper", and fo
 """
 
 from enum import StrEnum
-from typing import Literal
-
-Size = Literal["quick", "default", "paper"]
 
 
 class Name(StrEnum):

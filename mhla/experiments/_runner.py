@@ -5,21 +5,21 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from rich.progress import Progress
 
 from .. import InputError
 from .._files import replacing
-from . import Name, Size
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from . import Name
 
 _FORMAT_VERSION = 2  # raise it whenever the same settings and seed come to mean another trial
 _START_AGAIN = "choose another --out, or start again with --overwrite in place of --resume"
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 def run_experiment(
     name: Name,
-    size: Size,
+    size: str,
     folder: Path,
     first_seed: int,
     seed_count: int | None,
@@ -92,8 +92,6 @@ def _earlier_work(path: Path, wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def _finish(experiment: ModuleType, results: dict[str, Any], folder: Path, progress: Progress) -> list[Row]:
-    from matplotlib.figure import Figure
-
     settings, seeds, rows = experiment.SIZES[results["size"]], results["settings"]["seeds"], results["rows"]
     started = time.process_time() - results["cpu_seconds"]
 
@@ -137,10 +135,11 @@ def select(rows: Sequence[Row], **values: Any) -> list[Row]:
     return [row for row in rows if all(row[key] == value for key, value in values.items())]
 
 
-def group(rows: list[Row], *keys: str) -> dict[tuple, list[Row]]:
-    groups: dict[tuple, list[Row]] = {}
+def group(rows: list[Row], *keys: str) -> dict[Any, list[Row]]:
+    """The rows by their value of one key, or by their tuple of several."""
+    groups: dict[Any, list[Row]] = {}
     for row in rows:
-        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+        groups.setdefault(itemgetter(*keys)(row), []).append(row)
     return groups
 
 
@@ -151,19 +150,19 @@ def column(rows: list[Row], key: str) -> np.ndarray:
 def medians(rows: list[Row], keys: list[str], values: list[str]) -> list[Row]:
     """One row for each combination of `keys`, with the median of each of `values`."""
     return [
-        dict(zip(keys, key, strict=True)) | {name: float(np.median(column(part, name))) for name in values}
-        for key, part in group(rows, *keys).items()
+        {key: part[0][key] for key in keys} | {name: float(np.median(column(part, name))) for name in values}
+        for part in group(rows, *keys).values()
     ]
 
 
-def plot_band(axes: "Axes", x: ArrayLike, runs: ArrayLike, **style: Any) -> None:
+def plot_band(axes: Axes, x: ArrayLike, runs: ArrayLike, **style: Any) -> None:
     """The median of `runs` (seeds, points) and their range. On a log axis, a mean is the worst seed."""
     x, runs = np.asarray(x), np.asarray(runs)
     (line,) = axes.plot(x, np.median(runs, axis=0), **style)
     axes.fill_between(x, runs.min(axis=0), runs.max(axis=0), color=line.get_color(), alpha=0.12, linewidth=0)
 
 
-def plot_rows(axes: "Axes", rows: list[Row], x: str, y: str, **style: Any) -> None:
+def plot_rows(axes: Axes, rows: list[Row], x: str, y: str, **style: Any) -> None:
     points = group(rows, x)
     runs = np.transpose([column(part, y) for part in points.values()])
-    plot_band(axes, [key for (key,) in points], runs, **({"marker": "o", "markersize": 4} | style))
+    plot_band(axes, list(points), runs, **({"marker": "o", "markersize": 4} | style))

@@ -72,7 +72,14 @@ def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row
         for number, (solver, heads) in enumerate(trials, start=1):
             if select(kept, solver=solver, heads=heads, gaussian_share=share):
                 continue
-            model = _fit(X, y, solver, heads, settings, np.random.default_rng([seed, mixture, number]))
+            rng = np.random.default_rng([seed, mixture, number])
+            if heads:
+                model = _train_heads(X, y, heads, settings, rng)
+            elif solver == "gradient descent on p":
+                model = _descend_coefficients(X, y, settings.descent_steps, rng)
+            else:
+                labels = y if solver == "exact" else rng.normal(y, settings.label_noise)
+                model = MHLARegressor().fit(X, labels).model_
             yield {
                 "solver": solver,
                 "heads": heads,
@@ -83,16 +90,6 @@ def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row
                 "train_loss": float(np.mean(np.sum((model.predict(X) - y) ** 2, axis=1))),
                 "device": training_device() if heads else "cpu",
             }
-
-
-def _fit(
-    X: np.ndarray, y: np.ndarray, solver: str, heads: int | None, settings: Settings, rng: np.random.Generator
-) -> MHLA:
-    if heads:
-        return _train_heads(X, y, heads, settings, rng)
-    if solver == "gradient descent on p":
-        return _descend_coefficients(X, y, settings.descent_steps, rng)
-    return MHLARegressor().fit(X, y if solver == "exact" else rng.normal(y, settings.label_noise)).model_
 
 
 def _descend_coefficients(X: np.ndarray, y: np.ndarray, steps: int, rng: np.random.Generator) -> MHLA:
@@ -131,7 +128,7 @@ def summarise(rows: list[Row]) -> list[Row]:
 
 def draw(figure: Figure, rows: list[Row]) -> None:
     convex, distance, loss = figure.subplots(1, 3, width_ratios=[1.4, 1, 1])
-    for (solver,), part in group([row for row in rows if row["solver"] != "Adam"], "solver").items():
+    for solver, part in group([row for row in rows if row["solver"] != "Adam"], "solver").items():
         points = medians(part, ["gaussian_share"], ["lambda_min", "distance"])
         convex.plot(column(points, "lambda_min"), column(points, "distance"), marker="o", label=solver)
     convex.set(title="(a) The convex problem", xlabel="λ_min", ylabel="distance to the teacher")

@@ -128,9 +128,8 @@ def _tasks(settings: Settings) -> dict[tuple[int, ...], list[str]]:
     tasks: dict[tuple[int, ...], list[str]] = {}
     for axis, values in enumerate(settings.sweeps):
         for value in values:
-            tasks.setdefault((*settings.base[:axis], value, *settings.base[axis + 1 :]), []).append(
-                AXES[axis]
-            )
+            task = (*settings.base[:axis], value, *settings.base[axis + 1 :])
+            tasks.setdefault(task, []).append(AXES[axis])
     return tasks
 
 
@@ -228,7 +227,7 @@ def draw(figure: Figure, rows: list[Row]) -> None:
     for (need, accuracy), name in zip(panels.T, AXES, strict=True):
         sweep = sorted((row for row in rows if name in row["sweeps"]), key=lambda row: row[name])
         values, medians = [], []
-        for index, ((value,), attempts) in enumerate(group(sweep, name).items()):
+        for index, (value, attempts) in enumerate(group(sweep, name).items()):
             ends = [_least_sufficient(part) for part in group(attempts, "seed").values()]
             reached, cost = column(ends, "outcome") == "reached", column(ends, "samples") * ends[0]["length"]
             x = value + 0.06 * (np.arange(len(ends)) - (len(ends) - 1) / 2)  # seeds often tie

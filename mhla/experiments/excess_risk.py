@@ -100,13 +100,11 @@ def summarise(rows: list[Row]) -> list[Row]:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    for axes, ((labels,), panel) in zip(figure.subplots(1, 2), group(rows, "labels").items(), strict=True):
-        for index, ((width,), part) in enumerate(group(panel, "width").items()):
+    for axes, (labels, panel) in zip(figure.subplots(1, 2), group(rows, "labels").items(), strict=True):
+        for index, (width, part) in enumerate(group(panel, "width").items()):
             plot_rows(axes, part, "samples", "excess_risk", label=f"d = {width}")
             if labels == LABELS[0]:
-                label = None if index else "σ² d ψ / N"
-                plot_rows(
-                    axes, part, "samples", "asymptote", color="grey", linestyle=":", marker="", label=label
-                )
+                dotted = {"color": "grey", "linestyle": ":", "marker": ""}
+                plot_rows(axes, part, "samples", "asymptote", label=None if index else "σ² d ψ / N", **dotted)
         axes.set(title=labels, xlabel="samples N", ylabel="excess risk", xscale="log", yscale="log")
         axes.legend()

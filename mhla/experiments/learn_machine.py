@@ -6,7 +6,7 @@ those out, and the per-input test says on which runs every exact fit must be rig
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -70,11 +70,7 @@ def _random_machine(states: int, symbols: int, rng: np.random.Generator) -> Turi
     """Uniform over all tables, with a missing rule as one more choice."""
     choices = [Rule(write, move, to) for write, to in np.ndindex(symbols, states) for move in (-1, 1)]
     picks = rng.integers(len(choices) + 1, size=(states, symbols))
-    rules = {
-        pair: choices[picks[pair]]
-        for pair in product(range(states), range(symbols))
-        if picks[pair] < len(choices)
-    }
+    rules = {pair: choices[pick] for pair, pick in np.ndenumerate(picks) if pick < len(choices)}
     return TuringMachine(states, symbols, rules)
 
 
@@ -137,9 +133,8 @@ def summarise(rows: list[Row]) -> list[Row]:
 
 
 def draw(figure: Figure, rows: list[Row]) -> None:
-    for axes, ((task,), part) in zip(
-        figure.subplots(1, 2, sharey=True), group(rows, "task").items(), strict=True
-    ):
+    for axes, task in zip(figure.subplots(1, 2, sharey=True), TASKS, strict=True):
+        part = select(rows, task=task)
         plot_rows(axes, part, "training_runs", "exact", label="generated exactly")
         plot_rows(
             axes, part, "training_runs", "covered", label="covered by the training data", linestyle="--"

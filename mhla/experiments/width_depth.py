@@ -113,9 +113,8 @@ def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row
             if select(kept, width=width, model=kind, heads=heads, layers=layers):
                 continue
             if kind == "convex":
-                errors = (
-                    _fit_every_prefix(X.numpy(), y.numpy()).predict_prefixes(X_test.numpy()) - y_test.numpy()
-                )
+                model = _fit_every_prefix(X.numpy(), y.numpy())
+                errors = model.predict_prefixes(X_test.numpy()) - y_test.numpy()
                 curve = dict.fromkeys([0, settings.epochs], float(np.mean(errors**2)))
             else:
                 trial = np.random.SeedSequence([seed, width, STUDENTS.index((kind, heads, layers))])
@@ -168,10 +167,8 @@ def summarise(rows: list[Row]) -> list[Row]:
 
 def draw(figure: Figure, rows: list[Row]) -> None:
     panels = group(rows, "width")
-    for axes, ((width,), panel) in zip(
-        figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True
-    ):
-        for (kind, heads, layers), runs in group(panel, "model", "heads", "layers").items():
+    for axes, width in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+        for (kind, heads, layers), runs in group(panels[width], "model", "heads", "layers").items():
             style = {"label": f"{kind}, m={heads}, n={layers}", "linestyle": "-" if layers == 1 else "--"}
             if kind == "softmax":
                 style["linestyle"] = ":"
