@@ -63,12 +63,14 @@ def count(settings: Settings) -> int:
 
 def run(settings: Settings, seed: int, kept: Sequence[Row] = ()) -> Iterator[Row]:
     for mixture, share in enumerate(settings.gaussian_shares):
-        X = draw_tables(settings.samples, share, np.random.default_rng([seed, mixture]))
-        y = TEACHER.predict(X)  # the paper's printed label leaves out the last token's attention to itself
-        certificate = certify(X)
         trials: list[tuple[str, int | None]] = [(solver, None) for solver in _CONVEX_SOLVERS]
         if share in (settings.gaussian_shares[0], settings.gaussian_shares[-1]):
             trials += [("Adam", heads) for heads in settings.heads]
+        if len(select(kept, gaussian_share=share)) == len(trials):
+            continue
+        X = draw_tables(settings.samples, share, np.random.default_rng([seed, mixture]))
+        y = TEACHER.predict(X)  # the paper's printed label leaves out the last token's attention to itself
+        certificate = certify(X)
         for number, (solver, heads) in enumerate(trials, start=1):
             if select(kept, solver=solver, heads=heads, gaussian_share=share):
                 continue
