@@ -1,4 +1,5 @@
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,6 +10,12 @@ from mhla.cli import main
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def quick_rows():
+    """An experiment's rows at the quick size, from one unbroken run with this seed."""
+    return cache(lambda experiment, seed: list(experiment.run(experiment.SIZES["quick"], seed)))
 
 
 @pytest.fixture

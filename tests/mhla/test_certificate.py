@@ -102,8 +102,9 @@ def test_counterexample_agrees_on_the_data_only(rng, case, scale):
     X = draw(case, rng) * scale
     report, teacher = certify(X), MHLA.random(4, outputs=2, seed=rng)
     for first, second, sequence in (report.counterexample(), report.counterexample(teacher)):
-        size = np.abs(label(first, X)).max()
-        assert np.abs(label(first, X) - label(second, X)).max() < 1e-12 * size
+        outputs = label(first, X)
+        size = np.abs(outputs).max()
+        assert np.abs(outputs - label(second, X)).max() < 1e-12 * size
         assert np.abs(attention(first, sequence) - attention(second, sequence)).max() > 1e-3 * size
         assert not report.covers([sequence])[0]
     assert first is teacher

@@ -43,8 +43,8 @@ def test_a_gpu_trains_to_the_same_results(monkeypatch, experiment):
     assert_allclose([row[value] for row in on_gpu], [row[value] for row in on_cpu], rtol=1e-2, atol=1e-12)
 
 
-def test_convex_baseline_reaches_the_precision_of_its_labels():
-    rows = [row for row in width_depth.run(width_depth.SIZES["quick"], 0) if row["model"] == "convex"]
+def test_convex_baseline_reaches_the_precision_of_its_labels(quick_rows):
+    rows = [row for row in quick_rows(width_depth, 3) if row["model"] == "convex"]
     assert [row["relative_mse"] < 1e-13 for row in rows] == [True, True]
 
 
@@ -65,8 +65,8 @@ def test_excess_risk_approaches_the_least_squares_asymptote():
     assert row["excess_risk"] == pytest.approx(row["asymptote"], rel=0.4)
 
 
-def test_learned_machines_are_right_wherever_they_are_covered():
-    rows = list(learn_machine.run(learn_machine.SIZES["quick"], 0))
+def test_learned_machines_are_right_wherever_they_are_covered(quick_rows):
+    rows = quick_rows(learn_machine, 3)
     assert all(row["covered_but_wrong"] == 0 for row in rows)
     for few, many in (rows[:2], rows[2:]):
         assert few["covered"] < many["covered"] <= many["exact"]
@@ -77,6 +77,7 @@ def test_benchmarked_methods_all_recover_the_teacher(monkeypatch):
     timings = [*_benchmark.compare(3, 100, list(_benchmark.METHODS)), _benchmark.stream(2, 15_000)]
     assert [timing.error < 1e-7 for timing in timings] == [True] * 5
     assert timings[-1].samples == 15_000
+    assert timings[1].times_qr == timings[1].seconds / timings[0].seconds
 
 
 def test_the_benchmark_leaves_out_memory_on_windows(monkeypatch):

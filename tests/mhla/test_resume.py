@@ -31,9 +31,9 @@ class StopsAfterTwoTrials(Progress):
 
 
 @pytest.mark.parametrize("name", Name)
-def test_a_run_in_pieces_gives_the_same_rows_and_a_figure(tmp_path, name):
+def test_a_run_in_pieces_gives_the_same_rows_and_a_figure(tmp_path, quick_rows, name):
     experiment = importlib.import_module(f"mhla.experiments.{name.name}")
-    whole = [{"seed": 3, **row} for row in experiment.run(experiment.SIZES["quick"], 3)]
+    whole = [{"seed": 3, **row} for row in quick_rows(experiment, 3)]
     for done in (2, 4):
         with pytest.raises(KeyboardInterrupt):
             run_experiment(name, "quick", tmp_path, 3, None, StopsAfterTwoTrials(disable=True), resume=True)

@@ -247,9 +247,10 @@ def test_bad_tables_get_one_line(mhla, text, message):
     assert message in mhla(*FIT)
 
 
-def test_a_long_table_takes_a_few_times_its_size_in_memory(mhla, rng):
+def test_a_long_table_takes_a_few_times_its_size_in_memory(mhla, rng, rows):
+    write(rows)
+    mhla(*FIT)  # loads the libraries
     np.savetxt("data.csv", rng.standard_normal((30_000, 4)), "%.6f", ",", header="a,b,c,y", comments="")
-    mhla(*FIT[:4], "--window", "1")  # loads the libraries
     tracemalloc.start()
     mhla(*FIT[:4], "--window", "16")
     _, peak = tracemalloc.get_traced_memory()
