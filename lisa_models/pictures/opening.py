@@ -6,32 +6,18 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
-from PIL import (
-    Image,
-    Jpeg2KImagePlugin,
-    JpegImagePlugin,
-    PngImagePlugin,
-    UnidentifiedImageError,
-)
+from PIL import ExifTags, Image, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from lisa_models.errors import InputError
-from lisa_models.pictures.picture import orientation_of, turned, turned_array, turned_size
+from lisa_models.pictures.picture import TURNS, turned, turned_array, turned_size
 from lisa_models.pictures.raster import SIXTEEN_BITS, Raster
 from lisa_models.pictures.tiff import SIGNATURES, Tiff
 
 MAX_PIXELS = 2**29
 MAX_ASPECT_RATIO = 1000  # resizing the short side of a thinner strip would fill the memory
-# By a file's first bytes. `Image.open` has a lower limit, which is a setting of the whole process.
-OPENERS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
-    SIGNATURES: lambda file: nullcontext(Tiff(file)),
-    b"\xff\xd8\xff": JpegImagePlugin.jpeg_factory,
-    b"\x89PNG": PngImagePlugin.PngImageFile,
-    (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  "): Jpeg2KImagePlugin.Jpeg2KImageFile,
-}
 
 
 @contextmanager
@@ -62,16 +48,20 @@ def raster_of(stored: Any) -> Raster | None:
 def upright(stored: Image.Image) -> Image.Image:
     """Decode the picture, and turn it as its orientation asks."""
     stored.load()
-    return stored if stored.format == "TIFF" else turned(stored, orientation_of(stored))  # `load` turns those
+    return stored if stored.format == "TIFF" else turned(stored, orientation(stored))  # `load` turns those
 
 
 def orientation(stored: Any, from_header: bool = False) -> int:
-    """Unless `from_header`, a PNG is decoded, as its orientation may follow its pixels."""
+    """From 1, for upright, to 8. Unless `from_header`, a PNG is decoded, as its EXIF may come last."""
     if isinstance(stored, Tiff):
         return stored.orientation
     if from_header and stored.format == "PNG" and "exif" not in stored.info:
         return 1
-    return orientation_of(stored)
+    try:
+        found = stored.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged EXIF too
+        return 1
+    return found if found in TURNS else 1
 
 
 def upright_size(path: str | os.PathLike, from_header: bool = False) -> tuple[int, int]:
@@ -81,17 +71,24 @@ def upright_size(path: str | os.PathLike, from_header: bool = False) -> tuple[in
 
 
 def page_count(stored: Any) -> int:
-    if isinstance(stored, Tiff):
-        return stored.pages
     if stored.format in ("MPO", "PSD"):  # a phone's previews, and the layers of the picture
         return 1
     return getattr(stored, "n_frames", 1)
 
 
 def _open(file: IO[bytes]) -> Any:
+    """`Image.open` has a lower limit on pixels, which is a setting of the whole process."""
     start = file.read(8)
     file.seek(0)
-    return next((opener for sign, opener in OPENERS.items() if start.startswith(sign)), Image.open)(file)
+    if start.startswith(SIGNATURES):
+        return nullcontext(Tiff(file))
+    if start.startswith(b"\xff\xd8\xff"):
+        return JpegImagePlugin.jpeg_factory(file)
+    if start.startswith(b"\x89PNG"):
+        return PngImagePlugin.PngImageFile(file)
+    if start.startswith((b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")):
+        return Jpeg2KImagePlugin.Jpeg2KImageFile(file)
+    return Image.open(file)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -137,8 +134,7 @@ def _from_png(stored: Any) -> Raster | None:
             top = 2**bits - 1  # Pillow stretches the pixels, and not their transparent value
             stored.info["transparency"] = (key & top) * 255 // top
         return None
-    raster, alpha = _split(stored, _decoded(stored, "png_decode"), SIXTEEN_BITS)
-    return replace(raster, alpha=alpha)
+    return _decoded(stored, "png_decode", SIXTEEN_BITS)
 
 
 def _from_jpeg2000(stored: Any) -> Raster | None:
@@ -147,8 +143,7 @@ def _from_jpeg2000(stored: Any) -> Raster | None:
     if (bits := depth + 1) <= 8 and stored.mode not in ("LA", "RGBA"):
         return None
     declared = None if signed or bits > 16 else (0, 2**bits - 1)
-    raster, last = _split(stored, _decoded(stored, "jpeg2k_decode"), declared)
-    return raster if last is None else raster.with_alpha_if_mask(last)
+    return _decoded(stored, "jpeg2k_decode", declared).with_checked_alpha()
 
 
 def _from_avif(stored: Any) -> Raster | None:
@@ -156,9 +151,7 @@ def _from_avif(stored: Any) -> Raster | None:
     flags = content[content.index(b"av1C") + 6]
     if not flags & 0x40:  # high_bitdepth, which twelve_bit follows
         return None
-    top = 2 ** (12 if flags & 0x20 else 10) - 1
-    raster, alpha = _split(stored, _decoded(stored, "avif_decode", index=0), (0, top))
-    return replace(raster, alpha=alpha, opaque=top)
+    return _decoded(stored, "avif_decode", (0, 2 ** (12 if flags & 0x20 else 10) - 1), index=0)
 
 
 def _from_netpbm(stored: Any) -> Raster | None:
@@ -183,20 +176,15 @@ def _content(stored: Any, length: int = -1) -> bytes:
     return stored.fp.read(length)
 
 
-def _decoded(stored: Any, decoder: str, **options: int) -> np.ndarray:
+def _decoded(stored: Any, decoder: str, declared: tuple[int, int] | None, **options: int) -> Raster:
+    """Grey or RGB, with any band that follows as alpha."""
     import imagecodecs
 
-    values = getattr(imagecodecs, decoder)(_content(stored), **options)
-    return turned_array(np.atleast_3d(values), orientation_of(stored))
-
-
-def _split(
-    stored: Any, values: np.ndarray, declared: tuple[int, int] | None
-) -> tuple[Raster, np.ndarray | None]:
-    """Grey or RGB, and any band that follows."""
+    values = np.atleast_3d(getattr(imagecodecs, decoder)(_content(stored), **options))
+    values = turned_array(values, orientation(stored))
     colours = 1 if values.shape[-1] < 3 else 3
-    raster = Raster(values[..., :colours], declared, profile=stored.info.get("icc_profile"))
-    return raster, values[..., colours] if values.shape[-1] > colours else None
+    alpha = values[..., colours] if values.shape[-1] > colours else None
+    return Raster(values[..., :colours], declared, alpha, profile=stored.info.get("icc_profile"))
 
 
 DECODERS: dict[str, Callable[[Any], Raster | None]] = {

@@ -1,14 +1,13 @@
 """A decoded picture: Pillow's RGB or, past 8 bits, a `DeepImage`; turning it upright, and into sRGB."""
 
 import io
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms
+from PIL import Image, ImageCms
 
 from lisa_models.errors import InputError
 
@@ -121,15 +120,6 @@ def check_channels(channels: int) -> None:
         raise InputError(f"the model takes {channels} channels, and image files give 3 (RGB) or 1 (grey).")
 
 
-def orientation_of(image: Image.Image) -> int:
-    """From 1, for upright, to 8. This decodes a PNG, as its EXIF may follow its pixels."""
-    try:
-        found = image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged EXIF too
-        return 1
-    return found if found in TURNS else 1
-
-
 def turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
@@ -137,9 +127,8 @@ def turned(image: Image.Image, orientation: int) -> Image.Image:
 def turned_array(values: np.ndarray, orientation: int) -> np.ndarray:
     """A view."""
     values = values.swapaxes(0, 1) if orientation in SIDEWAYS else values
-    return values[
-        :: -1 if orientation in LAST_ROW_FIRST else 1, :: -1 if orientation in LAST_COLUMN_FIRST else 1
-    ]
+    values = values[::-1] if orientation in LAST_ROW_FIRST else values
+    return values[:, ::-1] if orientation in LAST_COLUMN_FIRST else values
 
 
 def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:

@@ -20,7 +20,7 @@ class Raster:
     values: np.ndarray  # upright: (H, W, bands)
     declared: tuple[int, int] | None  # signed, 32-bit and floating-point pixels have no usual black and white
     alpha: np.ndarray | None = None  # (H, W)
-    opaque: float = SIXTEEN_BITS[1]  # alpha's value where nothing shows through
+    opaque: float | None = None  # alpha's value where nothing shows through, if not the depth's top
     premultiplied: bool = False
     inverted: bool = False
     nodata: float | None = None
@@ -40,16 +40,18 @@ class Raster:
         """Whether a pixel range applies. Inks and a palette's entries have none to choose."""
         return self.palette is None and not self.mode and (not self.declared or self.declared[1] > 255)
 
-    def with_alpha_if_mask(self, band: np.ndarray) -> "Raster":
+    def with_checked_alpha(self) -> "Raster":
         """GDAL calls any fourth band alpha, infrared too. A true one is mostly opaque where it is not clear.
 
         Opaque is the depth's top, 1 in floating point, or 255, which GDAL also writes in deeper files.
         """
+        if (band := self.alpha) is None:
+            return self
         shown, top = np.count_nonzero(band), band.max().item()
         tops = {255, 1 if band.dtype.kind == "f" else (self.declared or (0, np.iinfo(band.dtype).max))[1]}
         if not shown or (top in tops and 2 * np.count_nonzero(band == top) > shown):
-            return replace(self, alpha=band, opaque=top or 1)
-        return replace(self, skips_alpha=True)
+            return replace(self, opaque=top or 1)
+        return replace(self, alpha=None, skips_alpha=True)
 
     def rows(self, span: slice, pixel_range: Sequence[float]) -> Image.Image:
         """In 8-bit RGB."""
@@ -113,7 +115,7 @@ class Raster:
 
     def _opacity(self, span: slice) -> np.ndarray:
         assert self.alpha is not None
-        return to_shares(self.alpha[span, :, None], (0, self.opaque))
+        return to_shares(self.alpha[span, :, None], (0, self.opaque or (self.declared or (0, 1))[1]))
 
     def _straight(self, span: slice) -> np.ndarray:
         values = self.values[span]

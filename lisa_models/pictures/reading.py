@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lisa_models.pictures.opening import open_image, raster_of
+from lisa_models.pictures.opening import open_image, orientation, raster_of
 from lisa_models.pictures.picture import (
     LAST_ROW_FIRST,
     SIDEWAYS,
     AnyImage,
     DeepImage,
     for_display,
-    orientation_of,
     paste,
     to_array,
     to_rgb,
@@ -28,14 +27,13 @@ from lisa_models.pictures.picture import (
     turned_size,
 )
 from lisa_models.pictures.pixel_range import OPTION, checked_pixel_range, needs_range, why_range_is_needed
-from lisa_models.pictures.raster import Raster
 
 HUGE_PIXELS = 2**25  # smaller pictures cost little memory, and reach a model exactly as timm would give them
 DRAFT_MARGIN = 2  # of a JPEG's coarse decoding over the size wanted, so that the last filter decides the look
+BAND_PIXELS = 2**21
+JPEGS = ("JPEG", "MPO")
 
 WidthHeight = tuple[int, int]
-
-BAND_PIXELS = 2**21
 
 
 def read_image(
@@ -66,7 +64,7 @@ def read_picture(
     """`read_image` for a model: a file of over 8 bits gives a `DeepImage`."""
     pixel_range = checked_pixel_range(pixel_range)
     with open_image(path) as stored:
-        if short_side and _is_jpeg(stored):
+        if short_side and stored.format in JPEGS:
             stored.draft(None, (short_side, short_side))  # skips the detail while decoding
         bands = _decode(stored, pixel_range, option, full_depth)
         if not short_side or min(bands.size) <= short_side:
@@ -85,10 +83,14 @@ def read_shrinking_huge(
     """`read_picture`, and the picture's full size. A huge one comes shrunk to `size_for` that size."""
     pixel_range = checked_pixel_range(pixel_range)
     with open_image(path) as stored:
-        if is_huge(stored) and _is_jpeg(stored):
-            full = turned_size(stored.size, orientation_of(stored))
-            if image := _from_draft(stored, size_for(full), resample):
-                return image, full
+        if is_huge(stored) and stored.format in JPEGS:
+            turn, undrafted = orientation(stored), stored.size
+            full = turned_size(undrafted, turn)
+            width, height = turned_size(size_for(full), turn)
+            # A half, a quarter or an eighth of the size. The box leaves out the last, partial pixels.
+            _, box = stored.draft(None, (DRAFT_MARGIN * width, DRAFT_MARGIN * height))
+            if stored.size != undrafted:
+                return turned(to_rgb(stored).resize((width, height), resample, box), turn), full
         bands = _decode(stored, pixel_range, OPTION, full_depth=True)
         if is_huge(stored) and math.prod(size := size_for(bands.size)) < math.prod(bands.size):
             return bands.resized(size, resample), bands.size
@@ -99,76 +101,41 @@ def is_huge(stored: Any) -> bool:
     return stored.width * stored.height > HUGE_PIXELS
 
 
-def _is_jpeg(stored: Any) -> bool:
-    return stored.format in ("JPEG", "MPO")
-
-
-def _decode(stored: Any, pixel_range: Sequence[float] | None, option: str, full_depth: bool) -> "Bands":
-    if raster := raster_of(stored):
-        rows = raster.deep_rows if full_depth and raster.is_deep else raster.rows
-        return Bands(raster.size, partial(rows, pixel_range=_range_for(raster, pixel_range, option)))
-    bands = upright_bands(stored)
-    is_srgb = stored.mode == "RGB" and not transform_to_srgb(stored.info.get("icc_profile"), "RGB")
-    if is_srgb and not stored.has_transparency_data and orientation_of(stored) == 1:
-        return replace(bands, ready=stored)
-    return bands.converted(to_rgb)
-
-
-def _range_for(raster: Raster, given: Sequence[float] | None, option: str) -> Sequence[float]:
-    if raster.is_deep and not given and needs_range(raster.declared, extent := raster.extent()):
-        raise ValueError(why_range_is_needed(raster.declared, extent, option))
-    return given if given and raster.is_deep else raster.declared or (0, 255)
-
-
-def _from_draft(stored: Any, size: WidthHeight, resample: Image.Resampling) -> Image.Image | None:
-    """A JPEG decoded at a half, a quarter or an eighth of its size; `None` if that is too coarse."""
-    turn, full = orientation_of(stored), stored.size
-    width, height = turned_size(size, turn)
-    _, box = stored.draft(None, (DRAFT_MARGIN * width, DRAFT_MARGIN * height))
-    if stored.size == full:
-        return None
-    # The box is needed as the last pixels may be partial ones.
-    return turned(to_rgb(stored).resize((width, height), resample, box), turn)
-
-
 @dataclass(frozen=True)
 class Bands:
     """A decoded picture, handled a band of rows at a time, so that no step needs a copy of the whole."""
 
-    size: tuple[int, int]  # width and height
+    size: WidthHeight
     rows: Callable[[slice], Any]  # a Pillow image or a `DeepImage`
     ready: Image.Image | None = None  # the whole, if it is at hand
 
-    def spans(self) -> Iterator[slice]:
-        width, height = self.size
-        step = max(1, BAND_PIXELS // width)
-        return (slice(top, min(top + step, height)) for top in range(0, height, step))
-
-    def converted(self, convert: Callable[[Image.Image], Image.Image]) -> "Bands":
-        return Bands(self.size, lambda span: convert(self.rows(span)))
-
-    def resized(self, size: tuple[int, int], resample: Image.Resampling) -> AnyImage:
+    def resized(self, size: WidthHeight, resample: Image.Resampling) -> AnyImage:
         """Pillow's own two passes, though it may take them in the other order."""
-        narrow = self._blank(size[0])
-        for span in self.spans():
-            band = self.rows(span)
-            fitted = band if band.width == size[0] else band.resize((size[0], band.height), resample)
-            paste(narrow, fitted, (0, span.start))
+        width, height, step = size[0], self.size[1], max(1, BAND_PIXELS // self.size[0])
+        if isinstance(row := self.rows(slice(0, 1)), DeepImage):
+            narrow: AnyImage = DeepImage(np.empty((height, width, row.values.shape[-1]), np.float32))
+        else:
+            narrow = Image.new("RGB", (width, height))
+        for top in range(0, height, step):
+            band = self.rows(slice(top, min(top + step, height)))
+            band = band if band.width == width else band.resize((width, band.height), resample)
+            paste(narrow, band, (0, top))
         return narrow if narrow.size == size else narrow.resize(size, resample)
 
     def whole(self) -> AnyImage:
         return self.ready or self.resized(self.size, Image.Resampling.NEAREST)
 
-    def _blank(self, width: int) -> AnyImage:
-        if isinstance(row := self.rows(slice(0, 1)), DeepImage):
-            return DeepImage(np.empty((self.size[1], width, row.values.shape[-1]), np.float32))
-        return Image.new("RGB", (width, self.size[1]))
 
+def _decode(stored: Any, pixel_range: Sequence[float] | None, option: str, full_depth: bool) -> Bands:
+    if raster := raster_of(stored):
+        if raster.is_deep and not pixel_range and needs_range(raster.declared, extent := raster.extent()):
+            raise ValueError(why_range_is_needed(raster.declared, extent, option))
+        ends = pixel_range if pixel_range and raster.is_deep else raster.declared or (0, 255)
+        convert = raster.deep_rows if full_depth and raster.is_deep else raster.rows
+        return Bands(raster.size, partial(convert, pixel_range=ends))
 
-def upright_bands(stored: Image.Image) -> Bands:
-    """Decode the picture. Its bands are turned as its orientation asks."""
     stored.load()
-    turn = orientation_of(stored)
+    turn = orientation(stored)
     width, height = turned_size(stored.size, turn)
 
     def rows(span: slice) -> Image.Image:
@@ -176,9 +143,11 @@ def upright_bands(stored: Image.Image) -> Bands:
         if turn in LAST_ROW_FIRST:
             first, last = height - last, height - first
         box = (first, 0, last, width) if turn in SIDEWAYS else (0, first, width, last)
-        return turned(stored.crop(box), turn)
+        return to_rgb(turned(stored.crop(box), turn))
 
-    return Bands((width, height), rows)
+    is_srgb = stored.mode == "RGB" and not transform_to_srgb(stored.info.get("icc_profile"), "RGB")
+    is_ready = is_srgb and not stored.has_transparency_data and turn == 1
+    return Bands((width, height), rows, stored if is_ready else None)
 
 
 def read_normalised(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -26,7 +26,7 @@ from lisa_models.pictures.pixel_range import (
     spelled,
     why_range_is_needed,
 )
-from lisa_models.pictures.raster import EIGHT_BITS, Raster
+from lisa_models.pictures.raster import EIGHT_BITS
 from lisa_models.pictures.reading import is_huge
 from lisa_models.pictures.tiff import Tiff
 
@@ -168,9 +168,8 @@ def _check_range(
         if extent._replace(shared_high=extent.high).is_faint(pixel_range):
             faint = f"the pictures come out nearly {_shade(extent, pixel_range)}"
             if is_saved:
-                raise InputError(
-                    f"{faint} under the model's range: {found}, or {same} if they should look so"
-                )
+                found += f", or {same} if they should look so"
+                raise InputError(f"{faint} under the model's range: {found}")
             say(f"Note: {faint}: {found}")
 
 
@@ -207,29 +206,21 @@ def _together(group: list[PictureStats]) -> Extent | None:
 
 def _measure(path: Path) -> PictureStats:
     with open_image(path) as stored:
-        full_size, raster = stored.size, raster_of(stored)
-        if raster and raster.is_deep:
-            rows = _some_rows(raster)
-            some = raster.values[rows][raster.measured(rows)]
-            median = float(np.median(some)) if some.size else 0
-            return PictureStats(
-                path, raster.size, raster.declared, raster.extent(), median, raster.skips_alpha
-            )
-        image = raster.rows(_some_rows(raster), raster.declared or EIGHT_BITS) if raster else _small(stored)
+        size = stored.size  # before any draft
+        if raster := raster_of(stored):
+            rows = slice(None, None, stored.width * stored.height // SAMPLE_SIDE**2 + 1)
+            if raster.is_deep:
+                some = raster.values[rows][raster.measured(rows)]
+                median, extent = float(np.median(some)) if some.size else 0, raster.extent()
+                return PictureStats(path, raster.size, raster.declared, extent, median, raster.skips_alpha)
+            image = raster.rows(rows, raster.declared or EIGHT_BITS)
+        else:
+            stored.draft(None, (256, 256))
+            small = stored.resize((SAMPLE_SIDE,) * 2, Image.Resampling.NEAREST) if is_huge(stored) else stored
+            image = to_rgb(small)
+        size = turned_size(size, orientation(stored))
         some = np.asarray(image).ravel()
-        some = some[:: some.size // 2**18 | 1]
-        low, median, high = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
-        size = turned_size(full_size, orientation(stored))
-    return PictureStats(
-        path, size, EIGHT_BITS, Extent(low, high, high), median, bool(raster and raster.skips_alpha)
-    )
-
-
-def _some_rows(raster: Raster) -> slice:
-    return slice(None, None, raster.size[0] * raster.size[1] // SAMPLE_SIDE**2 + 1)
-
-
-def _small(stored: Any) -> Image.Image:
-    stored.draft(None, (256, 256))
-    is_large = is_huge(stored)
-    return to_rgb(stored.resize((SAMPLE_SIDE, SAMPLE_SIDE), Image.Resampling.NEAREST) if is_large else stored)
+    some = some[:: some.size // 2**18 | 1]
+    low, median, high = np.quantile(some, [STRAY_SHARE, 0.5, 1 - STRAY_SHARE], method="nearest").tolist()
+    skips_alpha = bool(raster and raster.skips_alpha)
+    return PictureStats(path, size, EIGHT_BITS, Extent(low, high, high), median, skips_alpha)

@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import re
-from dataclasses import replace
 from functools import cached_property
 from typing import IO, Any
 
@@ -52,7 +51,7 @@ class Tiff:
         return int(found) if found in TURNS else 1
 
     @property
-    def pages(self) -> int:
+    def n_frames(self) -> int:
         """Slices, time points and the like. Previews, masks and one picture's channels do not count."""
         stored = sum(map(_is_picture, self._file.pages))
         in_imagej = (self._file.imagej_metadata or {}).get("images", 1)  # it may list only its first page
@@ -67,12 +66,14 @@ class Tiff:
         page, tags = self._page, self._page.tags
         planes = [self._decode(channel, page) for channel in self._channels[:3]]
         stored = turned_array(planes[0] if len(planes) == 1 else np.dstack(planes), self.orientation)
-        bands = self._colour_bands
+        bands, alpha = self._colour_bands, self._alpha_band
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # 5, 6 and 5 are stretched
         is_decoded_as_rgb = page.photometric == YCBCR and page.compression in JPEG_COMPRESSIONS
         raster = Raster(
             stored[..., : len(bands)] if bands == list(range(len(bands))) else stored[..., bands],
             (0, 2**bits - 1) if stored.dtype.kind == "u" and bits <= 16 else None,
+            alpha=None if alpha is None else stored[..., alpha],
+            premultiplied=ASSOCIATED_ALPHA in page.extrasamples,
             inverted=page.photometric == WHITE_IS_ZERO,
             nodata=float(text.replace(",", ".")) if (text := tags.valueof("GDAL_NODATA")) else None,
             valid=self._valid(),
@@ -82,23 +83,15 @@ class Tiff:
         )
         if raster.mode and not raster.declared:
             raise ValueError(f"signed, 32-bit and floating-point {raster.mode} is not read; save it as RGB")
-        if self._alpha_band is None:
-            return raster
-        alpha = stored[..., self._alpha_band]
-        if ASSOCIATED_ALPHA not in page.extrasamples:
-            return raster.with_alpha_if_mask(alpha)
-        return replace(raster, alpha=alpha, opaque=(raster.declared or (0, 1))[1], premultiplied=True)
+        return raster if raster.premultiplied else raster.with_checked_alpha()
 
     @cached_property
     def _channels(self) -> list[Any]:
         """A page for each. ImageJ and OME store a picture's channels as pages, among those of its stack."""
         file = self._file
         is_spread = len(set(re.findall(r'FileName="(.*?)"', file.ome_metadata or ""))) > 1
-        if (
-            self._page.samplesperpixel > 1
-            or is_spread
-            or not (file.is_imagej or file.is_ome or file.is_shaped)
-        ):
+        has_series = file.is_imagej or file.is_ome or file.is_shaped
+        if self._page.samplesperpixel > 1 or is_spread or not has_series:
             return [self._page]
         series = file.series[0]
         if (axis := series.axes.find("C")) < 0 or axis >= len(series.shape) - self._page.ndim:
@@ -117,9 +110,8 @@ class Tiff:
     def _colour_bands(self) -> list[int]:
         """Several grey bands are red, green and blue: in the order that GDAL notes, or else as they come."""
         page = self._page
-        named = {
-            name: int(band) for band, name in _GDAL_COLOUR.findall(page.tags.valueof("GDAL_METADATA", ""))
-        }
+        noted = _GDAL_COLOUR.findall(page.tags.valueof("GDAL_METADATA", ""))
+        named = {name: int(band) for band, name in noted}
         if len(named) == 3 and page.photometric in (BLACK_IS_ZERO, RGB):
             return [named[name] for name in ("Red", "Green", "Blue")]
         if page.photometric != BLACK_IS_ZERO:
