@@ -8,7 +8,7 @@ import hashlib
 import os
 import random
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,6 @@ VALIDATION_NAMES = ("val", "valid", "validation")
 LAYOUT = (
     "Put each class's images in a folder of its own: DATA/CLASS/ or DATA/train/CLASS/ and DATA/val/CLASS/."
 )
-
 
 ImagesByClass = dict[str, list[Path]]
 Ids = Mapping[Path, str]
@@ -95,45 +94,52 @@ class ClassFolders:
         ]
         if val and differences:
             raise InputError(f"the classes differ: {'; '.join(differences)}. Give both the same classes.")
-        ids = content_ids(train, val)
-        _check_labels([train, val], ids, say)
-        return cls(root, train, val, ids)
+        return cls(root, train, val, _identify([train, val], say))
 
     def split(
         self, share: float, seed: int, say: Say, seen: Set[str] = frozenset(), by_position: bool = False
     ) -> Splits:
         """Without a validation folder, about `share` of each class is held out. `seen` is never scored."""
-        train, val = (self.train, self.val) if self.val else self._hold_out(share, seed, seen, by_position)
-        if not self.val:
+        train, val = self.train, self.val
+        if not val:
+            chosen = self._draw_by_position(share, seed) if by_position else self._draw(share, seed, seen)
+            if not chosen:
+                raise InputError(
+                    f"{self.root} has one image per class, copies aside, so none can be held out. Add images."
+                    if seen.isdisjoint(self.ids.values())
+                    else f"the model was already trained on the images in {self.root}, so none can be held "
+                    "out. Add some that it has not seen."
+                )
+            train, val = _only(train, lambda path: path not in chosen), _only(train, chosen.__contains__)
             say(
-                f"There are no class folders in val/, so {sum(map(len, val.values())):,} images are held out "
+                f"There are no class folders in val/, so {len(chosen):,} images are held out "
                 f"(about {share:.0%} of each class, seed {seed})."
             )
         trained_on = frozenset(seen) | {self.ids[path] for paths in train.values() for path in paths}
-        scored = unseen(val, self.ids, trained_on, "Put other images in val/.", say)
+        scored = _unseen(val, self.ids, trained_on, "Put other images in val/.", say)
         training, validation, held_out = (
             LabelledImages.from_classes(images, list(train)) for images in (train, val, scored)
         )
         return Splits(training, held_out, trained_on, fingerprints(self.root, training, validation))
 
-    def _hold_out(
-        self, share: float, seed: int, seen: Set[str], by_position: bool
-    ) -> tuple[ImagesByClass, ImagesByClass]:
-        if by_position:
-            chosen = choose_by_position(self.train, share, seed)
-        else:
-            chosen = choose_by_content(self.train, self.ids, share, seed, seen)
-        if not chosen and seen.isdisjoint(self.ids.values()):
-            raise InputError(
-                f"{self.root} has one image per class, copies aside, so none can be held out. Add images."
-            )
-        if not chosen:
-            raise InputError(
-                f"the model was already trained on the images in {self.root}, so none can be held out. "
-                "Add some that it has not seen."
-            )
-        train = {name: [path for path in paths if path not in chosen] for name, paths in self.train.items()}
-        return train, {name: [path for path in paths if path in chosen] for name, paths in self.train.items()}
+    def _draw(self, share: float, seed: int, seen: Set[str]) -> set[Path]:
+        """The pictures to hold out: those whose content, hashed with `seed`, draws a number below `share`.
+
+        A class keeps a picture on each side. One that has been `seen` gives its place to the next in line.
+        """
+        chosen: set[str] = set()
+        for paths in self.train.values():
+            draws = {self.ids[path]: draw(self.ids[path], seed) for path in paths}
+            count = min(max(1, sum(number < share for number in draws.values())), len(draws) - 1)
+            chosen.update(sorted(draws.keys() - seen, key=draws.__getitem__)[:count])
+        return {path for path, content in self.ids.items() if content in chosen}
+
+    def _draw_by_position(self, share: float, seed: int) -> set[Path]:
+        """The draw of runs whose settings name no `split`. Any added picture changes it."""
+        generator, chosen = random.Random(seed), set()
+        for paths in self.train.values():
+            chosen.update(generator.sample(paths, min(max(1, round(share * len(paths))), len(paths) - 1)))
+        return chosen
 
 
 def read_splits(root: Path, val_share: float, seed: int, say: Say) -> tuple[LabelledImages, LabelledImages]:
@@ -159,10 +165,9 @@ def read_evaluation_set(
     if folder == root and _find_split(root, ["test"]):
         raise which_split
     images = _read_classes(folder, say)
-    ids = content_ids(images)
+    ids = _identify([images], say)
     if folder == train_folder and seen.isdisjoint(ids.values()):  # so none was held out of it either
         raise which_split
-    _check_labels([images], ids, say)
     if not class_names:
         if len(images) != num_classes:
             raise InputError(
@@ -185,7 +190,7 @@ def read_evaluation_set(
             f"Name the folders after the model's classes: {listed(class_names)}."
         )
     remedy = "Name other images, or add --include-trained for a score that says nothing of new ones."
-    return LabelledImages.from_classes(unseen(images, ids, seen, remedy, say), class_names)
+    return LabelledImages.from_classes(_unseen(images, ids, seen, remedy, say), class_names)
 
 
 def has_validation_folder(root: Path) -> bool:
@@ -237,8 +242,12 @@ def _read_classes(folder: Path, say: Say, extensions: Collection[str] = EXTENSIO
     return classes
 
 
-def _check_labels(splits: Sequence[ImagesByClass], ids: Ids, say: Say) -> None:
-    """Refuse a folder in two classes. Single pictures are only named: published datasets have some."""
+def _identify(splits: Sequence[ImagesByClass], say: Say) -> Ids:
+    """Each picture's content id.
+
+    A folder in two classes is refused. Single pictures are only named: published datasets have some.
+    """
+    ids = {}
     real_folder = functools.cache(Path.resolve)
     folders: dict[Path, tuple[str, Path]] = {}
     pictures: dict[str, tuple[str, Path]] = {}
@@ -250,44 +259,22 @@ def _check_labels(splits: Sequence[ImagesByClass], ids: Ids, say: Say) -> None:
                 f"{first} and {path.parent} are one folder, so its images would be both "
                 f"{first_name!r} and {name!r}. Remove the link that joins them."
             )
+        ids[path] = content_id(path)
         first_name, first = pictures.setdefault(ids[path], (name, path))
         if first_name != name:
             doubles.append(f"{first} and {path}")
     if doubles:
         say(f"Copies or links put {counted(len(doubles), 'image')} in two classes, such as {doubles[0]}.")
+    return ids
 
 
-def content_ids(*splits: ImagesByClass) -> dict[Path, str]:
-    """The start of each file's SHA-256."""
-    return {path: content_id(path) for split in splits for paths in split.values() for path in paths}
+def _only(images: ImagesByClass, keep: Callable[[Path], bool]) -> ImagesByClass:
+    return {name: list(filter(keep, paths)) for name, paths in images.items()}
 
 
-def choose_by_content(images: ImagesByClass, ids: Ids, share: float, seed: int, seen: Set[str]) -> set[Path]:
-    """The pictures to hold out: those whose content, hashed with `seed`, draws a number below `share`.
-
-    A class keeps a picture on each side. One that the model has `seen` gives its place to the next in line.
-    """
-    chosen: set[str] = set()
-    for paths in images.values():
-        draws = {ids[path]: draw(ids[path], seed) for path in paths}
-        count = min(max(1, sum(number < share for number in draws.values())), len(draws) - 1)
-        chosen.update(sorted(draws.keys() - seen, key=draws.__getitem__)[:count])
-    return {path for paths in images.values() for path in paths if ids[path] in chosen}
-
-
-def choose_by_position(images: ImagesByClass, share: float, seed: int) -> set[Path]:
-    """The draw of runs whose settings name no `split`. Any added picture changes it."""
-    generator = random.Random(seed)
-    return {
-        path
-        for paths in images.values()
-        for path in generator.sample(paths, min(max(1, round(share * len(paths))), len(paths) - 1))
-    }
-
-
-def unseen(images: ImagesByClass, ids: Ids, seen: Set[str], remedy: str, say: Say) -> ImagesByClass:
+def _unseen(images: ImagesByClass, ids: Ids, seen: Set[str], remedy: str, say: Say) -> ImagesByClass:
     """The pictures that may be scored. The others are counted, and it is an error if none is left."""
-    kept = {name: [path for path in paths if ids[path] not in seen] for name, paths in images.items()}
+    kept = _only(images, lambda path: ids[path] not in seen)
     known = [path for paths in images.values() for path in paths if ids[path] in seen]
     if not any(kept.values()):
         raise InputError(

@@ -98,12 +98,11 @@ class Search:
             say(f"Skipping {amount} in {root} ({reason}): {names}.")
 
     def _objection(self, entry: os.DirEntry, is_folder: bool) -> str | None:
-        if is_hidden(entry.name):
+        if entry.name.startswith("."):
             return "hidden"
         if is_folder:
-            leads_back = entry.is_symlink() and Path(entry).parent.resolve().is_relative_to(
-                Path(entry).resolve()
-            )
+            path = Path(entry)
+            leads_back = entry.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
             return "a link to a folder that holds it" if leads_back else None
         is_broken = entry.is_symlink() and not os.path.exists(entry)
         if os.path.splitext(entry.name)[1].lower() not in self.extensions:
@@ -156,10 +155,6 @@ def mirrored_pictures(
     if drawn:
         say(f"Skipping {counted(len(drawn), 'file')} in {output} (written by lisa): {listed(drawn)}.")
     return found
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:
