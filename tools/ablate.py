@@ -33,9 +33,9 @@ from lisa_models.models.folder import save_model_folder
 from lisa_models.pictures.class_folders import fingerprints, read_splits
 from lisa_models.runtime.hardware import Precision, choose_hardware
 from lisa_models.runtime.output_folder import CHECKPOINT_FILE
-from lisa_models.training.classifier import build_classifier, published_weights
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import METRICS_FILE
+from lisa_models.training.train import build_classifier, published_weights
 from tools import trials
 from tools.trials import VARIANTS, Results, Trial, count, select
 

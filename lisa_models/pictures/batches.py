@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lisa_models.errors import InputError
 from lisa_models.pictures.finding import Say, find_images
-from lisa_models.pictures.framing import Frame, for_timm, normalised, read_for_evaluation
+from lisa_models.pictures.framing import Frame, Preprocessing, normalised
 from lisa_models.pictures.opening import open_image, upright_size
 from lisa_models.pictures.picture import AnyImage, check_channels
 from lisa_models.pictures.reading import is_huge, read_picture, read_shrinking_huge
@@ -48,18 +49,19 @@ class Loader:
 
     def __init__(
         self,
-        preprocessing: dict[str, Any],
+        preprocessing: Preprocessing,
         own_scale: bool,
         hardware: Hardware,
         reporter: Reporter,
         pixel_range: Sequence[float] | None = None,
     ) -> None:
-        self.preprocessing = for_timm(preprocessing)
         self.pixel_range, self.own_scale = pixel_range or preprocessing.get("pixel_range"), own_scale
+        self.preprocessing = preprocessing | {"pixel_range": self.pixel_range}
         self._is_range_saved = not pixel_range  # with the model
         self.channels = preprocessing["input_size"][0]
         check_channels(self.channels)
-        self.device, self._workers = hardware.device, hardware.workers
+        self.device, pin = hardware.device, hardware.device.type == "cuda"
+        self._load: Callable = partial(DataLoader, num_workers=hardware.workers, pin_memory=pin)
         self._whole: dict[tuple[Path, int], AnyImage] = {}  # only the few files that are read in parts
         self.reporter = reporter
         self.skipped: dict[Path, str] = {}  # with the reason
@@ -141,13 +143,12 @@ class Loader:
 
     def load(self, batches: Dataset, keys: Any) -> Iterator[Any]:
         """The items of `batches`, which workers make ahead of their use."""
-        pin = self.device.type == "cuda"
-        return iter(DataLoader(batches, None, sampler=keys, num_workers=self._workers, pin_memory=pin))
+        return iter(self._load(batches, None, sampler=keys))
 
     def plain_batches(self, pictures: Sequence[Picture], size: Size, batch_size: int) -> Iterator[Tensor]:
         """The pictures in order, under the teacher's evaluation transform at `size`."""
-        batches = _PlainBatches(self, pictures, size, batch_size)
-        for images in self.load(batches, range(0, len(pictures), batch_size)):
+        frame = Frame(self.preprocessing | {"input_size": (self.channels, *sides(size))})
+        for images in self._load(pictures, batch_size, collate_fn=partial(self._plain_batch, frame)):
             yield images.to(self.device, non_blocking=True)
 
     def at_own_size(self, picture: Picture, stride: int, max_pixels: int) -> Tensor:
@@ -160,28 +161,16 @@ class Loader:
         view = _centre(image, width, height) if fits else image.resize((width, height))
         return self.to_batch([view]).to(self.device)
 
+    def _plain_batch(self, frame: Frame, pictures: Sequence[Picture]) -> Tensor:
+        return self.to_batch(self._plain_view(frame, picture) for picture in pictures)
 
-class _PlainBatches(Dataset):
-    def __init__(self, loader: Loader, pictures: Sequence[Picture], size: Size, batch_size: int) -> None:
-        self.loader, self.pictures, self.size, self.batch_size = loader, pictures, size, batch_size
-        settings: dict[str, Any] = loader.preprocessing | {"input_size": (loader.channels, *sides(size))}
-        self.resize_and_crop = Frame(settings)
-        self.settings = settings | {"pixel_range": loader.pixel_range}
-
-    def __getitem__(self, first: int) -> Tensor:
-        return self.loader.to_batch(map(self._view, self.pictures[first : first + self.batch_size]))
-
-    def _view(self, picture: Picture) -> AnyImage:
-        height, width = sides(self.size)
-        if self.loader.own_scale:
-            image = self.loader.read(picture)
-            if image.width >= width and image.height >= height:
-                return _centre(image, width, height)
-        elif picture.box:
-            image = self.loader.read(picture, max(height, width))
-        else:
-            image = read_for_evaluation(self.settings, picture.path)
-        return self.resize_and_crop(image)
+    def _plain_view(self, frame: Frame, picture: Picture) -> AnyImage:
+        _, height, width = frame.preprocessing["input_size"]
+        if not self.own_scale:
+            return frame(self.read(picture, max(height, width))) if picture.box else frame.read(picture.path)
+        image = self.read(picture)
+        fits = image.width >= width and image.height >= height
+        return _centre(image, width, height) if fits else frame(image)
 
 
 def _centre(image: AnyImage, width: int, height: int) -> AnyImage:

@@ -17,6 +17,8 @@ from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import MAX_IMAGE_SIDE
 from lisa_models.pictures.survey import PictureStats
 
+# timm's data config (input_size, mean, std, crop_pct, crop_mode, interpolation), and any pixel_range
+Preprocessing = dict[str, Any]
 MUCH = 1 / 3  # of a picture's area
 SIMILAR_SHAPES = 0.9  # the ratio of two aspect ratios, above which a change of shape would gain little
 
@@ -24,9 +26,15 @@ SIMILAR_SHAPES = 0.9  # the ratio of two aspect ratios, above which a change of 
 class Frame:
     """The resizing and the crop of timm's evaluation transform, which itself takes 8 bits only."""
 
-    def __init__(self, preprocessing: dict[str, Any]) -> None:
+    def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
         self._timms = Compose(create_transform(**for_timm(preprocessing)).transforms[:-2])
+
+    def read(self, path: str | os.PathLike) -> AnyImage:
+        """A huge picture comes resized already, which leaves the transform only its crop."""
+        settings = self.preprocessing
+        size_for, resample = partial(resized_size, settings), str_to_pil_interp(settings["interpolation"])
+        return self(read_shrinking_huge(path, size_for, resample, settings.get("pixel_range"))[0])
 
     def __call__(self, image: AnyImage) -> AnyImage:
         if not isinstance(image, DeepImage):
@@ -39,8 +47,9 @@ class Frame:
         image = image.crop((left, top, min(left + width, image.width), min(top + height, image.height)))
         if image.size == (width, height):
             return image
-        mean = np.broadcast_to(np.round(255 * np.array(settings["mean"], np.float32)), (height, width, 3))
-        return paste(DeepImage(mean.copy()), image, (max(0, -spare[0] // 2), max(0, -spare[1] // 2)))
+        fill = settings["mean"]
+        canvas = DeepImage(np.full((height, width, 3), np.round(255 * np.array(fill, np.float32))))
+        return paste(canvas, image, (max(0, -spare[0] // 2), max(0, -spare[1] // 2)))
 
 
 def read_input(
@@ -53,19 +62,19 @@ def read_input(
         pixel_range: the values of black and white in a file of over 8 bits.
     """
     settings = data_config | {"pixel_range": pixel_range}
-    return normalised(settings, Frame(settings)(read_for_evaluation(settings, path)))
+    return normalised(settings, Frame(settings).read(path))
 
 
-def normalised(preprocessing: dict[str, Any], image: AnyImage) -> Tensor:
+def normalised(preprocessing: Preprocessing, image: AnyImage) -> Tensor:
     pixels = to_tensor(image, preprocessing["input_size"][0])
     return normalize(pixels, preprocessing["mean"], preprocessing["std"], inplace=True)
 
 
-def for_timm(preprocessing: dict[str, Any]) -> dict[str, Any]:
+def for_timm(preprocessing: Preprocessing) -> dict[str, Any]:
     return {name: value for name, value in preprocessing.items() if name != "pixel_range"}
 
 
-def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[int, int]:
+def resized_size(preprocessing: Preprocessing, size: tuple[int, int]) -> tuple[int, int]:
     """The size to which a picture is resized, before its centre is cut out."""
     height, width = (math.floor(side / preprocessing["crop_pct"]) for side in preprocessing["input_size"][1:])
     mode = preprocessing["crop_mode"]
@@ -77,21 +86,12 @@ def resized_size(preprocessing: dict[str, Any], size: tuple[int, int]) -> tuple[
     return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
 
 
-def read_for_evaluation(preprocessing: dict[str, Any], path: str | os.PathLike) -> AnyImage:
-    """A huge picture comes resized already, which leaves the transform only its crop."""
-    size_for, resample = (
-        partial(resized_size, preprocessing),
-        str_to_pil_interp(preprocessing["interpolation"]),
-    )
-    return read_shrinking_huge(path, size_for, resample, preprocessing.get("pixel_range"))[0]
-
-
-def share_cropped(preprocessing: dict[str, Any], size: tuple[int, int]) -> float:
+def share_cropped(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
     (_, height, width), resized = preprocessing["input_size"], resized_size(preprocessing, size)
     return 1 - min(1, width / resized[0]) * min(1, height / resized[1])
 
 
-def crop_note(preprocessing: dict[str, Any], sample: Sequence[PictureStats], step: int) -> str | None:
+def crop_note(preprocessing: Preprocessing, sample: Sequence[PictureStats], step: int) -> str | None:
     """On a typical one of the pictures that lose much. The size that it suggests is in whole `step`s."""
     _, height, width = preprocessing["input_size"]
 

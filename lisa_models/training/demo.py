@@ -15,14 +15,14 @@ from lisa_models.pictures.reading import read_image
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.classifier import SavedClassifier
+from lisa_models.training.inference import SavedClassifier
 from lisa_models.training.run_folder import TrainingFolder
 from lisa_models.training.train import train
 
 CREDIT = "Demo: a sample of Fashion-MNIST (Xiao, Rasul and Vollgraf; Zalando SE, MIT licence)"
 DATA_FOLDER = "fashion-mnist"
 SHEET_FILE = "predictions.png"
-SHEET_IMAGES, SHEET_COLUMNS = 40, 10
+SHEET_IMAGES, SHEET_SHAPE = 40, (4, 10)
 VERMILION = "#d55e00"  # distinct from black with any colour vision
 DEMO_OPTIONS: dict[str, Any] = {
     "model": "lisa_vit_tiny",
@@ -45,12 +45,11 @@ def train_demo(
     if saved and Path(saved.recipe.data).name != DATA_FOLDER:
         raise InputError(f"{run.path} holds a run on {saved.recipe.data}. To resume it, leave out --demo.")
     hardware.on_primary(lambda: unpack_sample(data))
-    resumes = hardware.on_primary(run.holds_run)  # then the run has its own recipe
-    last = train(
-        (options if resumes else demo_options(options)) | {"data": str(data)}, run, hardware, reporter
-    )
+    if not hardware.on_primary(run.holds_run):  # one that resumes has its own recipe
+        options = demo_options(options)
+    last = train(options | {"data": str(data)}, run, hardware, reporter)
     if hardware.is_primary and not (run.path / SHEET_FILE).exists():
-        draw_sheet(run.path, hardware)
+        draw_sheet(run.path, SavedClassifier(run.path, hardware, reporter, batch_size=SHEET_IMAGES))
     return last
 
 
@@ -76,20 +75,16 @@ def unpack_sample(folder: Path) -> None:
                             Image.fromarray(pixels).save(file, "PNG")
 
 
-def draw_sheet(run: Path, hardware: Hardware) -> None:
+def draw_sheet(run: Path, classifier: SavedClassifier) -> None:
     """Predictions of the saved model for a seeded choice of held-out images."""
     paths = random.Random(0).sample(find_images(run / DATA_FOLDER / "val"), SHEET_IMAGES)
-    guesses = []
-    for result in SavedClassifier.load(run, hardware).predict(paths, top_k=1, batch_size=SHEET_IMAGES):
-        if isinstance(result, InputError):
-            raise result
-        guesses += result
     figure = Figure(figsize=(13, 7.2), layout="constrained")
-    panels = figure.subplots(
-        SHEET_IMAGES // SHEET_COLUMNS, SHEET_COLUMNS, subplot_kw={"xticks": [], "yticks": []}
-    )
+    panels = figure.subplots(*SHEET_SHAPE, subplot_kw={"xticks": [], "yticks": []})
     wrong = 0
-    for axes, path, (guess, probability) in zip(panels.flat, paths, guesses, strict=True):
+    for axes, path, logits in zip(panels.flat, paths, classifier.predict(paths), strict=True):
+        if isinstance(logits, InputError):
+            raise logits
+        guess, probability = classifier.likeliest(logits, 1)[0]
         axes.imshow(read_image(path))
         axes.set_title(f"{guess} {probability:.0%}", fontsize=10, parse_math=False)
         if guess != (truth := path.parent.name):

@@ -3,7 +3,7 @@
 import itertools
 import multiprocessing
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.heap import BufferWrapper
@@ -15,12 +15,12 @@ import torch
 from timm.data import create_transform
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
-from torchvision.transforms import Compose, InterpolationMode, v2
+from torchvision.transforms import InterpolationMode, v2
 
 from lisa_models.errors import InputError
 from lisa_models.pictures.class_folders import LabelledImages
-from lisa_models.pictures.framing import Frame, for_timm, normalised, read_for_evaluation
-from lisa_models.pictures.picture import AnyImage, DeepImage, check_channels, from_array, to_tensor
+from lisa_models.pictures.framing import Frame, Preprocessing, for_timm, normalised
+from lisa_models.pictures.picture import AnyImage, DeepImage, from_array, to_tensor
 from lisa_models.pictures.reading import read_picture
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.runtime.progress import Reporter
@@ -28,19 +28,16 @@ from lisa_models.training.recipe import Augment
 
 CACHE_BYTES = 2**30
 
-Batch = tuple[torch.Tensor, torch.Tensor]
+Batch = tuple[Tensor, Tensor]
 # The readable images, their labels, and for every draw the reason that it failed, if it did.
-PartialBatch = tuple[torch.Tensor, torch.Tensor, list[InputError | None]]
+PartialBatch = tuple[Tensor, Tensor, list[InputError | None]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
-# timm's data config (input_size, mean, std, crop_pct, crop_mode, interpolation), and any pixel_range
-Preprocessing = dict[str, Any]
+Layout = list[tuple[int, int, tuple[int, ...], np.dtype]]  # each cached image's index, offset, shape and type
 
 AUGMENTATIONS: dict[str, dict[str, Any]] = {
     Augment.light: {"scale": (0.5, 1.0)},
     Augment.strong: {"scale": (0.25, 1.0), "auto_augment": "rand-m7-mstd0.5-inc1", "re_prob": 0.25},
 }
-
-Layout = list[tuple[int, int, tuple[int, ...], np.dtype]]  # each image's index, offset, shape and type
 
 
 def derive_seed(*parts: int) -> int:
@@ -51,10 +48,7 @@ class ImageDataset(Dataset):
     """`decode` gives the same image every time, so its results can be kept; `finish` may be random."""
 
     def __init__(
-        self,
-        images: LabelledImages,
-        decode: Callable[[Path], AnyImage],
-        finish: Callable[[AnyImage], torch.Tensor],
+        self, images: LabelledImages, decode: Callable[[Path], AnyImage], finish: Callable[[AnyImage], Tensor]
     ) -> None:
         self.images, self.decode, self.finish = images, decode, finish
         self.cache = PixelCache()
@@ -66,7 +60,7 @@ class ImageDataset(Dataset):
     def is_cached(self) -> bool:
         return len(self.cache) == len(self)
 
-    def __getitem__(self, draw: Draw) -> tuple[torch.Tensor, int] | InputError:
+    def __getitem__(self, draw: Draw) -> tuple[Tensor, int] | InputError:
         index, seed = draw
         pixels = self.cache[index] if index in self.cache else self._pixels(index)
         if isinstance(pixels, InputError):
@@ -76,6 +70,24 @@ class ImageDataset(Dataset):
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
         return self.finish(from_array(pixels)), self.images.labels[index]
+
+    def batches(self, draws: Iterable[list[Draw]], hardware: Hardware) -> Iterator[Batch]:
+        """Images and labels, on the device. An unreadable image raises."""
+        for images, labels, failures in self.partial_batches(draws, hardware):
+            for failure in filter(None, failures):
+                raise failure
+            yield images, labels
+
+    def partial_batches(self, draws: Iterable[list], hardware: Hardware) -> Iterator[PartialBatch]:
+        if hardware.workers and multiprocessing.get_start_method() == "forkserver":
+            # Otherwise each worker imports torch and timm anew, one after the other.
+            multiprocessing.set_forkserver_preload(["__main__", __name__])
+        device, pin = hardware.device, hardware.device.type == "cuda"
+        loader = DataLoader(
+            self, batch_sampler=draws, collate_fn=_collate, num_workers=hardware.workers, pin_memory=pin
+        )
+        for images, labels, failures in loader:
+            yield images.to(device, non_blocking=True), labels.to(device), failures
 
     def preload(self, reporter: Reporter, check_all: bool) -> list[InputError]:
         """Keep as many decoded images as fit in `CACHE_BYTES`, and return the failures."""
@@ -100,6 +112,12 @@ class ImageDataset(Dataset):
             return np.asarray(self.decode(self.images.paths[index]))
         except InputError as error:
             return error
+
+
+def _collate(samples: list) -> PartialBatch:
+    readable = [sample for sample in samples if not isinstance(sample, InputError)]
+    images, labels = default_collate(readable) if readable else (torch.empty(0), torch.empty(0))
+    return images, labels, [sample if isinstance(sample, InputError) else None for sample in samples]
 
 
 class PixelCache(dict[int, np.ndarray]):
@@ -135,18 +153,14 @@ def _attach(memory: Any, layout: Layout) -> dict[int, np.ndarray]:
 
 def evaluation_dataset(images: LabelledImages, preprocessing: Preprocessing) -> ImageDataset:
     """Exactly timm's evaluation transform, so that scores carry over to anyone who loads the model."""
-    check_channels(preprocessing["input_size"][0])
-    read = Compose([partial(read_for_evaluation, preprocessing), Frame(preprocessing)])
-    return ImageDataset(images, read, partial(normalised, preprocessing))
+    return ImageDataset(images, Frame(preprocessing).read, partial(normalised, preprocessing))
 
 
 def training_dataset(
     images: LabelledImages, preprocessing: Preprocessing, augment: str, flip: bool, crop_aspect: float = 1.0
 ) -> ImageDataset:
-    """Random crops are about `crop_aspect` times as wide as high."""
     if augment == Augment.none:
         return evaluation_dataset(images, preprocessing)
-    check_channels(preprocessing["input_size"][0])
     finish = Augmentation(preprocessing, augment, flip, crop_aspect)
     read = partial(read_picture, short_side=finish.short_side, pixel_range=preprocessing.get("pixel_range"))
     return ImageDataset(images, read, finish)
@@ -155,7 +169,7 @@ def training_dataset(
 class Augmentation:
     """timm's training transform. Random crops are about `crop_aspect` times as wide as high."""
 
-    def __init__(self, preprocessing: dict[str, Any], augment: str, flip: bool, crop_aspect: float) -> None:
+    def __init__(self, preprocessing: Preprocessing, augment: str, flip: bool, crop_aspect: float) -> None:
         settings = for_timm(preprocessing) | AUGMENTATIONS[augment]
         settings |= {"ratio": (3 / 4 * crop_aspect, 4 / 3 * crop_aspect), "hflip": 0.5 * flip}
         settings |= {"is_training": True, "color_jitter": 0.0, "separate": True}
@@ -187,7 +201,7 @@ class ShuffledBatches:
         self.steps_per_epoch = num_images // self.batch_size
         self.total_steps = epochs * self.steps_per_epoch
 
-    def draws(self, first_step: int, hardware: Hardware) -> Iterator[Sequence[Draw]]:
+    def draws(self, first_step: int, hardware: Hardware) -> Iterator[list[Draw]]:
         for step in range(first_step, self.total_steps):
             epoch, position = divmod(step, self.steps_per_epoch)
             if position == 0 or step == first_step:
@@ -199,40 +213,6 @@ class ShuffledBatches:
             yield list(zip(order[share].tolist(), seeds[share].tolist(), strict=True))
 
 
-def ordered_draws(num_images: int, batch_size: int, hardware: Hardware) -> list[Sequence[Draw]]:
-    """This process's share of one pass. No image is repeated to even out the shares."""
-    draws = [(index, None) for index in range(hardware.rank, num_images, hardware.world_size)]
+def ordered_draws(indices: range, batch_size: int) -> list[list[Draw]]:
+    draws: list[Draw] = [(index, None) for index in indices]
     return [draws[start : start + batch_size] for start in range(0, len(draws), batch_size)]
-
-
-def load_batches(
-    dataset: ImageDataset, draws: Iterable[Sequence[Draw]], hardware: Hardware
-) -> Iterator[Batch]:
-    """Images and labels, on the device. An unreadable image raises."""
-    for images, labels, failures in load_partial_batches(dataset, draws, hardware):
-        for failure in filter(None, failures):
-            raise failure
-        yield images, labels
-
-
-def load_partial_batches(
-    dataset: ImageDataset, draws: Iterable[Any], hardware: Hardware
-) -> Iterator[PartialBatch]:
-    if hardware.workers and multiprocessing.get_start_method() == "forkserver":
-        # Otherwise each worker imports torch and timm anew, one after the other.
-        multiprocessing.set_forkserver_preload(["__main__", __name__])
-    loader = DataLoader(
-        dataset,
-        batch_sampler=draws,
-        collate_fn=_collate,
-        num_workers=hardware.workers,
-        pin_memory=hardware.device.type == "cuda",
-    )
-    for images, labels, failures in loader:
-        yield images.to(hardware.device, non_blocking=True), labels.to(hardware.device), failures
-
-
-def _collate(samples: list) -> PartialBatch:
-    readable = [sample for sample in samples if not isinstance(sample, InputError)]
-    images, labels = default_collate(readable) if readable else (torch.empty(0), torch.empty(0))
-    return images, labels, [sample if isinstance(sample, InputError) else None for sample in samples]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -20,15 +20,15 @@ from torch.nn.parallel import DistributedDataParallel
 from lisa_models.errors import InputError
 from lisa_models.layers.lisa import LiSAAttention
 from lisa_models.ops.dispatch import use_backend
+from lisa_models.pictures.finding import Say
 from lisa_models.pictures.sizes import area
 from lisa_models.runtime.hardware import Hardware, Precision
 from lisa_models.runtime.progress import Reporter, format_duration
 from lisa_models.training.inference import evaluate
-from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed, load_batches
+from lisa_models.training.loading import Batch, ImageDataset, ShuffledBatches, derive_seed
 from lisa_models.training.recipe import LABEL_SMOOTHING, MAX_GRADIENT_NORM, WARMUP_SHARE, Recipe
 
 CHECKPOINT_SECONDS = 300.0  # within a long epoch
-
 PIXELS_PER_PIECE = 64 * 224**2  # the default batch at the usual size
 
 
@@ -115,10 +115,10 @@ class Trainer:
         parallel = DistributedDataParallel(self.model) if self.hardware.world_size > 1 else self.model
         shares = batches.draws(position.step, self.hardware)
         draws = (share[piece.start : piece.stop] for share in shares for piece in self.pieces)
-        loader = load_batches(self.train_set, draws, self.hardware)
+        parallel.train()
+        loader = self.train_set.batches(draws, self.hardware)
         last_save = time.monotonic()
         origin = last_save - position.seconds
-        parallel.train()
         steps = range(position.step, batches.total_steps)
         for _ in self.reporter.track(steps, "Training", batches.total_steps, position.step):
             position.epoch_loss_sum += self._step(parallel, loader)
@@ -133,14 +133,11 @@ class Trainer:
                 last_save = time.monotonic()
 
     def _step(self, parallel: nn.Module, loader: Iterator[Batch]) -> float:
-        hardware = self.hardware
         self.schedule.step_update(self.position.step)
-        share = torch.stack(
-            [self._add_gradient(parallel, piece, *next(loader)) for piece in self.pieces]
-        ).sum()
+        parts = [self._add_gradient(parallel, piece, *next(loader)) for piece in self.pieces]
         self.scaler.unscale_(self.optimizer)
         gradient_norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
-        loss = hardware.sum(share).item()
+        loss = self.hardware.sum(torch.stack(parts).sum()).item()
         if not math.isfinite(loss):
             self._stop("loss")
         if not self.scaler.is_enabled() and not gradient_norm.isfinite():  # fp16's scaler skips such a step
@@ -150,15 +147,11 @@ class Trainer:
         self.optimizer.zero_grad()
         return loss
 
-    def _add_gradient(
-        self, parallel: nn.Module, piece: range, images: torch.Tensor, labels: torch.Tensor
-    ) -> torch.Tensor:
+    def _add_gradient(self, parallel: Any, piece: range, images: Tensor, labels: Tensor) -> Tensor:
         """Returns the piece's part of the batch's loss."""
         hardware = self.hardware
         torch.manual_seed(derive_seed(self.recipe.seed, self.position.step, hardware.rank))
-        with ExitStack() as stack:
-            if isinstance(parallel, DistributedDataParallel) and piece.stop < self.share:
-                stack.enter_context(parallel.no_sync())
+        with parallel.no_sync() if hardware.world_size > 1 and piece.stop < self.share else nullcontext():
             with as_part_of_batch(self.model, piece, self.share), hardware.autocast(training=True):
                 logits = parallel(images).float()
             total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=LABEL_SMOOTHING)
@@ -178,19 +171,17 @@ class Trainer:
         epoch, seconds = len(position.history) + 1, time.monotonic() - origin
         train_loss = position.epoch_loss_sum / self.batches.steps_per_epoch
         position.epoch_loss_sum = 0.0
-        picture, _ = next(load_batches(self.val_set, [[(0, None)]], replace(hardware, workers=0)))
-        position.history.append(
-            {
-                "epoch": epoch,
-                "lr": self.optimizer.param_groups[0]["lr"],
-                "train_loss": train_loss,
-                "val_loss": scores.loss,
-                "val_top1": scores.top1,
-                "val_top5": scores.top5,
-                "seconds": seconds,
-                **measure_local_branch(self.model, picture),
-            }
-        )
+        picture, _ = next(self.val_set.batches([[(0, None)]], replace(hardware, workers=0)))
+        metrics = {
+            "epoch": epoch,
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "train_loss": train_loss,
+            "val_loss": scores.loss,
+            "val_top1": scores.top1,
+            "val_top5": scores.top5,
+            "seconds": seconds,
+        }
+        position.history.append(metrics | measure_local_branch(self.model, picture))
         epochs = self.recipe.epochs
         self.reporter.say(
             f"epoch {epoch:{len(str(epochs))}}/{epochs}  train loss {train_loss:.3f}  "
@@ -233,18 +224,18 @@ def measure_local_branch(model: nn.Module, images: Tensor) -> dict[str, float]:
     return dict(zip(("alpha", "local_entropy"), torch.tensor(measured).mean(0).tolist(), strict=True))
 
 
-def piece_size_for(size: Sequence[int]) -> int:
-    """A batch of large pictures is taken in pieces, whose gradients add up to the whole batch's."""
-    return max(1, PIXELS_PER_PIECE // area(size))
-
-
-def why_indivisible(model: nn.Module) -> str | None:
-    """What would make the model learn something else from pieces."""
-    if any(name.endswith("running_var") for name, _ in model.named_buffers()):
-        return "batch norm"
-    for module in model.modules():
-        if (isinstance(module, nn.Dropout) and module.p) or getattr(module, "drop_rate", 0):
-            return "dropout"
+def piece_size_for(model: nn.Module, size: Sequence[int], say: Say) -> int | None:
+    """A default batch of large pictures is taken in pieces, if the model learns the same from them."""
+    if (fitting := max(1, PIXELS_PER_PIECE // area(size))) >= Recipe.batch_size:
+        return None
+    has_batch_norm = any(name.endswith("running_var") for name, _ in model.named_buffers())
+    rates = (m.p if isinstance(m, nn.Dropout) else getattr(m, "drop_rate", 0) for m in model.modules())
+    if not has_batch_norm and not any(rates):
+        return fitting
+    say(
+        f"The model has {'batch norm' if has_batch_norm else 'dropout'}, so each batch is taken whole. If "
+        f"memory runs out at this size, give a smaller one, such as --batch-size {max(fitting, 2)}."
+    )
     return None
 
 

@@ -10,7 +10,6 @@ from lisa_models.pictures.sizes import Size, compact
 from lisa_models.runtime.settings import flag, refuse_changes
 
 DEFAULT_MODEL = "lisa_pvt_tiny"
-SCRATCH_LR = 5e-4
 FINE_TUNING_LR = 2e-4
 CONVERTED_LR = 2e-5  # the usual rate wipes out a converted DINOv2 within a few steps
 WARMUP_SHARE = 0.1
@@ -35,7 +34,7 @@ class Recipe:
     img_size: Size | None = None
     epochs: int = 30
     batch_size: int = 64
-    lr: float = SCRATCH_LR
+    lr: float = 5e-4
     weight_decay: float = 0.05
     augment: str = Augment.light.value
     flip: bool = True

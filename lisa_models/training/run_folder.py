@@ -1,6 +1,5 @@
 """A training run's folder: its settings, its results, and which images it has learnt from."""
 
-import csv
 import hashlib
 import io
 from collections.abc import Mapping, Sequence, Set
@@ -18,10 +17,9 @@ from lisa_models.runtime.output_folder import RunFolder
 from lisa_models.storage.folder_config import migrated_options
 from lisa_models.storage.repository import CONFIG_FILE, WEIGHTS_FILE, Repository, Source, repository_of
 from lisa_models.storage.stored import trained_on
-from lisa_models.training.loading import Preprocessing
-from lisa_models.training.loop import Trainer
 from lisa_models.training.recipe import Recipe
 
+History = Sequence[dict[str, float]]  # each epoch's metrics
 METRICS_FILE = "metrics.csv"
 BLUE, ORANGE = "#0072b2", "#e69f00"  # distinct with any colour vision
 
@@ -42,9 +40,15 @@ class RunSettings:
 
 
 class TrainingFolder(RunFolder[RunSettings]):
+    """A run replaces only the results that it wrote itself.
+
+    A checkpoint holds their checksums before it and after it, as a kill may mix the two.
+    """
+
     command = "lisa train"
     settings_file = SETTINGS_FILE
     result_files = (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, CURVES_FILE)
+    _written: Mapping[str, str] = {}  # the results' checksums
 
     def _parse_settings(self, content: dict[str, Any]) -> RunSettings:
         recipe, model = Recipe(**content.pop("recipe")), content.pop("model")
@@ -53,96 +57,61 @@ class TrainingFolder(RunFolder[RunSettings]):
         given = {name: value for name, value in recipe.model_kwargs.items() if name not in gone}
         return RunSettings(replace(recipe, model_kwargs=given), model=model | {"options": options}, **content)
 
-
-class Results:
-    """A run replaces only the results that it wrote itself.
-
-    A checkpoint holds their checksums before it and after it, as a kill may mix the two.
-    """
-
-    def __init__(
-        self, run: TrainingFolder, trainer: Trainer, preprocessing: Preprocessing, lineage: dict[str, Any]
-    ) -> None:
-        self.run, self.trainer, self.preprocessing, self.lineage = run, trainer, preprocessing, lineage
-        self._written: dict[str, str] = {}
-
-    def save(self) -> None:
-        """The checkpoint and then, between epochs, the results."""
-        files = self._render() if self.trainer.between_epochs else {}
-        before, self._written = self._written, self._written | _checksums(files)
-        record = {"trained_on": sorted(trained_on(self.trainer.model)), "results": [before, self._written]}
-        self.run.save_checkpoint(self.trainer.state_dict() | record)
+    def save(self, state: dict[str, Any], files: Mapping[str, bytes]) -> None:
+        """The checkpoint, and then any results."""
+        before, self._written = self._written, {**self._written, **_checksums(files)}
+        self.save_checkpoint(state | {"results": [before, self._written]})
         if files:
-            write_model_files(self.run.path, files)
+            write_model_files(self.path, files)
             for name in (METRICS_FILE, CURVES_FILE):
-                with atomic_write(self.run.path / name) as file:
+                with atomic_write(self.path / name) as file:
                     file.write(files[name])
 
-    def resume(self, recorded: Sequence[dict[str, str]] | None) -> list[str]:
-        """Write what a kill left unwritten, unless somebody has edited a result. Returns the edited ones."""
-        paths = (self.run.path / name for name in self.run.result_files)
-        self._written = _checksums({path.name: path.read_bytes() for path in paths if path.exists()})
-        edited, is_current = self._compare(recorded) if recorded else self._compare_without_record()
-        if edited and not self.trainer.finished:
-            raise InputError(
-                f"the next epoch would replace {' and '.join(edited)} in {self.run.path}, which somebody has "
-                "changed since the run stopped. Move that to another folder, and resume."
-            )
-        if not edited and not is_current and self.trainer.between_epochs:
-            self.save()
-        return edited
-
-    def _compare(self, recorded: Sequence[dict[str, str]]) -> tuple[list[str], bool]:
-        """The edited files, and whether all are as the checkpoint would have them."""
-        before, after = recorded
-        edited = [
-            name for name, own in self._written.items() if own not in (before.get(name), after.get(name))
-        ]
-        return edited, self._written == after
-
-    def _compare_without_record(self) -> tuple[list[str], bool]:
-        """The config can tell: its id follows from its content, and only a run gives it scores."""
-        if not (config := Repository(self.run.path).read_json(CONFIG_FILE)):
+    def check_results(self, checkpoint: dict[str, Any]) -> tuple[list[str], bool]:
+        """The results that somebody has edited, and whether all are as the checkpoint would have them."""
+        paths = (self.path / name for name in self.result_files)
+        found = self._written = _checksums({path.name: path.read_bytes() for path in paths if path.exists()})
+        if "results" in checkpoint:
+            before, after = checkpoint["results"]
+            edited = [name for name in found if found[name] not in (before.get(name), after.get(name))]
+            return edited, found == after
+        # Without a record the config can tell: its id follows from its content, and only a run scores it.
+        if not (config := Repository(self.path).read_json(CONFIG_FILE)):
             return [], False
         match config.get("extra"):
             case {"training": {"epoch": epoch}, **rest} if rest.keys() <= {"teacher"} and is_as_saved(config):
-                return [], epoch == len(self.trainer.position.history) and WEIGHTS_FILE in self._written
+                return [], epoch == len(checkpoint["position"]["history"]) and WEIGHTS_FILE in found
         return [CONFIG_FILE, WEIGHTS_FILE], False
 
-    def _render(self) -> dict[str, bytes]:
-        trainer, history = self.trainer, self.trainer.position.history
-        model: Any = trainer.model
-        scores = {
-            "epoch": len(history),
-            "epochs": trainer.recipe.epochs,
-            "images": len(trainer.train_set),
-            "held_out": len(trainer.val_set),
-            "top1": history[-1]["val_top1"],
-            "top5": history[-1]["val_top5"],
-        }
-        files = model_files(
-            model,
-            class_names=trainer.train_set.images.class_names,
-            preprocessing=self.preprocessing,
-            extra=self.lineage | {"training": scores},
-        )
-        curves = plot_curves(history, model.pretrained_cfg["architecture"])
-        return files | {METRICS_FILE: _table(history), CURVES_FILE: curves}
+
+def render_results(model: Any, settings: RunSettings, splits: Splits, history: History) -> dict[str, bytes]:
+    scores = {
+        "epoch": len(history),
+        "epochs": settings.recipe.epochs,
+        "images": len(splits.train.paths),
+        "held_out": len(splits.val.paths),
+        "top1": history[-1]["val_top1"],
+        "top5": history[-1]["val_top5"],
+    }
+    lineage = {"teacher": settings.origin["teacher"]} if "teacher" in settings.origin else {}
+    names, extra = splits.train.class_names, lineage | {"training": scores}
+    files = model_files(model, class_names=names, preprocessing=settings.preprocessing, extra=extra)
+    curves = plot_curves(history, model.pretrained_cfg["architecture"])
+    return files | {METRICS_FILE: _table(history), CURVES_FILE: curves}
 
 
 def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
-def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
+def plot_curves(history: History, title: str) -> bytes:
     from matplotlib.figure import Figure  # here, since scoring needs this module and no plots
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(9, 3.6))  # with fixed margins, as a layout engine would draw it twice
     figure.suptitle(title, parse_math=False)
-    losses, accuracy = figure.subplots(
-        1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.9}
-    )
+    figure.subplots_adjust(left=0.1, right=0.98, bottom=0.14, top=0.9)
+    losses, accuracy = figure.subplots(1, 2)
     epochs = [row["epoch"] for row in history]
     for axes, column, label, colour in (
         (losses, "train_loss", "training (smoothed labels)", ORANGE),
@@ -159,12 +128,9 @@ def plot_curves(history: Sequence[dict[str, float]], title: str) -> bytes:
     return content.getvalue()
 
 
-def _table(history: Sequence[dict[str, float]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, history[0], extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
-    return text.getvalue().encode()
+def _table(history: History) -> bytes:
+    rows = ([f"{row[name]:.6g}" for name in history[0]] for row in history)
+    return "".join(",".join(cells) + "\n" for cells in (history[0], *rows)).encode()
 
 
 def splits_of_run(settings: RunSettings, root: Path, say: Say, seen: Set[str] = frozenset()) -> Splits | None:
@@ -184,11 +150,7 @@ def splits_of_run(settings: RunSettings, root: Path, say: Say, seen: Set[str] = 
 def seen_before_training(model: Any, init: str, folders: ClassFolders) -> Set[str]:
     """The content ids that a run from `init` must not hold out."""
     seen = _seen(model, init, folders.root)
-    if (
-        seen is None
-        and not folders.val
-        and folders.train.keys() & set(_config(init).get("label_names") or ())
-    ):
+    if seen is None and not folders.val and folders.train.keys() & (_config(init).get("label_names") or ()):
         raise InputError(
             f"{init} keeps no record of its training images, and its dataset has changed or is gone, so any "
             f"held out of {folders.root} might be among them. Put images that it has never seen in "

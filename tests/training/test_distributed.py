@@ -5,30 +5,29 @@ import pytest
 from tests.training import two_ranks
 from tests.training.commands import QUICK_DEMO, TINY, TORCHRUN, assert_same_run, lisa, metrics, torchrun
 
+EXACT = [*TINY, "--model-kwargs=drop_path_rate=0", "--precision=fp32"]
 
-def test_two_ranks_learn_what_one_does(colours, tmp_path):
-    """Batches of 7 and 9 validation images both split unevenly."""
-    arguments = [
-        "train",
-        colours,
-        *TINY,
-        "--model-kwargs",
-        "drop_path_rate=0",
-        "--precision=fp32",
-        "--output",
-    ]
-    result = torchrun("-m", "lisa_models", *arguments, tmp_path / "two")
+
+@pytest.fixture(scope="module")
+def in_two_ranks(colours, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = ["train", colours, *EXACT, "--output", folder / "run"]
+    result = torchrun(two_ranks.__file__, folder / "store", colours, *command)
     assert result.returncode == 0, result.stderr
+    return result, folder / "run"
+
+
+def test_two_ranks_learn_what_one_does(in_two_ranks, colours, tmp_path):
+    """Batches of 7 and 9 validation images both split unevenly."""
+    result, run = in_two_ranks
     assert result.stderr.count("in each of 2 processes") == result.stdout.count("Top-1") == 1
-    lisa(*arguments, tmp_path / "one")
-    for two, one in zip(metrics(tmp_path / "two"), metrics(tmp_path / "one"), strict=True):
+    lisa("train", colours, *EXACT, "--output", tmp_path)
+    for two, one in zip(metrics(run), metrics(tmp_path), strict=True):
         assert two == pytest.approx(one, rel=1e-3)
 
 
-def test_every_trainable_tensor_gets_a_gradient(colours):
-    result = torchrun(two_ranks.__file__, colours)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("passed") == len(two_ranks.HOSTS) * len(two_ranks.VARIANTS)
+def test_every_trainable_tensor_gets_a_gradient(in_two_ranks):
+    assert in_two_ranks[0].stdout.count("passed") == len(two_ranks.HOSTS) * len(two_ranks.VARIANTS)
 
 
 @pytest.mark.slow

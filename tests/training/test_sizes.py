@@ -14,10 +14,10 @@ from lisa_models.pictures import reading, sizes
 from lisa_models.pictures.class_folders import LabelledImages
 from lisa_models.training import inference, loop
 from lisa_models.training import train as training
-from lisa_models.training.classifier import build_classifier
 from lisa_models.training.loading import evaluation_dataset
 from lisa_models.training.loop import Trainer
 from lisa_models.training.recipe import Recipe
+from lisa_models.training.train import build_classifier
 from tests.training.commands import (
     TINY,
     TINY_LAYOUT,

@@ -1,18 +1,24 @@
-"""What each process of test_distributed.py runs: three steps of each model, with no unused parameter."""
+"""What each process of test_distributed.py runs, so that the libraries load only once.
 
+First come three steps of each model, with no unused parameter, and then the `lisa` command that is given.
+"""
+
+import os
+import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from lisa_models.pictures.class_folders import read_splits
-from lisa_models.runtime.hardware import Precision, join_processes
+from lisa_models.runtime.hardware import Precision, choose_hardware
 from lisa_models.runtime.progress import Reporter
-from lisa_models.training.classifier import build_classifier
 from lisa_models.training.loading import evaluation_dataset
 from lisa_models.training.loop import Trainer
 from lisa_models.training.recipe import Recipe
+from lisa_models.training.train import build_classifier
 
 HOSTS = {
     "lisa_deit_tiny": {"depth": 2, "embed_dim": 24, "patch_size": 4},
@@ -50,9 +56,15 @@ def check(data, host, variant, hardware):
 
 
 if __name__ == "__main__":
-    with join_processes("cpu", Precision.fp32, 0) as hardware:
-        for host in HOSTS:
-            for variant in VARIANTS:
-                check(sys.argv[1], host, variant, hardware)
-                if hardware.is_primary:
-                    print(f"passed: {host}, {variant}")
+    rank, (store, data) = int(os.environ["RANK"]), sys.argv[1:3]
+    # torchrun's own store serves one group, and that is the command's.
+    dist.init_process_group("gloo", Path(store).as_uri(), rank=rank, world_size=2)
+    hardware = replace(choose_hardware("cpu", Precision.fp32), rank=rank, world_size=2)
+    for host in HOSTS:
+        for variant in VARIANTS:
+            check(data, host, variant, hardware)
+            if hardware.is_primary:
+                print(f"passed: {host}, {variant}")
+    dist.destroy_process_group()
+    del sys.argv[1:3]
+    runpy.run_module("lisa_models", run_name="__main__")

@@ -40,12 +40,13 @@ def command(
     """Score a saved model on labelled images."""
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
-    from lisa_models.training.classifier import SavedClassifier
+    from lisa_models.training.inference import SavedClassifier
 
-    hardware, size = choose_hardware(device, precision, workers), parse_image_size(img_size)
+    hardware = choose_hardware(device, precision, workers)
+    size, value_range = parse_image_size(img_size), parse_pixel_range(pixel_range)
     with Reporter() as reporter:
-        classifier = SavedClassifier.load(model, hardware, size, parse_pixel_range(pixel_range), reporter.say)
-        scores = classifier.score(data, batch_size, reporter, include_trained)
+        classifier = SavedClassifier(model, hardware, reporter, size, value_range, batch_size)
+        scores = classifier.score(data, include_trained)
     if as_json:
         print(json.dumps(asdict(scores), indent=2))
         return

@@ -1,6 +1,5 @@
 """`lisa predict`."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +23,9 @@ from lisa_models.runtime.printing import Result, print_results
 from lisa_models.runtime.settings import Precision
 
 if TYPE_CHECKING:
-    from lisa_models.training.classifier import SavedClassifier
+    from torch import Tensor
+
+    from lisa_models.training.inference import SavedClassifier
 
 DENSE = "Segmentors and detectors"
 
@@ -79,16 +80,16 @@ def command(
         )
         failures = predict_with_run(request, hardware, reporter)
     else:
-        from lisa_models.training.classifier import SavedClassifier
+        from lisa_models.training.inference import SavedClassifier
 
-        classifier = SavedClassifier.load(source, hardware, size, value_range, reporter.say)
+        classifier = SavedClassifier(source, hardware, reporter, size, value_range, batch_size)
         if output or max_objects or min_score is not None:
             raise InputError(
                 f"--output, --min-score and --max-objects are for a segmentor or a detector, and {model} is "
                 "neither. Leave them out; `lisa features` and `lisa show` draw what it sees."
             )
         paths = gather_images(images, reporter.say)
-        results = classifier.with_notes(_results(classifier, paths, top_k, batch_size), paths, reporter.say)
+        results = (_result(classifier, each, top_k) for each in classifier.predict(paths))
         failures = print_results(paths, results, as_json, reporter)
         if not classifier.model.num_classes:
             reporter.say(
@@ -99,34 +100,15 @@ def command(
         raise typer.Exit(1)
 
 
-def _results(
-    classifier: "SavedClassifier", paths: Sequence[Path], top_k: int, batch_size: int | None
-) -> Iterator[Result | InputError]:
-    if classifier.is_regressor:
-        for values in classifier.outputs(paths, batch_size):
-            yield values if isinstance(values, InputError) else _quantities(classifier.output_names, values)
-    elif classifier.model.num_classes:
-        for guesses in classifier.predict(paths, top_k, batch_size):
-            yield guesses if isinstance(guesses, InputError) else _classes(guesses)
-    else:
-        for values in classifier.outputs(paths, batch_size):
-            yield values if isinstance(values, InputError) else _features(values)
-
-
-def _classes(guesses: list[tuple[str, float]]) -> Result:
-    return Result(
-        ", ".join(f"{name} {probability:.1%}" for name, probability in guesses),
-        {"predictions": [{"class": name, "probability": probability} for name, probability in guesses]},
-    )
-
-
-def _quantities(names: list[str], values: list[float]) -> Result:
-    named = list(zip(names, values, strict=True))
-    return Result(
-        ", ".join(f"{name} {value:.6g}" for name, value in named),
-        {"values": [{"name": name, "value": value} for name, value in named]},
-    )
-
-
-def _features(values: list[float]) -> Result:
-    return Result(" ".join(f"{value:.4g}" for value in values), {"features": values})
+def _result(classifier: "SavedClassifier", output: "Tensor | InputError", top_k: int) -> Result | InputError:
+    if isinstance(output, InputError):
+        return output
+    if classifier.opened.regression:
+        named = list(zip(classifier.output_names, output.tolist(), strict=True))
+        text = ", ".join(f"{name} {value:.6g}" for name, value in named)
+        return Result(text, {"values": [{"name": name, "value": value} for name, value in named]})
+    if classifier.model.num_classes:
+        named = classifier.likeliest(output, top_k)
+        text = ", ".join(f"{name} {share:.1%}" for name, share in named)
+        return Result(text, {"predictions": [{"class": name, "probability": share} for name, share in named]})
+    return Result(" ".join(f"{value:.4g}" for value in output.tolist()), {"features": output.tolist()})

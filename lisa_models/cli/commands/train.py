@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -21,17 +22,11 @@ from lisa_models.cli.options import (
 from lisa_models.errors import InputError
 from lisa_models.runtime.printing import print_lines
 from lisa_models.runtime.settings import Precision
-from lisa_models.training.recipe import (
-    CONVERTED_LR,
-    DEFAULT_MODEL,
-    FINE_TUNING_LR,
-    SCRATCH_LR,
-    Augment,
-    Recipe,
-)
+from lisa_models.training.recipe import CONVERTED_LR, DEFAULT_MODEL, FINE_TUNING_LR, Augment, Recipe
 
 
 def command(
+    context: typer.Context,
     data: Annotated[
         Path | None,
         typer.Argument(help="Holds train/ and val/ with a folder per class, or class folders alone."),
@@ -67,7 +62,7 @@ def command(
         float | None,
         recipe_option(
             "Peak learning rate.",
-            f"{SCRATCH_LR}; {FINE_TUNING_LR} with --init; {CONVERTED_LR} from a converted ViT",
+            f"{Recipe.lr}; {FINE_TUNING_LR} with --init; {CONVERTED_LR} from a converted ViT",
         ),
     ] = None,
     weight_decay: Annotated[float | None, recipe_option("AdamW's weight decay.", Recipe.weight_decay)] = None,
@@ -106,20 +101,12 @@ def command(
         raise InputError(
             "name a folder of images, or a run with --resume --output, or try `lisa train --demo`."
         )
-    given = {
+    given = {field.name: context.params[field.name] for field in fields(Recipe)} | {
         "data": data and str(data.resolve()),
-        "model": model,
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
         "init": init and absolute_name(init),
         "img_size": parse_image_size(img_size),
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "lr": lr,
-        "weight_decay": weight_decay,
         "augment": augment and augment.value,
-        "flip": flip,
-        "val_share": val_share,
-        "seed": seed,
         "pixel_range": parse_pixel_range(pixel_range),
     }
     options = {name: value for name, value in given.items() if value is not None}
