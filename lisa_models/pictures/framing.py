@@ -47,7 +47,7 @@ class Frame:
         image = image.crop((left, top, min(left + width, image.width), min(top + height, image.height)))
         if image.size == (width, height):
             return image
-        fill = settings["mean"]
+        fill = settings["mean"] if settings["crop_mode"] == "border" else 0
         canvas = DeepImage(np.full((height, width, 3), np.round(255 * np.array(fill, np.float32))))
         return paste(canvas, image, (max(0, -spare[0] // 2), max(0, -spare[1] // 2)))
 

@@ -56,6 +56,13 @@ def test_a_deep_picture_is_framed_as_timm_frames_an_ordinary_one(files, size, cr
     torch.testing.assert_close(read_input(files[1], settings, (0, 255)), expected, atol=1.5 / 255, rtol=0)
 
 
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_a_crop_that_is_larger_than_the_picture_has_timms_margin(files, crop_mode):
+    settings = SETTINGS | {"crop_pct": 1.15, "crop_mode": crop_mode}
+    expected = create_transform(**settings)(Image.fromarray(PATTERN))
+    torch.testing.assert_close(read_input(files[1], settings, (0, 255)), expected, atol=1.5 / 255, rtol=0)
+
+
 @pytest.mark.parametrize("augment", ["none", "light"])
 def test_training(files, augment):
     dataset = training_dataset(LabelledImages.unlabelled(files), SETTINGS | WHOLE, augment, flip=True)
