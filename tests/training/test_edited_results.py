@@ -40,21 +40,26 @@ def test_a_finished_run_keeps_its_edits(name, trained, tmp_path):
     assert files_of(run) == before
 
 
-@pytest.mark.parametrize("within_an_epoch", [False, True])
+@pytest.fixture(scope="module", params=["between epochs", "within an epoch"])
+def stopped(request, colours, tmp_path_factory):
+    run, is_within = tmp_path_factory.mktemp("stopped"), request.param == "within an epoch"
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if is_within:
+            monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
+        train_until_rename(monkeypatch, 11 if is_within else 8, colours, *TINY, "--output", run)
+    return run
+
+
 @pytest.mark.parametrize("name", EDITS)
-def test_a_stopped_run_goes_on_once_its_edits_are_safe(
-    name, within_an_epoch, colours, trained, tmp_path, monkeypatch
-):
-    if within_an_epoch:
-        monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
-    train_until_rename(monkeypatch, 11 if within_an_epoch else 8, colours, *TINY, "--output", tmp_path)
-    EDITS[name](tmp_path)
-    before, resume = files_of(tmp_path), ["train", "--resume", "--output", tmp_path, "--device=cpu"]
+def test_a_stopped_run_goes_on_once_its_edits_are_safe(name, stopped, trained, tmp_path):
+    run = shutil.copytree(stopped, tmp_path / "run")
+    EDITS[name](run)
+    before, resume = files_of(run), ["train", "--resume", "--output", run, "--device=cpu"]
     assert f"would replace {name} in" in refusal(*resume)
-    assert files_of(tmp_path) == before
-    (tmp_path / name).unlink()
+    assert files_of(run) == before
+    (run / name).unlink()
     lisa(*resume)
-    assert_same_run(tmp_path, trained)
+    assert_same_run(run, trained)
 
 
 def test_a_finished_run_restores_a_model_that_was_deleted(trained, tmp_path):

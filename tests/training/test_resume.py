@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from lisa_models.training import loading, loop
-from tests.training.commands import TINY, assert_same_run, lisa, metrics, refusal, train_until_rename
+from tests.training.commands import (
+    TINY,
+    assert_same_run,
+    files_of,
+    lisa,
+    metrics,
+    refusal,
+    train_until_rename,
+)
 
 
 # The settings come first, then six files an epoch. These cover the first epoch's and the last's.
@@ -74,8 +82,9 @@ def test_another_runs_checkpoint_does_not_replace_the_model(trained, colours, tm
     lisa("train", colours, *TINY, "--epochs=1", difference, "--output", tmp_path / "other")
     run = shutil.copytree(trained, tmp_path / "run")
     shutil.copy(tmp_path / "other/checkpoint.pt", run)
+    before = files_of(run)
     assert "is from another run" in refusal("train", "--resume", "--output", run, "--device=cpu")
-    assert_same_run(run, trained)
+    assert files_of(run) == before
     if "embed_dims" in difference:  # as the first release wrote it
         state = torch.load(run / "checkpoint.pt")
         del state["run_id"]

@@ -10,7 +10,7 @@ from lisa_models.runtime import output_folder
 from lisa_models.runtime.files import atomic_write
 from lisa_models.training.recipe import Recipe
 from lisa_models.training.run_folder import RunSettings, TrainingFolder
-from tests.training.commands import TINY, files_of, lisa, refusal, weights
+from tests.training.commands import TINY, files_of, refusal, weights
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -95,14 +95,6 @@ def test_a_damaged_checkpoint_replaces_nothing(trained, tmp_path, place):
     before = files_of(run)
     assert "checkpoint.pt is damaged" in refusal("train", "--resume", "--output", run)
     assert files_of(run) == before
-
-
-def test_another_runs_checkpoint_replaces_nothing(trained, colours, tmp_path):
-    lisa("train", colours, *TINY, "--lr=0.001", "--output", tmp_path)
-    shutil.copy(trained / "checkpoint.pt", tmp_path)
-    before = files_of(tmp_path)
-    assert "is from another run" in refusal("train", "--resume", "--output", tmp_path)
-    assert files_of(tmp_path) == before
 
 
 @contextmanager
