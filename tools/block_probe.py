@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lisa_models.analysis.bench.meters import seconds
 from lisa_models.compare.likeness import ROUNDING
 from lisa_models.convert.blockwise import BlockFitter
 from lisa_models.convert.chain import Chain, Stream, stream_error
@@ -32,7 +31,7 @@ from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.opening import open_model
 from lisa_models.pictures.batches import Loader
 from lisa_models.pictures.sizes import check_sizes
-from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware
+from lisa_models.runtime.hardware import Hardware, Precision, choose_hardware, timed
 from lisa_models.runtime.progress import Reporter
 from tools import trials
 from tools.trials import Results, Trial, count, rounded, select
@@ -140,7 +139,7 @@ def _cpu_name() -> str:
 def _ms(work: Callable[[], object], device: torch.device) -> float:
     """CPU time on a CPU, which other processes disturb less than the clock."""
     if device.type != "cpu":
-        return 1000 * seconds(work, device)
+        return 1000 * timed(work, device)[1]
     start = time.process_time()
     work()
     return 1000 * (time.process_time() - start)

@@ -2,11 +2,13 @@
 
 import torch
 
+from lisa_models.analysis.bench.subjects import Layer
 from lisa_models.analysis.bench.workloads import Case, Rival, Workload, take_turns
 from lisa_models.ops.dispatch import use_backend
 from lisa_models.ops.lisa.triton import proof
 from lisa_models.ops.lisa.triton.backend import INTERPRETED, TRITON
 
+LAYER = Layer("deit-layer", {})
 TIMED = ("lisa", "flatten", "softmax")
 BATCH_BY_SIDE = {"cpu": {224: 4, 768: 1}, "gpu": {224: 64, 1024: 8}}
 TIMED_SECONDS = 0.1
@@ -30,8 +32,7 @@ def check_up(device: torch.device) -> dict[str, str]:
 
 def _verdicts(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     with proof.afresh() as verdicts:
-        workload = Workload(Case("deit-layer", "train", 1, (32, 32)), Rival("lisa"), device, dtype)
-        workload.forward(workload.new_input())
+        Workload(Case(LAYER, "train", 1, (32, 32)), Rival("lisa"), device, dtype).forward()
     passed = f"match portable in {_name(dtype)}"
     return {
         name: f"NOT USED, portable runs instead: {failure}" if failure else passed
@@ -42,12 +43,11 @@ def _verdicts(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
 def _times(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     rows = {}
     for side, batch in BATCH_BY_SIDE["cpu" if device.type == "cpu" else "gpu"].items():
-        case = Case("deit-layer", "train", batch, (side, side))
+        case = Case(LAYER, "train", batch, (side, side))
         workloads = {name: Workload(case, Rival(name), device, dtype) for name in TIMED}
-        x = workloads["lisa"].new_input()
         for workload in workloads.values():
-            workload.run(x)  # compiles and tunes
-        times = take_turns(workloads, x, TIMED_SECONDS)
+            workload.run()  # compiles and tunes
+        times = take_turns(workloads, TIMED_SECONDS)
         beside = ", ".join(f"{times['lisa'] / times[name]:.2f}× {name}'s" for name in TIMED[1:])
         label = f"a layer's step, {batch} × {case.tokens:,} tokens"
         rows[label] = f"{1000 * times['lisa']:.2f} ms in {_name(dtype)}: {beside}"

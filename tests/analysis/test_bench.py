@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import sys
+from unittest.mock import patch
 
 import pytest
 import timm
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 from lisa_models import LiSAAttention, linearize
 from lisa_models.analysis.bench import meters, report
+from lisa_models.analysis.bench.subjects import open_subject
 from lisa_models.analysis.bench.workloads import Case, Measurement, Result, Runner, Workload, find_rival
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
@@ -21,6 +23,7 @@ from lisa_models.models.folder import save_model_folder
 from tests.models.small import create
 
 CPU = torch.device("cpu")
+DEIT_LAYER, PVT_LAYER = open_subject("deit-layer", {}), open_subject("pvt-layer", {})
 
 
 def bench(*arguments):
@@ -29,8 +32,9 @@ def bench(*arguments):
 
 
 def measured(output, *arguments):
-    """Each rival's figures, at one small size."""
-    bench("--size=32", "--mode=train", "--batch=2", "--output", output, *arguments)
+    """Each rival's figures, at one small size. Other tests draw the plot, which is slow."""
+    with patch.object(report, "write_plot"):
+        bench("--size=32", "--mode=train", "--batch=2", "--output", output, *arguments)
     return json.loads((output / "bench.json").read_text())["results"][0]["rivals"]
 
 
@@ -48,7 +52,11 @@ def test_a_run_writes_a_table_numbers_and_a_plot_and_is_never_overwritten(tmp_pa
         ("train", 5),
         ("train", 9),
     ]
+    case = {"subject": "deit-layer", "mode": "train", "batch": 1, "size": [64, 32]}
+    assert results[-1]["case"] == case | {"options": {}, "picture": None}
     assert results[-1]["rivals"].keys() == {"lisa", "lisa-portable", "flatten", "softmax", "softmax-matrix"}
+    assert results[0]["rivals"]["softmax"]["kept_ratio"] is None
+    assert 5 <= results[-1]["rivals"]["softmax"]["kept_ratio"] < 5.5
     assert Image.open(tmp_path / "bench.png").format == "PNG"
     with pytest.raises(InputError, match="already holds"):
         bench(*arguments)
@@ -56,7 +64,7 @@ def test_a_run_writes_a_table_numbers_and_a_plot_and_is_never_overwritten(tmp_pa
 
 def test_a_whole_model():
     result = Runner(CPU, torch.float32, 0, 60).measure(
-        Case("lisa_pvt_tiny", "forward", 1, (32, 32)), ["lisa", "flatten"]
+        Case(open_subject("lisa_pvt_tiny", {}), "forward", 1, (32, 32)), ["lisa", "flatten"]
     )
     assert all(found.peak_megabytes > 4 * 11 for found in result.rivals.values())  # 11 M weights
 
@@ -156,30 +164,30 @@ def test_what_cannot_work_is_refused_before_anything_is_timed(arguments, message
 def test_it_runs_without_sysconf_as_on_windows(monkeypatch):
     monkeypatch.delattr("os.sysconf", raising=False)
     runner = Runner(CPU, torch.float32, seconds=0, limit=60)
-    assert runner.measure(Case("pvt-layer", "forward", 1, (32, 32)), ["softmax"]).rivals.keys() == {"softmax"}
+    assert runner.measure(Case(PVT_LAYER, "forward", 1, (32, 32)), ["softmax"]).rivals.keys() == {"softmax"}
 
 
 def test_a_rival_past_the_limit_is_skipped():
     runner = Runner(CPU, torch.float32, seconds=0, limit=0)
-    cases = [Case("pvt-layer", "forward", 1, (side, side)) for side in (32, 64)]
+    cases = [Case(PVT_LAYER, "forward", 1, (side, side)) for side in (32, 64)]
     assert [runner.measure(case, ["softmax"]).rivals.keys() for case in cases] == [{"softmax"}, set()]
 
 
 def test_a_matrix_too_large_for_memory_is_never_tried():
     runner = Runner(CPU, torch.float32, seconds=0, limit=60)
-    assert runner.measure(Case("pvt-layer", "forward", 1, (4096, 4096)), ["softmax-matrix"]).rivals == {}
+    assert runner.measure(Case(PVT_LAYER, "forward", 1, (4096, 4096)), ["softmax-matrix"]).rivals == {}
 
 
 def test_autocasts_copies_of_the_weights_are_not_activations():
-    result = Runner(CPU, torch.bfloat16, 0, 60).measure(Case("deit-layer", "train", 1, (64, 64)), ["softmax"])
-    assert 5 <= result.rivals["softmax"].kept_ratio < 5.5  # x, qkv and the heads' output
+    workload = Workload(Case(DEIT_LAYER, "train", 1, (64, 64)), find_rival("softmax"), CPU, torch.bfloat16)
+    assert 5 <= workload.kept_ratio() < 5.5  # x, qkv and the heads' output
 
 
 def test_the_floor_counts_the_products_that_pytorch_counts():
-    case = Case("deit-layer", "forward", 2, (64, 96))
+    case = Case(DEIT_LAYER, "forward", 2, (64, 96))
     workload = Workload(case, find_rival("lisa-portable"), CPU, torch.float32)
     with FlopCounterMode(display=False) as counter:
-        workload.run(workload.new_input())
+        workload.run()
     counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(op)) / 2
     assert case.product_macs() == pytest.approx(counted, rel=0.01)
 
@@ -206,7 +214,7 @@ def test_peak_memory_is_the_most_held_at_once():
 def test_the_crossover(softmax, words):
     run = [
         Result(
-            Case("deit-layer", "forward", 1, (side, side)),
+            Case(DEIT_LAYER, "forward", 1, (side, side)),
             None,
             {"lisa": Measurement(1, 0, None), "softmax": Measurement(time, 0, None)},
         )
@@ -217,15 +225,15 @@ def test_the_crossover(softmax, words):
 
 @pytest.mark.parametrize(("subject", "attention"), [("lisa_deit_tiny", "flatten"), ("deit-layer", "softmax")])
 def test_openvino_computes_what_pytorch_does(subject, attention):
-    case = Case(subject, "forward", 2, (32, 48), {"depth": 1} if subject == "lisa_deit_tiny" else {})
+    case = Case(open_subject(subject, {"depth": 1} if "lisa" in subject else {}), "forward", 2, (32, 48))
     workload = Workload(case, find_rival(f"{attention}-openvino"), CPU, torch.float32)
-    x = workload.new_input()
-    torch.testing.assert_close(workload.forward(x), workload.module(x, *case.arguments), rtol=1e-3, atol=1e-4)
+    x = workload.x.normal_()  # not the input that was traced
+    torch.testing.assert_close(workload.forward(), workload.module(x, *case.arguments), rtol=1e-3, atol=1e-4)
     assert importlib.metadata.version("openvino-telemetry") and sys.modules["openvino_telemetry"] is None
 
 
 def test_whole_models_are_optimized_unless_the_rival_names_another_way(tmp_path):
-    case = Case("lisa_deit_tiny", "forward", 1, (32, 32), {"depth": 1})
+    case = Case(open_subject("lisa_deit_tiny", {"depth": 1}), "forward", 1, (32, 32))
     runners = [
         Workload(case, find_rival(name), CPU, torch.bfloat16).runner
         for name in ("lisa", "flatten", "lisa-eager")
@@ -243,20 +251,19 @@ def test_with_a_picture_a_model_has_its_weights(tmp_path):
     save_model_folder(model := create("deit", img_size=32, attention="softmax").eval(), tmp_path)
     (tmp_path / "alice").mkdir()
     Image.new("RGB", (90, 50), (255, 0, 0)).save(picture := tmp_path / "alice/red.png")
-    workload = Workload(
-        Case(str(tmp_path), "forward", 1, (32, 32), {}, picture), find_rival("landmark"), CPU, torch.float32
-    )
+    case = Case(open_subject(str(tmp_path), {}, picture), "forward", 1, (32, 32))
+    workload = Workload(case, find_rival("landmark"), CPU, torch.float32)
     mean, std = (torch.tensor(model.pretrained_cfg[name]) for name in ("mean", "std"))
     red = ((torch.tensor([1, 0, 0]) - mean) / std)[None, :, None, None].expand(1, 3, 32, 32)
-    torch.testing.assert_close(workload.forward(workload.new_input()), model(red))
+    torch.testing.assert_close(workload.forward(), model(red))
 
     measured(tmp_path / "a", "--subject", tmp_path, "--picture", picture)
     assert json.loads((tmp_path / "a/bench.json").read_text())["results"][0]["case"]["picture"] == "red.png"
 
 
 def test_a_model_that_optimize_leaves_alone_still_runs_in_the_stated_precision():
-    case = Case("test_resnet", "forward", 1, (32, 32))
+    case = Case(open_subject("test_resnet", {}), "forward", 1, (32, 32))
     workload = Workload(case, find_rival("as-is"), CPU, torch.bfloat16)
-    assert workload.forward(workload.new_input()).dtype == torch.bfloat16
+    assert workload.forward().dtype == torch.bfloat16
     with pytest.raises(InputError, match="another --dtype"):
         Workload(case, find_rival("as-is"), CPU, torch.int8)

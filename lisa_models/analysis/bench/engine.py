@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ def import_openvino() -> ModuleType:
 
 
 class _WithArguments(nn.Module):
-    def __init__(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, module: nn.Module, arguments: tuple) -> None:
         super().__init__()
         self.module, self.arguments = module, arguments
 
@@ -34,15 +33,12 @@ class _WithArguments(nn.Module):
         return self.module(x, *self.arguments)
 
 
-def in_openvino(
-    module: nn.Module, shape: tuple[int, ...], arguments: tuple[Any, ...], dtype: torch.dtype
-) -> Callable[..., Tensor]:
+def in_openvino(module: nn.Module, x: Tensor, arguments: tuple, dtype: torch.dtype) -> Callable[..., Tensor]:
     """By the engine's own converter, which keeps fused attention whole."""
     openvino = import_openvino()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        example = torch.zeros(shape)
-        traced = torch.jit.trace(_WithArguments(module, arguments).eval(), example, check_trace=False)
-        graph = openvino.convert_model(traced, example_input=example, input=[list(shape)])
+        traced = torch.jit.trace(_WithArguments(module, arguments).eval(), x, check_trace=False)
+        graph = openvino.convert_model(traced, example_input=x, input=[list(x.shape)])
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     settings |= {"INFERENCE_PRECISION_HINT": _HINTS[dtype]} if dtype in _HINTS else {}
     request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()

@@ -11,13 +11,9 @@ from torch import Tensor
 from lisa_models.runtime.hardware import timed
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    return timed(work, device)[1]
-
-
 def median_seconds(calls: Sequence[Callable[[], object]], count: int, warm_up: int = 1) -> list[float]:
     """On a CPU, and in turns, so that a change in the machine's speed falls on all alike."""
-    turns = [[seconds(call, torch.device("cpu")) for call in calls] for _ in range(warm_up + count)]
+    turns = [[timed(call, torch.device("cpu"))[1] for call in calls] for _ in range(warm_up + count)]
     return [statistics.median(times) for times in zip(*turns[warm_up:], strict=True)]
 
 
@@ -33,9 +29,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(
-        itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
-    )
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def usable_bytes(device: torch.device) -> float:
@@ -71,5 +66,5 @@ def product_rate(device: torch.device, dtype: torch.dtype, duration: float) -> f
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
     times: list[float] = []
     while len(times) < 3 or sum(times) < duration:
-        times.append(seconds(lambda: torch.mm(a, b, out=out), device))
+        times.append(timed(lambda: torch.mm(a, b, out=out), device)[1])
     return side**3 / min(times)

@@ -1,23 +1,24 @@
 """Results as tables, a JSON file and a plot."""
 
-import dataclasses
 import itertools
 import json
 import platform
+from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from rich.table import Table
 
-from lisa_models.analysis.bench.workloads import Measurement, Result, family
+from lisa_models.analysis.bench.workloads import Result, find_rival
+from lisa_models.loading.names import recorded_name
 from lisa_models.ops.lisa.attention import explain_choice
 from lisa_models.runtime.files import atomic_write
 
 COLOURS = {"lisa": "tab:blue", "flatten": "tab:orange", "softmax": "tab:gray"}
 OTHER_COLOURS = [f"tab:{name}" for name in ("green", "red", "purple", "brown", "pink", "olive", "cyan")]
-LINE_STYLES: dict[str, Any] = {"": "-", "-compiled": "--", "-portable": ":", "-matrix": ":"}
-LINE_STYLES |= {"-eager": (0, (8, 2)), "-openvino": "-."}
+LINE_STYLES: dict[str, Any] = {"": "-", "compiled": "--", "portable": ":", "matrix": ":"}
+LINE_STYLES |= {"eager": (0, (8, 2)), "openvino": "-."}
 
 
 def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
@@ -31,11 +32,10 @@ def describe_machine(device: torch.device, dtype: str) -> dict[str, Any]:
     }
 
 
-def series(results: list[Result]) -> list[tuple[str, list[Result]]]:
-    """Runs of results that differ only in size, each with its title."""
-    groups = itertools.groupby(results, lambda one: (one.case.subject, one.case.mode, one.case.batch))
-    runs = [list(run) for _, run in groups]
-    return [(f"{run[0].case.label}, {run[0].case.mode}, batch {run[0].case.batch}", run) for run in runs]
+def title(run: list[Result]) -> str:
+    """A run's results differ only in size. A folder keeps only its last name, since results may be shared."""
+    subject, mode, batch, _ = run[0].case
+    return f"{recorded_name(subject.name)}, {mode}, batch {batch}"
 
 
 def crossover(run: list[Result]) -> str | None:
@@ -52,22 +52,18 @@ def crossover(run: list[Result]) -> str | None:
     return f"LiSA overtakes fused softmax between {max(losses):,} and {min(wins):,} tokens"
 
 
-def table(title: str, run: list[Result], rivals: list[str]) -> Table:
+def table(run: list[Result], rivals: list[str]) -> Table:
     """One block of rows per size. `LiSA / this` is a ratio of times: below 1, LiSA is faster."""
-    grid = Table(title=title, caption=crossover(run), box=None, min_width=70)
-    for heading in ("pixels", "tokens", "rival", "ms", "LiSA / this", "peak MB", "kept / input"):
-        grid.add_column(
-            heading, justify="left" if heading == "rival" else "right", no_wrap=heading == "rival"
-        )
+    grid = Table(title=title(run), caption=crossover(run), box=None, min_width=70)
+    for name in ("pixels", "tokens", "rival", "ms", "LiSA / this", "peak MB", "kept / input"):
+        grid.add_column(name, justify="left" if name == "rival" else "right", no_wrap=name == "rival")
     for result in run:
         size = ["{}x{}".format(*result.case.size), f"{result.case.tokens:,}"]
         for name in rivals:
-            found = result.rivals.get(name)
             cells = ["skipped"]
-            if found is not None:
-                ratio = _ratio_text(result, name)
+            if found := result.rivals.get(name):
                 kept = "" if found.kept_ratio is None else f"{found.kept_ratio:.1f}"
-                cells = [f"{found.milliseconds:,.2f}", ratio, _megabytes(found), kept]
+                cells = [f"{found.milliseconds:,.2f}", *_ratio_and_peak(result, name), kept]
             grid.add_row(*size, name, *cells, style="bold" if name == "lisa" else None)
             size = ["", ""]
         if result.floor_milliseconds is not None:
@@ -92,17 +88,20 @@ def markdown(results: list[Result], rivals: list[str]) -> str:
                     continue
                 cells[2:4] = f"{found.parameters:,}", f"{found.macs / 1e6:,.0f}" if found.macs else ""
                 time = f"{found.milliseconds:,.{1 if found.milliseconds < 100 else 0}f}"
-                cells += [time, _ratio_text(result, name), _megabytes(found)]
+                cells += [time, *_ratio_and_peak(result, name)]
             rows.append(cells)
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    heading = f"{recorded_name(results[0].case.subject.name)}, batch {results[0].case.batch}"
+    return "\n".join([heading, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
-    rows = [{**dataclasses.asdict(result), "tokens": result.case.tokens} for result in results]
-    for row, result in zip(rows, results, strict=True):
-        case = result.case
-        row["case"] |= {"subject": case.label, "options": _without_paths(case.options)}
-        row["case"]["picture"] = case.picture and case.picture.name
+    rows = []
+    for case, floor, rivals in results:
+        name, options, picture = case.subject.name, case.subject.options, case.subject.picture
+        asked = case._asdict() | {"subject": recorded_name(name), "options": _without_paths(options)}
+        asked["picture"] = picture and picture.name
+        found = {rival: vars(measurement) for rival, measurement in rivals.items()}
+        rows.append({"case": asked, "floor_milliseconds": floor, "rivals": found, "tokens": case.tokens})
     with atomic_write(path, durable=False) as file:
         file.write(json.dumps({"machine": machine, "results": rows}, indent=1).encode() + b"\n")
 
@@ -116,65 +115,45 @@ def _without_paths(option: Any) -> Any:
     return PureWindowsPath(option).name if isinstance(option, str) else option  # which splits at / too
 
 
-def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
+def write_plot(path: Path, machine: dict[str, Any], runs: list[list[Result]]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    panels = series(results)
-    columns = len({result.case.batch for result in results})
-    columns = min(len(panels), columns if columns > 1 else 2)
-    rows = -(-len(panels) // columns)
+    columns = min(len(runs), max(len({run[0].case.batch for run in runs}), 2))
+    rows = -(-len(runs) // columns)
     figure = Figure(figsize=(max(4.6 * columns, 7), 3.3 * rows + 0.8), layout="constrained")
-    families = dict.fromkeys(family(name) for result in results for name in result.rivals)
-    looks = zip(
-        (name for name in families if name not in COLOURS),
-        itertools.cycle(itertools.product("s^x", OTHER_COLOURS)),
-        strict=False,
-    )
-    styles = {name: ("o", colour) for name, colour in COLOURS.items()} | dict(looks)
+    others = itertools.cycle(itertools.product("s^x", OTHER_COLOURS))
+    looks: dict[str | None, tuple[str, str]] = defaultdict(lambda: next(others))
+    looks.update({name: ("o", colour) for name, colour in COLOURS.items()})
     legend = {}
-    for index, (title, run) in enumerate(panels, start=1):
-        axes = figure.add_subplot(
-            rows, columns, index, xscale="log", yscale="log", xlabel="tokens", ylabel="ms"
-        )
-        axes.set_title(title, fontsize=10, parse_math=False)
+    for index, run in enumerate(runs, start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel="ms")
+        axes.set_title(title(run), fontsize=10, parse_math=False)
         axes.grid(alpha=0.3)
         for axis in (axes.xaxis, axes.yaxis):  # the usual labels collide over a narrow range
             axis.set_major_locator(LogLocator(subs=(1, 3)))
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter(NullFormatter())
         for name in dict.fromkeys(name for result in run for name in result.rivals):
-            points = [
-                (result.case.tokens, result.rivals[name].milliseconds)
-                for result in run
-                if name in result.rivals
-            ]
-            (marker, colour), line = styles[family(name)], LINE_STYLES[name.removeprefix(family(name))]
+            points = [(case.tokens, rivals[name].milliseconds) for case, _, rivals in run if name in rivals]
+            attention, way = find_rival(name)
+            (marker, colour), line = looks[attention], LINE_STYLES[way]
             (legend[name],) = axes.plot(*zip(*points, strict=True), marker, ls=line, color=colour, ms=3)
-        floor = [
-            (result.case.tokens, result.floor_milliseconds) for result in run if result.floor_milliseconds
-        ]
-        if floor:
-            (legend["product floor"],) = axes.plot(*zip(*floor, strict=True), color="black", linewidth=0.6)
+        if floors := [(case.tokens, floor) for case, floor, _ in run if floor]:
+            (legend["product floor"],) = axes.plot(*zip(*floors, strict=True), color="black", linewidth=0.6)
     figure.suptitle(f"{machine['device']}, {machine['dtype']}, {machine['backend']} backend")
-    figure.legend(
-        list(legend.values()),
-        list(legend),
-        loc="outside lower center",
-        ncols=min(len(legend), 2 + 2 * columns),
-        frameon=False,
-    )
+    entries_across = min(len(legend), 2 + 2 * columns)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=entries_across, frameon=False)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=100)
-
-
-def _megabytes(found: Measurement) -> str:
-    return "" if found.peak_megabytes is None else f"{found.peak_megabytes:,.0f}"
 
 
 def _ratio(result: Result, rival: str) -> float:
     return result.rivals["lisa"].milliseconds / result.rivals[rival].milliseconds
 
 
-def _ratio_text(result: Result, rival: str) -> str:
-    return f"{_ratio(result, rival):.2f}" if "lisa" in result.rivals and rival != "lisa" else ""
+def _ratio_and_peak(result: Result, rival: str) -> tuple[str, str]:
+    ratio = f"{_ratio(result, rival):.2f}" if "lisa" in result.rivals and rival != "lisa" else ""
+    peak = result.rivals[rival].peak_megabytes
+    return ratio, "" if peak is None else f"{peak:,.0f}"

@@ -4,20 +4,18 @@ import itertools
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from lisa_models.cli.options import parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
 
-if TYPE_CHECKING:
-    from lisa_models.analysis.bench.workloads import Case
-
 PAPER_SIZES = ["224", "384", "512", "768", "1024", "2048", "800x1344"]
 # At stride 4, these span the token counts that the paper's sizes give DeiT.
 STAGE_ONE_SIZES = ["56", "112", "224", "384", "512", "800x1344"]
 SIDES = range(32, 4097)
+USUAL_RIVALS = ("lisa", "lisa-portable", "flatten", "softmax", "softmax-matrix")
 
 
 def command(
@@ -67,30 +65,29 @@ def command(
     from rich.console import Console
 
     from lisa_models.analysis.bench import report
-    from lisa_models.analysis.bench.subjects import LAYERS
-    from lisa_models.analysis.bench.workloads import DTYPES, MODES, Case, Runner, find_rival
+    from lisa_models.analysis.bench.subjects import LAYERS, open_subject
+    from lisa_models.analysis.bench.workloads import AS_IS, DTYPES, MODES, Case, Runner, find_rival
+    from lisa_models.layers.registry import attention_names
     from lisa_models.runtime.progress import Reporter
 
-    models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
-    subjects = list(dict.fromkeys(subject or [*LAYERS, *models]))
     options = parse_model_kwargs(model_kwargs or [])
     asked = [*(rival or ()), *([str(options.pop("attention"))] if "attention" in options else ())]
+    asked = [each for name in asked for each in (attention_names() if name == "all" else [name])]
+    named = {name: find_rival(name) for name in asked}  # first, as this loads other packages' attentions
+    usual = [*USUAL_RIVALS, *(["lisa-compiled", "flatten-compiled"] if full else [])]
+    models = ["lisa_deit_tiny", "lisa_pvt_tiny"] if full else []
     modes = _chosen("--mode", mode or list(MODES), MODES)
     devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     place = torch.device(*_chosen("--device", [device or devices[0]], devices))
     (dtype,) = _chosen("--dtype", [dtype or ("bf16" if place.type == "cuda" else "fp32")], DTYPES)
     batches = sorted(set(batch or ([1, 8, 64] if full else [1])))
-    sizes = {
-        name: _sizes(size or (STAGE_ONE_SIZES if name == "pvt-layer" else PAPER_SIZES)) for name in subjects
-    }
-    rivals = {
-        name: _rivals(Case(name, modes[0], 1, sizes[name][0], options, picture), asked, full)
-        for name in subjects
-    }
-    for name, each_mode in itertools.product(subjects, modes):  # before anything is timed
-        case = Case(name, each_mode, 1, sizes[name][0], options, picture)
-        for each in rivals[name]:
-            case.check(find_rival(each), place, DTYPES[dtype])
+    sizes, rivals = {}, {}
+    for name in dict.fromkeys(subject or [*LAYERS, *models]):  # all are checked before anything is timed
+        host = open_subject(name, options, picture)
+        sizes[host] = _sizes(size or (STAGE_ONE_SIZES if name == "pvt-layer" else PAPER_SIZES))
+        rivals[host] = list(named or (usual if host.has_rivals else [AS_IS]))
+        for each_mode in modes:
+            Case(host, each_mode, 1, sizes[host][0]).check(rivals[host], place, DTYPES[dtype])
     output = output or Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
     if (output / "bench.json").exists() or (output / "bench.png").exists():
         raise InputError(f"{output} already holds a benchmark; choose another --output")
@@ -100,39 +97,26 @@ def command(
 
     console, machine = Console(markup=False, highlight=False), report.describe_machine(place, dtype)
     console.print(", ".join(f"{name}: {value}" for name, value in machine.items()))
-    runner = Runner(place, DTYPES[dtype], seconds, limit)
-    for name, each_mode, each_batch in itertools.product(subjects, modes, batches):
+    runner, runs = Runner(place, DTYPES[dtype], seconds, limit), []
+    for host, each_mode, each_batch in itertools.product(rivals, modes, batches):
         run = []
-        for each_size in sizes[name]:
-            with Reporter(activity=f"{name}, {each_mode}, batch {each_batch}, {each_size[0]}x{each_size[1]}"):
-                case = Case(name, each_mode, each_batch, each_size, options, picture)
-                run.append(runner.measure(case, rivals[name]))
+        for case in (Case(host, each_mode, each_batch, sides) for sides in sizes[host]):
+            with Reporter(activity=f"{host.name}, {case}"):
+                run.append(runner.measure(case, rivals[host]))
             report.write_json(output / "bench.json", machine, runner.results)
+        runs.append(run)
         if not markdown:
-            console.print("", report.table(*report.series(run)[0], rivals[name]))
-    for name, each_batch in itertools.product(subjects, batches) if markdown else ():
-        run = [done for done in runner.results if (done.case.subject, done.case.batch) == (name, each_batch)]
-        print(f"\n{run[0].case.label}, batch {each_batch}\n\n{report.markdown(run, rivals[name])}")
-    report.write_plot(output / "bench.png", machine, runner.results)
-    if runner.met_landmarks:
+            console.print("", report.table(run, rivals[host]))
+    for host, each_batch in itertools.product(rivals, batches) if markdown else ():
+        run = [done for done in runner.results if (done.case.subject, done.case.batch) == (host, each_batch)]
+        print(f"\n{report.markdown(run, rivals[host])}")
+    report.write_plot(output / "bench.png", machine, runs)
+    if runner.met_landmarks and not picture:
         console.print(
             "\nLandmark attention's time depends on the picture, and these inputs are random, which is its "
             "worst case. --picture times it on one of yours."
         )
     console.print(f"\nWrote {output / 'bench.json'} and {output / 'bench.png'}", soft_wrap=True)
-
-
-def _rivals(case: "Case", asked: list[str], full: bool) -> list[str]:
-    from lisa_models.analysis.bench.workloads import AS_IS, USUAL_RIVALS, find_rival
-    from lisa_models.layers.registry import attention_names
-
-    usual = [*USUAL_RIVALS, *(["lisa-compiled", "flatten-compiled"] if full else [])]
-    names = asked or (usual if case.host.has_rivals else [AS_IS])
-    names = [each for name in names for each in (attention_names() if name == "all" else [name])]
-    rivals = {name: find_rival(name) for name in names}
-    if unused := case.host.unused_options([rival.attention for rival in rivals.values()]):
-        raise InputError(f"{unused[0]} is an option of none of these rivals: {', '.join(rivals)}")
-    return list(rivals)
 
 
 def _chosen(option: str, values: list[str], known: Collection[str]) -> list[str]:
