@@ -209,9 +209,8 @@ def test_bad_input_from_python(call, message):
 
 def panels(model, image, **request):
     """The view's maps, and the figure's axes by title."""
-    asked = Request(
-        **{"layers": [1], "point": (50, 90), "head": None, "hops": None, "img_size": 48} | request
-    )
+    usual = {"layers": [1], "point": (50, 90), "head": None, "hops": None, "img_size": 48}
+    asked = Request(**usual | request, full_size=image.size)
     view = look(model, image, "photo.png", asked)
     return view.layers[1], {axes.get_title(): axes for axes in draw_figure(view).axes}
 

@@ -58,7 +58,7 @@ def test_a_row_is_split_into_exact_keys_and_the_rest():
 )
 def test_the_picture_says_what_is_exact(size, point, expected):
     model, photo = with_landmarks(depth=2), photograph()
-    view = look(model, photo, "photo", Request([], point, None, None, size))
+    view = look(model, photo, "photo", Request([], point, None, None, size, photo.size))
     titles = [axes.get_title() for axes in draw_figure(view).subfigs[0].axes if axes.get_title()][1:]
     assert all(part in title for part, title in zip(expected, titles, strict=True))
     assert view.alphas == {i: maps.alpha for i, maps in attention_maps(model, photo, img_size=size).items()}

@@ -1,7 +1,7 @@
 """Running a model on one picture, and keeping its layers' factors for `attention_maps` and `lisa show`."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,17 +13,10 @@ from PIL import Image
 from timm.data import str_to_pil_interp
 from torch import Tensor, nn
 
-from lisa_models.analysis.attention_maps.maps import (
-    Columns,
-    LandmarkMaps,
-    LayerMaps,
-    check_point,
-    local_share,
-    take_apart,
-)
+from lisa_models.analysis.attention_maps.maps import LayerMaps, check_point, layer_maps, local_share
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import Factors, LandmarkFactors
-from lisa_models.layers.factory import ATTENTIONS, attention_class
+from lisa_models.layers.registry import ATTENTIONS, attention_class
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import Block, to_windows
 from lisa_models.models.folder import preprocessing_of, probabilities
@@ -36,10 +29,6 @@ from lisa_models.pictures.reading import read_shrinking_huge
 from lisa_models.pictures.sizes import Size
 
 MAX_PIXELS = 4096 * 8192
-COLOURS = "inferno"
-OPACITY = 0.75  # of a map over the photograph
-MIN_SPAN = 0.02  # of a colour scale, as a share of its top: any less would paint rounding errors
-OUTLIERS = 0.01  # the share of patches above a scale's top, so that a few cannot leave the rest black
 DEFAULT_HOPS = 8
 PHOTO_SIDE = 1024
 
@@ -57,15 +46,25 @@ class Site(NamedTuple):
         if not isinstance(found, LandmarkFactors):
             return found
         if isinstance(self.block, WindowedBlock):
-            raise InputError(
-                "landmark attention inside Swin's windows cannot be shown. Leave out window_size."
-            )
+            raise InputError("landmark attention in Swin's windows cannot be shown. Leave out window_size.")
         return _on_cpu(found)
 
     def sample(self) -> Factors | LandmarkFactors:
         """The factors of a single patch, which tell what does not depend on the picture."""
         weight = self.block.norm1.weight
         return self.factors(weight.new_zeros(1, self.prefix + 1, len(weight)), (1, 1))
+
+    def windows(self, x: Tensor, grid: tuple[int, int]) -> Iterator[tuple[Tensor, Factors | LandmarkFactors]]:
+        """Batches `(windows, tokens)` of the tokens that attend to each other, each with its factors."""
+        tokens = torch.arange(x.shape[1])
+        if not isinstance(self.block, WindowedBlock):
+            yield tokens[None], self.factors(x, grid)
+            return
+        for rows, columns in itertools.product(self.block._runs(grid[0]), self.block._runs(grid[1])):
+            part = tokens.view(1, *grid, 1).narrow(1, *rows[:2]).narrow(2, *columns[:2])
+            window = (rows[2], columns[2])
+            members = to_windows(part, window)[0, :, :, 0]
+            yield members, self.factors(x[0, members], window)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Request:
     head: int | None  # `None` is the mean
     hops: int | None
     img_size: Size | None  # one number is the short side
-    full_size: tuple[int, int] | None = None  # of a photograph that was shrunk as it was read
+    full_size: tuple[int, int]  # in which the point is counted, though a huge photograph is read shrunk
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,13 @@ def attention_maps(
         layers: the blocks to keep, counted from 0. By default, all but those with softmax attention.
         img_size: the short side to which a photograph is resized, by default the model's; or `(H, W)`.
     """
-    return capture(model, image, layers, img_size)[0]
+    sites = find_sites(model, layers)
+    if isinstance(image, AnyImage):
+        pixels, size = _to_pixels(model, image, input_size(model, image.size, img_size)), image.size
+    else:
+        _check_tensor(model, image, img_size)
+        pixels, size = image, (image.shape[2], image.shape[1])
+    return _capture(model, pixels, size, sites, kept=sites)[0]
 
 
 def look(model: Any, image: AnyImage, name: str, request: Request, kept: Sequence[int] = ()) -> View:
@@ -120,13 +125,12 @@ def look(model: Any, image: AnyImage, name: str, request: Request, kept: Sequenc
     if request.head is not None and request.head >= heads:
         raise InputError(f"layer {layer} has no head {request.head}. Give 0 to {heads - 1}.")
     if request.point is not None:
-        check_point(*request.point, request.full_size or image.size)
+        check_point(*request.point, request.full_size)
     elif not (model.has_cls_token and sites[layer].prefix):
         raise InputError(f"layer {layer} has no class token. Give --point X,Y.")
 
-    layers, alphas, output = capture(
-        model, image, kept or [layer], request.img_size, every_alpha=True, full_size=request.full_size
-    )
+    pixels = _to_pixels(model, image, input_size(model, request.full_size, request.img_size))
+    layers, alphas, output = _capture(model, pixels, request.full_size, find_sites(model), kept or [layer])
     title = f"{name}, seen by {model.pretrained_cfg['architecture']}"
     if (attention_name := model.resolved_options()["attention"]) != "lisa":
         title += f" with {attention_name} attention"
@@ -140,37 +144,25 @@ def look(model: Any, image: AnyImage, name: str, request: Request, kept: Sequenc
 
 
 @torch.no_grad()
-def capture(
-    model: Any,
-    image: AnyImage | Tensor,
-    layers: Iterable[int] | None,
-    img_size: Size | None,
-    every_alpha: bool = False,
-    full_size: tuple[int, int] | None = None,
+def _capture(
+    model: Any, pixels: Tensor, size: tuple[int, int], sites: dict[int, Site], kept: Container[int]
 ) -> tuple[dict[int, LayerMaps], dict[int, float], Tensor]:
-    """The maps, their α or that of every layer, and the model's output.
-
-    Points are counted in `full_size`, which a photograph had before it was shrunk.
-    """
-    kept = find_sites(model, layers)
-    sites = find_sites(model) if every_alpha else kept
-    pixels = _checked_pixels(model, image, img_size, full_size).to(next(model.parameters()))
+    """The maps of the kept layers, every site's α, and the model's output. Points are counted in `size`."""
+    pixels = pixels.to(next(model.parameters()))
     height, width = pixels.shape[1:]
-    size = (full_size or image.size) if isinstance(image, AnyImage) else (width, height)
     maps: dict[int, LayerMaps] = {}
     alphas: dict[int, float] = {}
 
     def keep(index: int, _norm: nn.Module, _inputs: tuple, x: Tensor) -> None:
         site = sites[index]
-        extent = (width / site.reduction, height / site.reduction)
         grid = model._grid((height, width), site.reduction)
         if index in kept:
-            maps[index] = _layer_maps(site, x[0], grid, size, extent)
+            extent = (width / site.reduction, height / site.reduction)
+            maps[index] = layer_maps(site.name, site.windows(x, grid), grid, site.prefix, size, extent)
             alphas[index] = maps[index].alpha
-        elif isinstance(sample := site.sample(), LandmarkFactors):  # whose α depends on the picture
-            alphas[index] = local_share(site.factors(x, grid))
-        else:
-            alphas[index] = local_share(sample)
+        else:  # only landmark attention's α depends on the picture
+            sample = site.sample()
+            alphas[index] = local_share(sample if isinstance(sample, Factors) else site.factors(x, grid))
 
     with ExitStack() as stack, full_precision(pixels.device):
         for module in model.modules():  # one by one, because a part may be frozen in eval mode
@@ -183,10 +175,8 @@ def capture(
 def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[int, Site]:
     """The blocks whose attention has factors, or those in `layers`. All blocks are counted, from 0."""
     if not isinstance(model, Backbone):
-        raise InputError(
-            "attention maps need a whole model from timm.create_model('lisa_...'), "
-            f"not {type(model).__name__}"
-        )
+        kind = type(model).__name__
+        raise InputError(f"attention maps need a whole model from timm.create_model('lisa_...'), not {kind}")
     coarsest = model.feature_info[-1]["reduction"]  # in a pyramid, a class token joins the last stage
     everything = [
         Site(name, block, level["reduction"], model.num_prefix_tokens * (level["reduction"] == coarsest))
@@ -198,9 +188,7 @@ def find_sites(model: nn.Module, layers: Iterable[int] | None = None) -> dict[in
     if not sites:
         showable = [name for name in ATTENTIONS if hasattr(attention_class(name), "factors")]
         if (attention := model.resolved_options()["attention"]) in showable:
-            raise InputError(
-                f"no layer of this model has {attention} attention. Build it with linear_stages."
-            )
+            raise InputError(f"no layer of this model has {attention} attention. Give it linear_stages.")
         raise InputError(
             f"attention={attention!r} has no factored transition matrix to show. "
             f"Use a model whose attention is one of {', '.join(showable)}."
@@ -229,7 +217,7 @@ def read_photo(
     return read_shrinking_huge(path, enough, pixel_range=pixel_range)
 
 
-def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | None) -> tuple[int, int]:
+def input_size(model: Any, photo_size: tuple[int, int], img_size: Size | None) -> tuple[int, int]:
     """Height and width, rounded to whole patches of the coarsest level. One number is the short side."""
     asked: Any = min(model.img_size) if img_size is None else img_size
     is_pair = isinstance(asked, tuple | list)
@@ -246,7 +234,7 @@ def input_size(model: Backbone, photo_size: tuple[int, int], img_size: Size | No
     return height, width
 
 
-def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor:
+def _to_pixels(model: Any, image: AnyImage, size: tuple[int, int]) -> Tensor:
     """`(C, H, W)`, with the model's own interpolation and statistics."""
     if model.in_chans not in (1, 3):
         raise InputError(
@@ -266,11 +254,7 @@ def to_pixels(model: Backbone, image: AnyImage, size: tuple[int, int]) -> Tensor
     return normalised(config, image)
 
 
-def _checked_pixels(
-    model: Any, image: AnyImage | Tensor, img_size: Size | None, full_size: tuple[int, int] | None
-) -> Tensor:
-    if isinstance(image, AnyImage):
-        return to_pixels(model, image, input_size(model, full_size or image.size, img_size))
+def _check_tensor(model: Any, image: object, img_size: Size | None) -> None:
     if not isinstance(image, Tensor):
         raise InputError(f"image must be a PIL image or a tensor, not {type(image).__name__}")
     if img_size is not None:
@@ -282,40 +266,6 @@ def _checked_pixels(
             f"a tensor must be one normalised image, ({model.in_chans}, H, W) with sides of at least "
             f"{smallest}; got {image.dtype} of shape {list(image.shape)}"
         )
-    return image
-
-
-def _layer_maps(
-    site: Site, x: Tensor, grid: tuple[int, int], size: tuple[int, int], extent: tuple[float, float]
-) -> LayerMaps:
-    pieces, sums, members = [], [], []
-    for tokens, window in _windows(site, len(x), grid):
-        factors = site.factors(x[tokens], window)
-        columns, direction_sums = take_apart(factors, site.prefix)
-        pieces.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in columns])
-        sums.append(direction_sums.cpu())
-        members += list(tokens)
-    order = torch.cat(members).argsort()
-    windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
-    columns = Columns(*(torch.cat(parts, 1)[:, order] for parts in zip(*pieces, strict=True)))
-    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
-    patches, total = grid[0] * grid[1], torch.stack(sums).sum(0).square().sum(-1)
-    if not total.isfinite().all():
-        raise InputError(f"the attention in {site.name} is not finite. Check the weights and the input.")
-    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
-    kind = partial(LandmarkMaps, _one_hop=factors) if isinstance(factors, LandmarkFactors) else LayerMaps
-    return kind(
-        name=site.name,
-        grid=grid,
-        num_prefix_tokens=site.prefix,
-        alpha=local_share(factors),
-        similarity=cosines[:-1],
-        mixed_similarity=cosines[-1],
-        _factors=columns,
-        _windows=windows,
-        _image_size=size,
-        _extent=extent,
-    )
 
 
 def _on_cpu(part: Any) -> Any:
@@ -325,15 +275,3 @@ def _on_cpu(part: Any) -> Any:
     if isinstance(part, LandmarkFactors | Plan):
         return type(part)(*map(_on_cpu, part))
     return list(map(_on_cpu, part)) if isinstance(part, list) else part
-
-
-def _windows(site: Site, count: int, grid: tuple[int, int]) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-    """Batches `(windows, tokens)` of the tokens that attend to each other, with the grid that they form."""
-    tokens = torch.arange(count)
-    if not isinstance(site.block, WindowedBlock):
-        yield tokens[None], grid
-        return
-    image = tokens.view(1, *grid, 1)
-    for rows, columns in itertools.product(site.block._runs(grid[0]), site.block._runs(grid[1])):
-        window = (rows[2], columns[2])
-        yield to_windows(image.narrow(1, *rows[:2]).narrow(2, *columns[:2]), window)[0, :, :, 0], window

@@ -17,9 +17,14 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.capture import COLOURS, MIN_SPAN, OPACITY, OUTLIERS, View
+from lisa_models.analysis.attention_maps.capture import View
 from lisa_models.analysis.attention_maps.maps import LandmarkMaps
+from lisa_models.pictures.picture import principal_colours
 
+COLOURS = "inferno"
+OPACITY = 0.75  # of a map over the photograph
+MIN_SPAN = 0.02  # of a colour scale, as a share of its top: any less would paint rounding errors
+OUTLIERS = 0.01  # the share of patches above a scale's top, so that a few cannot leave the rest black
 BLUE, ORANGE, MARK = "#0072b2", "#e69f00", "#00e5ff"
 PANEL_INCHES, PLOT_INCHES = 3.0, 2.8
 CLOSE_UP = 4  # patches around the neighbourhood in the local branch's panel
@@ -134,9 +139,8 @@ class _Sheet:
         spanned = values if scale_by is None else values[self.maps.on_grid(scale_by)]
         outliers = int(OUTLIERS * spanned.count_nonzero().item())
         high = spanned.flatten().topk(outliers + 1).values[-1].item() or 1.0
-        self._paint(
-            axes, values, title, colours, Normalize(min(spanned.min().item(), (1 - MIN_SPAN) * high), high)
-        )
+        low = min(spanned.min().item(), (1 - MIN_SPAN) * high)
+        self._paint(axes, values, title, colours, Normalize(low, high))
 
     def _paint(self, axes: Axes, values: Tensor, title: str, colours: str, scale: Any) -> None:
         axes.imshow(self.view.photo.convert("L"), cmap="gray", vmin=0, vmax=255, **self.placing)
@@ -188,10 +192,8 @@ class _LandmarkSheet(_Sheet):
             rows = {f"exact softmax, {'for this token' if planned else 'as landmarks would not pay'}": exact}
             rows |= {"the mix": self.rows.mixed} if self.maps._one_hop.gain.any() else {}
         high = max(self.maps.on_grid(self._head(exact)).max().item() * exact.shape[1], 2.0)
-        panels: list[Panel] = [
-            partial(self.draw_share, row=row, title=title, high=high) for title, row in rows.items()
-        ]
-        return panels + [partial(self.draw_clusters, head=head) for head in planned[:1]]
+        shares = [partial(self.draw_share, row=row, title=title, high=high) for title, row in rows.items()]
+        return [*shares, *(partial(self.draw_clusters, head=head) for head in planned[:1])]
 
     def draw_share(self, axes: Axes, row: Tensor, title: str, high: float) -> None:
         self._note_prefix(axes, row)
@@ -203,12 +205,9 @@ class _LandmarkSheet(_Sheet):
         """Alike keys get alike colours: the three main directions of their clusters' mean keys."""
         members = self.maps.clusters[head].flatten()
         keys = self.maps._one_hop.keys[0, head, self.maps.num_prefix_tokens :]
-        keys = keys.scatter_reduce(0, members[:, None].expand_as(keys), keys, "mean", include_self=False)[
-            members
-        ]
-        keys = F.pad(keys - keys.mean(0), (0, 3))  # a head may be narrower than that
-        main = keys @ torch.linalg.eigh(keys.T @ keys).eigenvectors[:, -3:]
-        colours = (0.5 + main / (4 * main.std(0, correction=0) + 1e-12)).clamp(0, 1)
+        means = keys.scatter_reduce(0, members[:, None].expand_as(keys), keys, "mean", include_self=False)
+        keys = F.pad(means[members], (0, 3))  # a head may be narrower than that
+        colours = principal_colours(keys)(keys)
         axes.imshow(colours.unflatten(0, self.maps.grid).numpy(), interpolation="nearest", **self.placing)
         self._finish(axes, f"the {len(members.unique())} clusters of keys in head {head}")
 

@@ -1,6 +1,7 @@
 """Rows of one layer's attention, each in time and memory that are linear in the tokens."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
@@ -151,9 +152,8 @@ class LandmarkMaps(LayerMaps):
     def exact_row(self, token: int) -> Tensor:
         """`(h, n)`: what softmax attention would give, on this layer's queries and keys."""
         self._checked_hops(token, None)
-        return torch.einsum("hd,hnd->hn", self._one_hop.queries[0, :, token], self._one_hop.keys[0]).softmax(
-            -1
-        )
+        queries, keys = self._one_hop.queries[0], self._one_hop.keys[0]
+        return torch.einsum("hd,hnd->hn", queries[:, token], keys).softmax(-1)
 
     def _branches(self, token: int) -> tuple[Tensor, Tensor]:
         """What `token` takes from each token directly, and by way of that token's landmark."""
@@ -174,6 +174,34 @@ def check_point(x: float, y: float, size: tuple[int, int]) -> None:
         )
 
 
+def layer_maps(
+    name: str,
+    pieces: Iterable[tuple[Tensor, Factors | LandmarkFactors]],
+    grid: tuple[int, int],
+    prefix: int,
+    size: tuple[int, int],
+    extent: tuple[float, float],
+) -> LayerMaps:
+    """From batches `(windows, tokens)` of the tokens that attend to each other, each with its factors."""
+    parts, sums, members = [], [], []
+    for tokens, factors in pieces:
+        columns, direction_sums = take_apart(factors, prefix)
+        parts.append([part.transpose(0, 1).flatten(1, 2).cpu() for part in columns])
+        sums.append(direction_sums.cpu())
+        members += list(tokens)
+    order = torch.cat(members).argsort()
+    windows = torch.repeat_interleave(torch.tensor([len(tokens) for tokens in members]))[order]
+    columns = Columns(*(torch.cat(column, 1)[:, order] for column in zip(*parts, strict=True)))
+    # ‖Σᵢ uᵢ‖² is the sum of all cosines, of which each patch's with itself is 1.
+    patches, total = grid[0] * grid[1], torch.stack(sums).sum(0).square().sum(-1)
+    if not total.isfinite().all():
+        raise InputError(f"the attention in {name} is not finite. Check the weights and the input.")
+    cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
+    similarity, mixed_similarity, alpha = cosines[:-1], cosines[-1], local_share(factors)
+    kind = partial(LandmarkMaps, _one_hop=factors) if isinstance(factors, LandmarkFactors) else LayerMaps
+    return kind(name, grid, prefix, alpha, similarity, mixed_similarity, columns, windows, size, extent)
+
+
 def take_apart(factors: Factors | LandmarkFactors, prefix: int) -> tuple[Columns, Tensor]:
     """The columns, and sums `(MAX_HOPS + 1, h, d)` of the patches' unit vectors.
 
@@ -182,33 +210,28 @@ def take_apart(factors: Factors | LandmarkFactors, prefix: int) -> tuple[Columns
     v = widened(factors.values)
     nothing = v[..., :0]
     if isinstance(factors, LandmarkFactors):
-        left, right = (
-            _walk_over_clusters(factors, prefix) if factors.members.numel() else (nothing, nothing.mT)
-        )
+        left, right = _walk_over_clusters(factors, prefix)
         walk = Walk(factors.hop_weights, nothing, nothing, 0.0, widened(factors.mixed))
     else:
-        left, right, one_hop = widened(factors.left), widened(factors.right), v.new_tensor([0, 1])
-        walk = factors.walk or Walk(
-            one_hop.expand(*v.shape[:3], 2), nothing, nothing, 0.0, left @ (right @ v)
-        )
+        left, right = widened(factors.left), widened(factors.right)
+        one_hop = v.new_tensor([0, 1]).expand(*v.shape[:3], 2)
+        walk = factors.walk or Walk(one_hop, nothing, nothing, 0.0, left @ (right @ v))
 
     def direction_sum(values: Tensor) -> Tensor:
         return F.normalize(values[:, :, prefix:], dim=-1, eps=1e-30).sum((0, 2))
 
     sums = [direction_sum(v)]
     while len(sums) < MAX_HOPS:
-        v = (
-            _attend(factors, v)
-            if isinstance(factors, LandmarkFactors) and not left.numel()
-            else left @ (right @ v)
-        )
+        v = left @ (right @ v) if isinstance(factors, Factors) or left.numel() else _attend(factors, v)
         sums.append(direction_sum(v))
     columns = Columns(left, right.mT, walk.endless, walk.hop_weights, walk.local)
     return columns, torch.stack([*sums, direction_sum(walk.mixed)])
 
 
 def _walk_over_clusters(factors: LandmarkFactors, prefix: int) -> tuple[Tensor, Tensor]:
-    """L and R of `lisa_landmark`."""
+    """L and R of `lisa_landmark`. Plain landmark attention's have no columns."""
+    if not factors.members.numel():
+        return factors.keys[..., :0], factors.keys[..., :0].mT
     belongs = F.pad(F.one_hot(factors.members).mT, (prefix, 0)).to(factors.keys)
     sizes = belongs.sum(-1, keepdim=True)
     right = belongs / sizes.clamp_min(1)

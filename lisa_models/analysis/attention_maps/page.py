@@ -9,34 +9,21 @@ from typing import Any
 import matplotlib
 from torch import Tensor
 
-from lisa_models.analysis.attention_maps.capture import (
-    COLOURS,
-    MIN_SPAN,
-    OPACITY,
-    OUTLIERS,
-    Request,
-    View,
-    find_sites,
-    input_size,
-)
-from lisa_models.analysis.attention_maps.maps import (
-    LandmarkMaps,
-    LayerMaps,
-    take_apart,
-)
+from lisa_models.analysis.attention_maps.capture import Request, View, find_sites, input_size
+from lisa_models.analysis.attention_maps.figure import COLOURS, MIN_SPAN, OPACITY, OUTLIERS
+from lisa_models.analysis.attention_maps.maps import LandmarkMaps, LayerMaps, take_apart
 from lisa_models.errors import InputError
 from lisa_models.layers.factors import LandmarkFactors
 from lisa_models.models.backbone import Backbone
 from lisa_models.ops.landmark.planning import Plan, exact_queries
-from lisa_models.pictures.picture import AnyImage
 
 USUAL_BYTES, MAX_BYTES = 12_000_000, 100_000_000
 _HALF_TOP, _HALF_LEAST = 2.0**15, 2.0**-24
 
 
-def layers_of_page(model: Backbone, image: AnyImage, request: Request) -> list[int]:
+def layers_of_page(model: Backbone, request: Request) -> list[int]:
     """Those asked for, or evenly spaced ones that make a small page. Shapes alone decide, before any work."""
-    height, width = input_size(model, request.full_size or image.size, request.img_size)
+    height, width = input_size(model, request.full_size, request.img_size)
     sizes = {}
     for index, site in find_sites(model, request.layers or None).items():
         sample = site.sample()
@@ -64,7 +51,7 @@ def build_page(view: View) -> bytes:
     data = {
         "title": view.title,
         "photo": "data:image/jpeg;base64," + base64.b64encode(photo.getvalue()).decode(),
-        "imageSize": view.layers[view.layer]._image_size,
+        "imageSize": view.request.full_size,
         "point": view.request.point,
         "layer": view.layer,
         "head": view.request.head,
@@ -84,17 +71,11 @@ def build_page(view: View) -> bytes:
 def _describe(maps: LayerMaps, view: View) -> dict[str, Any]:
     parts, landmarks = maps._factors._asdict(), {}
     if isinstance(maps, LandmarkMaps):
-        one_hop = maps._one_hop
+        queries, keys = maps._one_hop.queries[0], maps._one_hop.keys[0]
         # Softmax ignores an offset that all keys share, and fp16 would spend its digits on it.
-        parts |= {
-            "queries": one_hop.queries[0],
-            "keys": one_hop.keys[0] - one_hop.keys[0].mean(1, keepdim=True),
-        }
-        heads = zip(one_hop.queries[0], one_hop.plans, strict=True)
-        landmarks = {
-            "plans": [plan and _describe_plan(q, plan) for q, plan in heads],
-            "gain": one_hop.gain.tolist(),
-        }
+        parts |= {"queries": queries, "keys": keys - keys.mean(1, keepdim=True)}
+        plans = [plan and _describe_plan(queries[h], plan) for h, plan in enumerate(maps._one_hop.plans)]
+        landmarks = {"plans": plans, "gain": maps._one_hop.gain.tolist()}
     return {
         "name": maps.name,
         "grid": maps.grid,

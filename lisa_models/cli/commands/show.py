@@ -81,7 +81,7 @@ def command(
     survey([image], levels, Reporter().say, is_saved=not pixel_range)
     output = _checked_output(output, image, ".html" if html else ".png", overwrite)
     request = Request(layer or [], _parse_point(point, full_size), head, hops, size, full_size)
-    kept = layers_of_page(network, photo, request) if html else []
+    kept = layers_of_page(network, request) if html else []
     name = typer.format_filename(image.name)  # names need not be valid Unicode
     with Reporter(activity="Drawing"):
         view = look(network, photo, name, request, kept)
