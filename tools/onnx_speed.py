@@ -19,10 +19,9 @@ from torch import Tensor
 
 from lisa_models import use_backend
 from lisa_models.analysis.bench.meters import median_seconds
-from lisa_models.analysis.export.check import outputs_of, read_pictures, runner
 from lisa_models.analysis.export.graph import quantise
 from lisa_models.analysis.export.subject import Subject, subject_of
-from lisa_models.analysis.export.write import Request, export_onnx
+from lisa_models.analysis.export.write import Request, export_onnx, outputs_of, read_pictures, runner
 from lisa_models.pictures.finding import gather_images
 from lisa_models.runtime.files import atomic_write
 

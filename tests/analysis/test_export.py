@@ -414,5 +414,6 @@ def test_nothing_nears_the_limit_of_fp16(attention, options):
 
 def test_what_a_killed_export_left_is_cleared_by_the_next(tmp_path):
     (tmp_path / ".model.onnx.partial").write_bytes(b"half a file")
-    export_onnx(create("deit", depth=1, attention="softmax").eval(), tmp_path / "model.onnx")
+    subject = Subject(Changing(lambda y: y), {"logits": 1}, 1, 1, facts_of(3, 4, 4))
+    write.export_onnx(subject, Request(tmp_path / "model.onnx"))
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

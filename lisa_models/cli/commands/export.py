@@ -56,11 +56,9 @@ def command(
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(f"exporting needs more packages. Run: pip install {' '.join(missing)}")
 
-    from lisa_models.analysis.export.check import seconds_per_call
-    from lisa_models.analysis.export.write import Request, export_onnx
+    from lisa_models.analysis.export.write import Request, export_onnx, seconds_per_call
 
-    say = Reporter().say
-    pictures = gather_images([int8], say) if int8 else []
+    pictures = gather_images([int8], Reporter().say) if int8 else []
     request = Request(output, tolerance, fixed_size, pictures, min_cosine)
     with Reporter(activity="Exporting and checking") as reporter:
         subject = _open(model, size, patches, reporter.say)
@@ -89,17 +87,13 @@ def _open(model: str, size: tuple[int, int] | None, patches: bool, say: Callable
     from lisa_models.storage.mm_runs import require_toolboxes
 
     source = resolve(model)
-    if source.run:
-        if patches:
-            raise InputError(
-                f"--patches is for a model's folder or name, and {model} is a run. Leave it out."
-            )
-        require_toolboxes(model)
-        from lisa_models.mm.exporting import exportable
-        from lisa_models.mm.runs import load_run
+    if not source.run:
+        return subject_of(open_model(source, "ours", say).model, size, patches)
+    if patches:
+        raise InputError(f"--patches is for a model's folder or name, and {model} is a run. Leave it out.")
+    require_toolboxes(model)
+    from lisa_models.mm.exporting import exportable
+    from lisa_models.mm.runs import load_run
 
-        part = exportable(load_run(source.run))
-        return Subject(
-            part, dict.fromkeys(part.outputs, 1), part.stride, part.smallest_side, part.facts(size)
-        )
-    return subject_of(open_model(source, "ours", say).model, size, patches)
+    part = exportable(load_run(source.run))
+    return Subject(part, dict.fromkeys(part.outputs, 1), part.stride, part.smallest_side, part.facts(size))
