@@ -41,7 +41,6 @@ PAPER_ROWS = {
     ("lisa_biformer_base", "lisa"): PaperRow(56.8, None, 85.0),
 }
 
-
 # Table 5's other attentions on DeiT-S, by top-1. Hydra, efficient and enhanced attention are not built in.
 DEIT_SMALL_RIVALS = {"hydra": 75.38, "linear": 76.47, "efficient": 76.81, "angular": 79.21, "enhanced": 77.17}
 

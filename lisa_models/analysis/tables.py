@@ -19,22 +19,19 @@ from lisa_models.shipped_configs import config_folder
 from lisa_models.storage.mm_runs import read_settings, require_toolboxes
 from lisa_models.storage.repository import one_line
 
-MM_SETTINGS = (
+_MM_SETTINGS = (
     *("model", "train_cfg", "optim_wrapper", "param_scheduler", "train_dataloader", "val_dataloader"),
     *("load_from", "resume"),
 )
 _TIMM_ARGUMENTS, _MM_SCALARS = "args.yaml", "*/vis_data/scalars.json"
 _METHODS = {"FPNHead": "fpn", "UPerHead": "upernet", "MaskRCNN": "mask-rcnn"}
-# The name in mmengine's log, and the factor that makes a percentage of it.
-_MM_SCORES = {
-    "mIoU": ("mIoU", 1),
-    "mAcc": ("mAcc", 1),
-    **{
-        f"{kind} AP{overlap}": (f"coco/{logged}_mAP{overlap and '_'}{overlap}", 100)
-        for kind, logged in (("box", "bbox"), ("mask", "segm"))
-        for overlap in ("", "50", "75")
-    },
+# Each score's name in mmengine's log. COCO's are shares there, and the others percentages.
+_PRECISIONS = {
+    f"{kind} AP{overlap}": f"coco/{logged}_mAP_{overlap}".rstrip("_")
+    for kind, logged in (("box", "bbox"), ("mask", "segm"))
+    for overlap in ("", "50", "75")
 }
+_MM_SCORES = {"mIoU": "mIoU", "mAcc": "mAcc"} | _PRECISIONS
 # timm's defaults, which no recipe repeats. Any other value makes another experiment.
 _TIMM_DEFAULTS = {
     **dict.fromkeys(["lr", "img_size", "input_size", "crop_pct"]),
@@ -45,17 +42,8 @@ _TIMM_DEFAULTS = {
 _TIMM_FREE = ("model_kwargs", "device_modules", "batch_size")
 _MM_FREE = (
     *("data_root", "backend_args", "batch_size", "accumulative_counts", "num_workers", "persistent_workers"),
-    *(
-        "val_interval",
-        "with_cp",
-        "init_cfg",
-        "pretrained",
-        "loss_scale",
-        "dtype",
-        "fused",
-        "_scope_",
-        "resume",
-    ),
+    *("val_interval", "with_cp", "init_cfg", "pretrained", "loss_scale", "dtype", "fused", "_scope_"),
+    "resume",
 )
 # LiSABackbone's own arguments. The rest go to the model.
 _ADAPTER = (
@@ -77,7 +65,7 @@ class Run:
     total: int
     unit: str
     source: str  # what the logs cannot vouch for: a classifier's data, or a backbone's weights
-    ranks: int | None = None  # timm does not record them
+    ranks: int = 1  # timm does not record them
 
 
 @dataclass(frozen=True)
@@ -90,17 +78,22 @@ class Row:
 
     @property
     def recipe(self) -> Path:
-        return recipe_of(self.method, self.model, self.attention)
+        """Table 5's attentions take LiSA's recipe, with `--model-kwargs attention=...`."""
+        if self.method == "classifier":
+            own = config_folder("timm") / f"{self.model.replace('lisa', self.attention)}.yaml"
+            return own if own.is_file() else own.with_name(f"{self.model}.yaml")
+        _, host, size = self.model.split("_")
+        folder = config_folder("mmdet" if self.method == "mask-rcnn" else "mmseg")
+        return next(folder.glob(f"{self.method}_{self.attention}-{host}-{size[0]}_*.py"))
 
 
 def paper_tables() -> dict[str, list[Row]]:
     top1 = {("classifier", *key): (row.top1,) for key, row in PAPER_ROWS.items()}
     rivals = {("classifier", "lisa_deit_small", name): (top,) for name, top in DEIT_SMALL_RIVALS.items()}
-    precisions = [f"{kind} AP{overlap}" for kind in ("box", "mask") for overlap in ("", "50", "75")]
     tables: dict[str, tuple[Sequence[str], dict]] = {
         "ImageNet-1K (the paper's Tables 1 and 2)": (["top-1"], top1),
         "ADE20K (the paper's Tables 2 and 3)": (["mIoU", "mAcc"], SEGMENTATION),
-        "COCO (the paper's Table 4)": (precisions, DETECTION),
+        "COCO (the paper's Table 4)": (list(_PRECISIONS), DETECTION),
         "Other attentions on ImageNet-1K (the paper's Table 5)": (["top-1"], rivals),
     }
     return {
@@ -117,10 +110,10 @@ def place(runs: Sequence[Run], tables: dict[str, list[Row]]) -> list[tuple[Run, 
     rows = {(row.method, row.model, row.attention): row for table in tables.values() for row in table}
     others = []
     for run in runs:
-        attention = run.options.get("attention") or "lisa"
-        if (row := rows.get((run.method, run.model, attention))) is None:
+        departures = _timm_departures if run.method == "classifier" else _mm_departures
+        if (row := rows.get((run.method, run.model, run.options.get("attention") or "lisa"))) is None:
             others.append((run, [f"the paper has no such row: {run.method}, {run.model}"]))
-        elif reasons := departures(run, attention):
+        elif reasons := list(departures(run, row)):
             others.append((run, reasons))
         else:
             row.runs.append(run)
@@ -138,16 +131,6 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             )
         found |= {run.resolve(): run for run in runs}
     return [_read(folder) for folder in found.values()]
-
-
-def weights_of(backbone: dict[str, Any]) -> str | None:
-    """What a backbone's settings say that it starts from."""
-    steps = backbone.get("init_cfg") or {}
-    sources = (
-        step.get("checkpoint") or step.get("model")
-        for step in (steps if isinstance(steps, list) else [steps])
-    )
-    return next(filter(None, sources), None)
 
 
 def _run_folders(top: Path) -> Iterator[Path]:
@@ -191,10 +174,10 @@ def _read_timm(folder: Path) -> Run:
 
 def _read_mm(folder: Path) -> Run:
     """Each start of train.py has a folder named by its time. The last that has a score stands for the run."""
-    starts = {path.parents[1]: _last_validation(path) for path in sorted(folder.glob(_MM_SCALARS))}
-    start = [*starts, *filter(starts.get, starts)][-1]
-    settings = read_settings((start / "vis_data/config.py").read_text(encoding="utf-8"), MM_SETTINGS)
-    model, length, logged = settings["model"], settings["train_cfg"], starts[start]
+    starts = {path.parents[1]: _last_scores(path) for path in sorted(folder.glob(_MM_SCALARS))}
+    start = max(starts, key=lambda one: (bool(starts[one][0]), one))
+    settings = read_settings((start / "vis_data/config.py").read_text(encoding="utf-8"), _MM_SETTINGS)
+    model, length, (scores, done) = settings["model"], settings["train_cfg"], starts[start]
     kind = model.get("decode_head", model)["type"]
     options = dict(model["backbone"])
     log = (start / f"{start.name}.log").read_text(encoding="utf-8", errors="replace")
@@ -204,81 +187,64 @@ def _read_mm(folder: Path) -> Run:
         model=options.get("model_name", options["type"]),
         options=options,
         settings=settings,
-        scores={
-            name: round(scale * logged[key], 2) for name, (key, scale) in _MM_SCORES.items() if key in logged
-        },
-        done=logged.get("step", 0),
+        scores=scores,
+        done=done,
         total=length.get("max_epochs") or length["max_iters"],
         unit="epoch" if length.get("max_epochs") else "step",
-        source=f"from {weights_of(options) or 'scratch'}",
+        source=f"from {_weights_of(options) or 'scratch'}",
         ranks=int(re.findall(r"GPU number: (\d+)", log)[0]),
     )
 
 
-def _last_validation(scalars: Path) -> dict[str, Any]:
+def _last_scores(scalars: Path) -> tuple[dict[str, float], int]:
+    """Those of the last validation, and its step or epoch."""
     for line in reversed(scalars.read_bytes().splitlines()):
         with suppress(ValueError):  # a kill may cut the last line
             logged = json.loads(line)
-            if any(key in logged for key, _ in _MM_SCORES.values()):
-                return logged
-    return {}
+            if found := {name: logged[key] for name, key in _MM_SCORES.items() if key in logged}:
+                scale = 100 if found.keys() <= _PRECISIONS.keys() else 1
+                return {name: round(scale * score, 2) for name, score in found.items()}, logged.get("step", 0)
+    return {}, 0
 
 
-def recipe_of(method: str, model: str, attention: str) -> Path:
-    """Table 5's attentions take LiSA's recipe, with `--model-kwargs attention=...`."""
-    if method == "classifier":
-        own = config_folder("timm") / f"{model.replace('lisa', attention)}.yaml"
-        return own if own.is_file() else own.with_name(f"{model}.yaml")
-    _, host, size = model.split("_")
-    folder = config_folder("mmdet" if method == "mask-rcnn" else "mmseg")
-    return next(folder.glob(f"{method}_{attention}-{host}-{size[0]}_*.py"))
+def _weights_of(backbone: dict[str, Any]) -> str | None:
+    """What a backbone's settings say that it starts from."""
+    given = backbone.get("init_cfg") or {}
+    steps = given if isinstance(given, list) else [given]
+    return next(filter(None, (step.get("checkpoint") or step.get("model") for step in steps)), None)
 
 
-def departures(run: Run, attention: str) -> list[str]:
-    """Each as `setting: the run's, not the recipe's`. A run that has none can stand beside the paper's."""
-    recipe = recipe_of(run.method, run.model, attention)
-    if run.method == "classifier":
-        return list(_differences(*_timm_settings(run, recipe, attention), _TIMM_FREE))
-    return list(_differences(*_mm_settings(run, recipe), _MM_FREE))
+def _timm_departures(run: Run, row: Row) -> Iterator[str]:
+    wanted = _TIMM_DEFAULTS | yaml.safe_load(row.recipe.read_text())
+    wanted["model"] = _resolved(run.model, wanted["model_kwargs"] | {"attention": row.attention})
+    used = {key: run.settings.get(key) for key in wanted}
+    used |= {"num_classes": run.settings["num_classes"] or 1000, "model": _resolved(run.model, run.options)}
+    return _differences(used, wanted, _TIMM_FREE)
 
 
-def _timm_settings(run: Run, path: Path, attention: str) -> tuple[dict, dict]:
-    recipe = _TIMM_DEFAULTS | yaml.safe_load(path.read_text())
-    used = {key: run.settings.get(key) for key in recipe} | {
-        "num_classes": run.settings["num_classes"] or 1000
-    }
-    options = recipe["model_kwargs"] | {"attention": attention}
-    return used | {"model": _resolved(run.model, run.options)}, recipe | {
-        "model": _resolved(run.model, options)
-    }
-
-
-def _mm_settings(run: Run, path: Path) -> tuple[dict, dict]:
+def _mm_departures(run: Run, row: Row) -> Iterator[str]:
     require_toolboxes(run.folder)
     from mmengine import Config
 
-    recipe = Config.fromfile(path, import_custom_modules=False).to_dict()
-    used = _comparable(run.settings, run.ranks or 1) | {"pretrained backbone": bool(weights_of(run.options))}
-    return used, _comparable(recipe, _RECIPE_RANKS) | {"pretrained backbone": True}
+    recipe = Config.fromfile(row.recipe, import_custom_modules=False).to_dict()
+    used = _comparable(run.settings, run.ranks) | {"pretrained backbone": bool(_weights_of(run.options))}
+    return _differences(used, _comparable(recipe, _RECIPE_RANKS) | {"pretrained backbone": True}, _MM_FREE)
 
 
 def _comparable(config: dict[str, Any], ranks: int) -> dict[str, Any]:
-    settings = {name: config.get(name) for name in MM_SETTINGS}
     model, optimiser = config["model"], config["optim_wrapper"]
     backbone = {key: value for key, value in model["backbone"].items() if key in _ADAPTER and value}
     options = {key: value for key, value in model["backbone"].items() if key not in _ADAPTER}
     # A model folder brings its own size, which only sizes the tables, and its classifier's pool.
     resolved = _resolved(backbone["model_name"], options, ("img_size", "global_pool", "drop_rate"))
     batch = ranks * config["train_dataloader"]["batch_size"] * optimiser.get("accumulative_counts", 1)
-    return (
-        {"batch": batch}
-        | settings
-        | {
-            "model": model | {"backbone": backbone | resolved},
-            "optim_wrapper": optimiser | {"type": None},  # --amp changes it
-            "load_from": None if config.get("resume") else config.get("load_from"),
-        }
-    )
+    return {
+        "batch": batch,
+        **{name: config.get(name) for name in _MM_SETTINGS},
+        "model": model | {"backbone": backbone | resolved},
+        "optim_wrapper": optimiser | {"type": None},  # --amp changes it
+        "load_from": None if config.get("resume") else config.get("load_from"),
+    }
 
 
 def _resolved(name: str, options: dict[str, Any], without: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -292,17 +258,15 @@ def _resolved(name: str, options: dict[str, Any], without: tuple[str, ...] = ())
 
 
 def _differences(used: Any, wanted: Any, free: tuple[str, ...], name: str = "") -> Iterator[str]:
+    """Each as `setting: the run's, not the recipe's`. A run that has none can stand beside the paper's."""
     if isinstance(used, dict) and isinstance(wanted, dict):
         for key in wanted | used:
             if key not in free:
                 yield from _differences(used.get(key), wanted.get(key), free, f"{name}.{key}".lstrip("."))
-    elif isinstance(used, list | tuple) and isinstance(wanted, list | tuple) and len(used) == len(wanted):
-        if any(next(_differences(*pair, free, name), None) for pair in zip(used, wanted, strict=True)):
-            yield _difference(name, used, wanted)
-    elif used != wanted:
-        yield _difference(name, used, wanted)
-
-
-def _difference(name: str, used: Any, wanted: Any) -> str:
-    values = f"{used!r}, not {wanted!r}"
-    return f"{name}: {values}" if len(values) < 60 else name
+        return
+    differs = used != wanted
+    if isinstance(used, list | tuple) and isinstance(wanted, list | tuple) and len(used) == len(wanted):
+        differs = any(next(_differences(*pair, free, name), None) for pair in zip(used, wanted, strict=True))
+    if differs:
+        values = f"{used!r}, not {wanted!r}"
+        yield f"{name}: {values}" if len(values) < 60 else name

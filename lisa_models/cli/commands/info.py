@@ -5,16 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from lisa_models.cli.options import AsJson, SavedModel, parse_model_kwargs, parse_size
+from lisa_models.cli.options import AsJson, ImageSize, SavedModel, parse_model_kwargs, parse_size
 from lisa_models.errors import InputError
 from lisa_models.runtime.printing import print_lines
 
 
 def command(
     model: SavedModel,
-    img_size: Annotated[
-        str | None, Option(help="Input pixels, as 384 or 800x1344.", show_default="the model's")
-    ] = None,
+    img_size: ImageSize = None,
     model_kwargs: Annotated[
         list[str] | None,
         Option(metavar="KEY=VALUE", help="A model option, such as attention=flatten. Repeatable."),
@@ -49,13 +47,9 @@ def command(
     paper = paper_row(built) if name.startswith("lisa_") else None
 
     if as_json:
-        figures = {
-            "parameters": counts.parameters,
-            "macs": counts.macs,
-            "macs_without_norms": counts.products,
-        }
-        papers = None if paper is None else paper._asdict()
-        print(json.dumps({"model": name, **figures, "paper": papers, "options": options_of(built)}))
+        answer = {"model": name, "parameters": counts.parameters, "macs": counts.macs}
+        answer |= {"macs_without_norms": counts.products, "paper": paper and paper._asdict()}
+        print(json.dumps(answer | {"options": options_of(built)}))
         return
     print_lines(f"{name} at {height}x{width}")
     print(f"Parameters: {counts.parameters:,}")

@@ -12,6 +12,7 @@ from lisa_models.runtime.printing import printable
 if TYPE_CHECKING:
     from lisa_models.analysis.tables import Row, Run
 
+_HEADER = ["Method", "Host", "Attention", "The paper's", "Ours", "Run"]
 _REASONS_SHOWN = 3
 
 
@@ -33,10 +34,8 @@ def command(
         print(json.dumps({"tables": rows, "other_runs": apart}, indent=2))
         return
     for title, table in tables.items():
-        header = ["Method", "Host", "Attention", "The paper's", "Ours", "Run"]
-        _print(
-            f"{title}: {' / '.join(table[0].paper)}", header, [line for row in table for line in _lines(row)]
-        )
+        lines = [line for row in table for line in _lines(row)]
+        _print(f"{title}: {' / '.join(table[0].paper)}", _HEADER, lines)
     if others:
         lines = [[_scores(run), _described(run), _some(reasons)] for run, reasons in others]
         _print("Runs that cannot be compared with the paper", ["Score", "Run", "Why"], lines)
