@@ -22,10 +22,9 @@ from lisa_models.compare.likeness import ROUNDING
 from lisa_models.convert.blockwise import BlockFitter
 from lisa_models.convert.chain import Chain, Stream, stream_error
 from lisa_models.convert.descent import Descent
-from lisa_models.convert.held_out import PictureFolder
 from lisa_models.convert.plan import FOR_VITS, Plan
 from lisa_models.convert.student import build_student
-from lisa_models.convert.views import RandomViews
+from lisa_models.convert.views import PictureFolder, RandomViews
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.opening import open_model
@@ -86,17 +85,10 @@ class Probe:
         if start < ROUNDING**2:
             return {"start": 0.0, "error": 0.0, "steps": 0}
         costs: Any = defaultdict(lambda: (0.0, 0.0))  # only a budget in minutes needs them
-        fitter = BlockFitter(
-            teacher,
-            student,
-            FOR_VITS,
-            Descent(self.hardware, FOR_VITS),
-            time.monotonic,
-            costs,
-            self.plan.steps,
-        )
-        fitter.fill_pool(iter(inputs), math.inf, 0)
-        steps = len(list(fitter.fit(0, math.inf)))
+        descent = Descent(self.hardware, FOR_VITS)
+        fitter = BlockFitter(teacher, student, descent, time.monotonic, self.plan.steps)
+        fitter.fill_pool(iter(inputs), costs, math.inf, 0)
+        steps = len(fitter.fit(0, math.inf))
         return {"start": start, "error": error(), "steps": steps}
 
     def time(self, timed: list[str]) -> Trial:

@@ -14,7 +14,7 @@ from lisa_models.errors import InputError
 from lisa_models.loading.encoder import Encoder, Features, cosines
 from lisa_models.pictures.batches import Loader, Picture, shuffled
 from lisa_models.pictures.class_folders import ClassFolders, LabelledImages
-from lisa_models.pictures.sizes import Size, patch_count, size_text
+from lisa_models.pictures.sizes import Size, patch_count
 
 ROUNDING = 1e-5  # of the features' length
 IMAGES_PER_MEAN = 50
@@ -43,14 +43,8 @@ class Likeness:
         if wanted.labels is not None and got.labels is not None:
             same_class = (wanted.labels == got.labels).all(1).float().mean().item()
         exact = bool((wanted.patches - got.patches).norm() <= ROUNDING * wanted.patches.norm())
-        return cls(
-            len(got.patches),
-            class_token,
-            patches,
-            same_class,
-            (*earlier, patches) if earlier else None,
-            exact,
-        )
+        stages = (*earlier, patches) if earlier else None
+        return cls(len(got.patches), class_token, patches, same_class, stages, exact)
 
     @classmethod
     def mean(cls, parts: Sequence["Likeness"]) -> "Likeness":
@@ -70,14 +64,6 @@ class ClassMeanScores:
     teacher: float
     student: float
     class_token: float
-
-    def text(self) -> str:
-        return (
-            f"Top-1 by nearest class mean, on {self.images:,} images at "
-            f"{size_text(self.size, grouped=True)} pixels: "
-            f"teacher {self.teacher:.1f}%, student {self.student:.1f}% "
-            f"(class token's cosine {self.class_token:.3f})."
-        )
 
 
 class ClassMeans:
@@ -105,16 +91,12 @@ class ClassMeans:
             ]
             return F.normalize(torch.cat(pairs, dim=1), dim=-1)
 
-        train, val = self.train, self.val
-        known, scored = features(train), features(val)
-        sums = known.new_zeros(2, len(train.class_names), known.shape[-1]).index_add(
-            1, torch.tensor(train.labels), known
-        )
-        guesses = (scored @ F.normalize(sums, dim=-1).mT).argmax(-1)
-        top1 = 100 * (guesses == torch.tensor(val.labels)).double().mean(1)
-        return ClassMeanScores(
-            size, len(val.paths), top1[0].item(), top1[1].item(), scored.prod(0).sum(-1).mean().item()
-        )
+        known, scored = features(self.train), features(self.val)
+        sums = known.new_zeros(2, len(self.train.class_names), known.shape[-1])
+        means = F.normalize(sums.index_add(1, torch.tensor(self.train.labels), known), dim=-1)
+        is_right = (scored @ means.mT).argmax(-1) == torch.tensor(self.val.labels)
+        top1, cosine = 100 * is_right.double().mean(1), scored.prod(0).sum(-1).mean().item()
+        return ClassMeanScores(size, len(self.val.paths), top1[0].item(), top1[1].item(), cosine)
 
 
 def _readable(images: LabelledImages, per_class: int, loader: Loader) -> LabelledImages:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from lisa_models.compare.likeness import ClassMeanScores, Likeness
+from lisa_models.pictures.picture import principal_colours
 from lisa_models.pictures.sizes import Size, sides, size_text
 from lisa_models.runtime.printing import printable
 
@@ -83,8 +85,12 @@ class Report:
             lines.append(
                 f"These pictures have about {self.short_side:,} pixels a side, and are enlarged past that."
             )
-        if self.class_means:
-            lines.append(self.class_means.text())
+        if means := self.class_means:
+            lines.append(
+                f"Top-1 by nearest class mean, on {means.images:,} images at {size_label(means.size)} "
+                f"pixels: teacher {means.teacher:.1f}%, student {means.student:.1f}% "
+                f"(class token's cosine {means.class_token:.3f})."
+            )
         return "\n".join(lines).rstrip()
 
     def _table(self) -> list[str]:
@@ -114,9 +120,9 @@ def _scores(found: Row | Measured) -> dict[str, str]:
     if like.stages:
         cosines = {"pooled": like.class_token} | {f"stage {n}": x for n, x in enumerate(like.stages, 1)}
     cells = {name: f"{cosine:.3f}" for name, cosine in cosines.items()}
-    return (
-        cells if found.error is None else cells | {"error": f"{found.error:.3f}", "work": f"{found.work:.0%}"}
-    )
+    if found.error is not None:
+        cells |= {"error": f"{found.error:.3f}", "work": f"{found.work:.0%}"}
+    return cells
 
 
 def size_label(size: RowSize) -> str:
@@ -129,13 +135,12 @@ def listed(sizes: Sequence[RowSize]) -> str:
 
 
 class Panels(NamedTuple):
-    """One picture's row of the drawing. All but the photograph have a cell for each patch."""
+    """One picture's row of the drawing. Both models' features are `(rows, columns, C)`."""
 
     measured: Measured
     photo: Tensor
-    teacher: Tensor  # in colour, by the teacher's principal components, so that a difference is a real one
+    teacher: Tensor
     student: Tensor
-    distance: Tensor  # 1 − cosine
 
 
 def drawn(rows: Sequence[Panels]) -> bytes:
@@ -159,11 +164,13 @@ def drawn(rows: Sequence[Panels]) -> bytes:
         for axes, title in titles.items():
             axes.set_title(title, fontsize=10, parse_math=False)
         photo.imshow(row.photo.numpy())
-        teacher.imshow(row.teacher.numpy(), interpolation="nearest")
-        student.imshow(row.student.numpy(), interpolation="nearest")
+        colours = principal_colours(row.teacher.flatten(0, 1))  # for both, so that a difference is a real one
+        teacher.imshow(colours(row.teacher).numpy(), interpolation="nearest")
+        student.imshow(colours(row.student).numpy(), interpolation="nearest")
+        distance = 1 - F.cosine_similarity(row.teacher, row.student, dim=-1)
         # A few patches would take the whole scale, and rounding must not look like an error.
-        top = max(row.distance.quantile(0.995).item(), 0.01)
-        heat = where.imshow(row.distance.numpy(), "magma", vmin=0, vmax=top, interpolation="nearest")
+        top = max(distance.quantile(0.995).item(), 0.01)
+        heat = where.imshow(distance.numpy(), "magma", vmin=0, vmax=top, interpolation="nearest")
         figure.colorbar(heat, where.inset_axes((1.03, 0, 0.04, 1)), extend="max")
     figure.savefig(content := io.BytesIO(), format="png", dpi=100)
     return content.getvalue()

@@ -21,6 +21,12 @@ class Stream(NamedTuple):
     def num_prefix_tokens(self) -> int:
         return self.tokens.shape[1] - self.grid[0] * self.grid[1]
 
+    def bfloat16(self) -> "Stream":
+        return Stream(self.tokens.bfloat16(), self.grid)
+
+    def float(self) -> "Stream":
+        return Stream(self.tokens.float(), self.grid)
+
 
 class Chain:
     """Blocks are counted through all stages. A ViT has one stage."""
@@ -38,8 +44,9 @@ class Chain:
         return Stream(*first.embed(self.model.patch_embed(images) if has_stem else images))
 
     def run(self, index: int, stream: Stream) -> Stream:
-        """A block's output."""
-        return Stream(self.blocks[index](*stream), stream.grid)
+        """A block's output, from that of the one before."""
+        tokens, grid = self.enter(index, stream)
+        return Stream(self.blocks[index](tokens, grid), grid)
 
     def enter(self, index: int, stream: Stream) -> Stream:
         """A block's input, from the output of the one before. A new stage downsamples it."""

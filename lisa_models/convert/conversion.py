@@ -11,14 +11,13 @@ from typing import Any
 
 from torch import nn
 
-from lisa_models.compare.comparison import Comparison, report_sizes
+from lisa_models.compare.comparison import Comparison, Pair
+from lisa_models.compare.likeness import Likeness
 from lisa_models.compare.report import drawn, listed
-from lisa_models.convert.fitting import Fitter, Position
-from lisa_models.convert.forecast import forecast, measure_costs
-from lisa_models.convert.held_out import Check, HeldOut, PictureFolder
+from lisa_models.convert.fitting import Fitter, Position, forecast, measure_costs
 from lisa_models.convert.plan import FOR_PYRAMIDS, FOR_VITS, GENTLE_LR, Plan
 from lisa_models.convert.student import build_student, choose_attention
-from lisa_models.convert.views import RandomViews
+from lisa_models.convert.views import HeldOut, PictureFolder, RandomViews
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.names import recorded_name
@@ -78,6 +77,11 @@ class ConversionFolder(RunFolder[ConversionSettings]):
         paths = (self.path / name for name in self.result_files)
         return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.exists()}
 
+    def saved_conversion(self) -> dict[str, Any]:
+        """The sizes and the `Position` of the saved student. Empty if there is none."""
+        is_saved = all((self.path / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE))
+        return read_model_config(self.path)["extra"]["conversion"] if is_saved else {}
+
     def refuse_edited(self, recorded: list[str] | None) -> None:
         if recorded is not None:
             edited = [name for name, checksum in self.checksums().items() if checksum not in recorded]
@@ -121,10 +125,19 @@ class Conversion:
         saved: Any = hardware.on_primary(run.load_settings)
         self._checkpoint = hardware.on_primary(run.load_checkpoint) if saved else None
         is_resumed, has_begun = self._checkpoint is not None, bool(self._checkpoint)
-        plan = saved.recipe.resumed_with(options, has_begun) if is_resumed else _new_plan(options)
+        plan = saved.recipe.resumed_with(options, has_begun) if is_resumed else Plan(**options)
+        starts_near = choose_attention(plan.attention, plan.model_kwargs).follows_softmax
         if is_resumed:
             hardware.on_primary(lambda: run.refuse_edited(saved.results))
-        self.pictures = self._find_pictures(plan, saved.images if has_begun else None)
+        elif starts_near and "lr" not in options:
+            plan = replace(plan, lr=GENTLE_LR)
+        is_fitted = plan.steps or plan.minutes or has_begun
+        if not (is_fitted or starts_near):
+            raise InputError(
+                f"--minutes must be above 0, as {plan.attention} attention is of no use until it is "
+                "fitted. --attention landmark needs no fitting."
+            )
+        self.pictures = self._find_pictures(plan, saved.images if has_begun else None) if is_fitted else None
         self.teacher = open_model(plan.teacher, "teacher", reporter.say)
         self.original = self.teacher.encoder()
         self.method = FOR_PYRAMIDS if is_pyramid(self.teacher.model) else FOR_VITS
@@ -150,7 +163,7 @@ class Conversion:
         views = RandomViews(fitted, self.loader, plan, self.method, hardware.rank)
         self.original.to(hardware)
         self.student.to(hardware.device)
-        fitter = Fitter(self.teacher.model, self.student, views, plan, hardware, self.reporter)
+        fitter = Fitter(self.teacher.model, self.student, views, plan, hardware)
         say(f"Images: {len(fitted):,} to fit on and {len(self.held_out):,} held out")
         batches = (f"{views.batch_size(each)} at {size_text(each)} px" for each in by_area(views.sizes))
         say(f"Sizes: {', '.join(batches)}")
@@ -167,10 +180,11 @@ class Conversion:
         self.reporter.say(f"The model is in {self.run.path}. Its report follows; --no-report skips it.")
         student = self.original.around(load_model_folder(self.run.path))
         plan, root = self.plan, Path(self.plan.images or "")
-        comparison = Comparison(self.teacher.name, plan.attention, self.original, student, self.loader, root)
-        sizes = report_sizes(self.method.size_cycle(plan.img_size), is_pyramid(student.model))
+        fitted = self.method.size_cycle(plan.img_size)
+        pair = Pair(self.teacher.name, plan.attention, self.original, student, self.preprocessing, fitted)
+        comparison, alone = Comparison(pair, self.loader, root), replace(self.hardware, world_size=1)
         # The checks, which chose the weights, took their pictures from the other end.
-        report = comparison.report(self.held_out[::-1], sizes, replace(self.hardware, world_size=1))
+        report = comparison.report(self.held_out[::-1], pair.default_sizes(), alone)
         are_parts = any(picture.box for picture in self.held_out)
         text = report.text(
             "other parts of the images that it was fitted on" if are_parts else "held-out images"
@@ -179,15 +193,7 @@ class Conversion:
         self.run.write_results(self.settings, files)
         return text
 
-    def _find_pictures(self, plan: Plan, began_with: str | None) -> PictureFolder | None:
-        needs_fitting = not choose_attention(plan.attention, plan.model_kwargs).follows_softmax
-        if not plan.has_budget and began_with is None:
-            if needs_fitting:
-                raise InputError(
-                    f"--minutes must be above 0, as {plan.attention} attention is of no use until it is "
-                    "fitted. --attention landmark needs no fitting."
-                )
-            return None
+    def _find_pictures(self, plan: Plan, began_with: str | None) -> PictureFolder:
         if not plan.images:
             raise InputError(
                 "name a folder of pictures to fit on. Only --attention landmark --minutes 0 needs none."
@@ -215,7 +221,6 @@ class Conversion:
 
     def _fit(self, fitter: Fitter, held_out: HeldOut, with_report: bool) -> None:
         run, on_primary, say = self.run, self.hardware.on_primary, self.reporter.say
-        is_resumed = bool(self._checkpoint)
         if self._checkpoint:
             fitter.load_state_dict(self._checkpoint)
             say(f"Resuming {run.path} after {format_duration(fitter.position.seconds)}")
@@ -224,27 +229,28 @@ class Conversion:
         def save() -> None:
             on_primary(lambda: run.save_checkpoint(fitter.state_dict()))
 
-        def check(label: str) -> Check:
+        def check(label: str) -> dict[Size, Likeness]:
             return on_primary(lambda: self._check(label, fitter, held_out))
 
         costs = on_primary(lambda: measure_costs(fitter))
         for message in forecast(fitter, held_out, costs, len(self.held_out) * with_report):
             say(message)
         on_primary(lambda: run.write_results(self.settings, {}))
-        if is_resumed:  # scored again, because a kill may fall between any two files
-            self._best = on_primary(lambda: self._saved_score(held_out))
+        # Scored again, because a kill may fall between any two files.
+        if on_primary(run.saved_conversion).get("sizes"):
+            self._best = held_out.score(on_primary(lambda: held_out.check(load_model_folder(run.path))))
         save()
         start = check("At the start")
         if not fitter.position.tuning_steps and not self._can_learn(start):
             return
         fitter.fit(costs, save, check)
-        if fitter.skips_blocks and not on_primary(self._saved_position)["tuning_steps"]:
+        if fitter.skips_blocks and not on_primary(run.saved_conversion)["tuning_steps"]:
             say("No fitted student scored better than the start, so the folder holds the start.")
 
-    def _can_learn(self, start: Check) -> bool:
+    def _can_learn(self, start: dict[Size, Likeness]) -> bool:
         """Say at which sizes the student is its teacher already."""
-        exact = [size for size, likeness in start.likeness.items() if likeness.exact]
-        is_everywhere = len(exact) == len(start.likeness)
+        exact = [size for size, likeness in start.items() if likeness.exact]
+        is_everywhere = len(exact) == len(start)
         if exact and self.plan.attention != "softmax":
             outcome = "there is nothing to fit" if is_everywhere else "only the other sizes teach it anything"
             self.reporter.say(
@@ -253,28 +259,21 @@ class Conversion:
             )
         return not is_everywhere
 
-    def _saved_score(self, held_out: HeldOut) -> float:
-        is_saved = {CONFIG_FILE, WEIGHTS_FILE} <= self.run.checksums().keys() and self._saved_position()[
-            "sizes"
-        ]
-        return held_out.check(load_model_folder(self.run.path)).score if is_saved else -math.inf
-
-    def _saved_position(self) -> dict[str, Any]:
-        return read_model_config(self.run.path)["extra"]["conversion"]
-
-    def _check(self, label: str, fitter: Fitter, held_out: HeldOut) -> Check:
-        check = held_out.check(self.student)
-        if not math.isfinite(check.score) and self._best == -math.inf:
+    def _check(self, label: str, fitter: Fitter, held_out: HeldOut) -> dict[Size, Likeness]:
+        found = held_out.check(self.student)
+        score = held_out.score(found)
+        if not math.isfinite(score) and self._best == -math.inf:
             raise InputError("the model's output is not finite. Try --precision fp32, or check the teacher.")
-        if is_best := fitter.may_be_kept() and check.score > self._best:
-            self._best = check.score
-            self._save_model({"sizes": list(check.likeness), "score": check.score, **asdict(fitter.position)})
+        if is_best := fitter.may_be_kept() and score > self._best:
+            self._best = score
+            self._save_model({"sizes": list(found), "score": score, **asdict(fitter.position)})
         summary = "pooled vector" if is_pyramid(self.student) else "class token"
+        rows = (f"{x.class_token:.3f}, {x.patches:.3f} at {size_text(size)} px" for size, x in found.items())
         self.reporter.say(
             f"{format_duration(fitter.position.seconds)}  {label}, the {summary}'s and patches' "
-            f"cosines are {check.text()}{' (kept)' if is_best else ''}"
+            f"cosines are {'; '.join(rows)}{' (kept)' if is_best else ''}"
         )
-        return check
+        return found
 
     def _save_unfitted(self) -> None:
         if self.plan.images:
@@ -299,12 +298,6 @@ class Conversion:
             regression=teacher.regression,
         )
         self.run.write_results(self.settings, files)
-
-
-def _new_plan(options: dict[str, Any]) -> Plan:
-    plan = Plan(**options)
-    starts_near = choose_attention(plan.attention, plan.model_kwargs).follows_softmax
-    return replace(plan, lr=GENTLE_LR) if starts_near and "lr" not in options else plan
 
 
 def convert_pretrained(

@@ -84,19 +84,16 @@ class Descent:
     optimizer: Soap
 
     def __init__(self, hardware: Hardware, method: Method) -> None:
-        self._hardware, self._method = hardware, method
+        self.hardware, self.method = hardware, method
         self.scaler = torch.amp.GradScaler(
             hardware.device.type, enabled=hardware.training_precision == Precision.fp16
         )
-
-    def autocast(self) -> torch.autocast:
-        return self._hardware.autocast(training=True)
 
     def begin(
         self, blocks: Any, teachers: Any, lr: float, new_gain: float, query_key_gain: float = 1
     ) -> None:
         """What `teachers` lack learns `new_gain` times as fast, as each of its numbers has little effect."""
-        hardware, method = self._hardware, self._method
+        hardware, method = self.hardware, self.method
         self._parameters, groups = [], []
         for block, teacher in zip(blocks, teachers, strict=True):
             inherited, width = dict(teacher.named_parameters()), len(block.norm1.weight)
@@ -122,7 +119,7 @@ class Descent:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate
         self.scaler.scale(loss).backward()
-        if self._hardware.world_size > 1:
+        if self.hardware.world_size > 1:
             self._average([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         self.scaler.unscale_(self.optimizer)
         if nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM).isfinite():
@@ -132,6 +129,6 @@ class Descent:
 
     def _average(self, gradients: list[Tensor]) -> None:
         """DDP would need a wrapper for each block, as the trained set changes from one to the next."""
-        mean = self._hardware.sum(torch.cat([g.flatten() for g in gradients])) / self._hardware.world_size
+        mean = self.hardware.sum(torch.cat([g.flatten() for g in gradients])) / self.hardware.world_size
         for gradient, part in zip(gradients, mean.split([g.numel() for g in gradients]), strict=True):
             gradient.copy_(part.view_as(gradient))

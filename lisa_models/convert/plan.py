@@ -44,10 +44,6 @@ class Plan:
         if not 0 < self.val_share <= 0.5:
             raise InputError(f"--val-share must be above 0 and at most 0.5, not {self.val_share}.")
 
-    @property
-    def has_budget(self) -> bool:
-        return bool(self.steps or self.minutes)
-
     def resumed_with(self, options: dict[str, Any], has_begun: bool) -> "Plan":
         """Until fitting has begun, only the model is settled."""
         used, other = ("minutes", "steps") if self.steps is None else ("steps", "minutes")
@@ -63,18 +59,18 @@ class Plan:
 
 @dataclass(frozen=True)
 class Method:
-    """How a fit differs between a ViT and a pyramid. Each set of numbers was chosen on one teacher."""
+    """How a fit differs between a ViT and a pyramid. The defaults are a ViT's, chosen on DINOv2-S."""
 
-    blockwise_share: float  # of the budget
-    through_mlp: bool  # whether the first stage judges a block by its output, or already after its attention
-    passes_per_step: float  # what a step of the first stage costs, in forward passes through the block
-    rotates: bool  # SOAP, or else plain Adam
-    usual_width: int | None  # for which the rates are given: a block that is twice as wide takes half
-    query_key_gain: float  # how much faster queries and keys learn in the first stage than values do
-    smallest_crop: float  # of the area of the largest one with the input's shape
-    patches_per_step: int  # on a CPU
-    checked_batches: int  # at each size
-    adds_dense_sizes: bool  # to a lone size, in place of its multiples
+    blockwise_share: float = 0.45  # of the budget
+    through_mlp: bool = True  # whether the first stage judges a block by its output, or after its attention
+    passes_per_step: float = 3  # what a step of the first stage costs, in forward passes through the block
+    rotates: bool = True  # SOAP, or else plain Adam
+    usual_width: int | None = None  # for which the rates are given: a block twice as wide takes half
+    query_key_gain: float = 1  # how much faster queries and keys learn in the first stage than values do
+    smallest_crop: float = 0.35  # of the area of the largest one with the input's shape
+    patches_per_step: int = 1600  # on a CPU
+    checked_batches: int = 4  # at each size
+    adds_dense_sizes: bool = False  # to a lone size, in place of its multiples
 
     def size_cycle(self, sizes: list[Size]) -> list[Size]:
         """The image size of each step in turn. A lone size shares its steps with larger ones."""
@@ -90,20 +86,8 @@ class Method:
         ]
 
 
-# On DINOv2-S.
-FOR_VITS = Method(
-    blockwise_share=0.45,
-    through_mlp=True,
-    passes_per_step=3,
-    rotates=True,
-    usual_width=None,
-    query_key_gain=1,
-    smallest_crop=0.35,
-    patches_per_step=1600,
-    checked_batches=4,
-    adds_dense_sizes=False,
-)
-# On Swin-T, where leaving out the MLP fits a block more closely, in under half the time.
+FOR_VITS = Method()
+# Chosen on Swin-T, where leaving out the MLP fits a block more closely, in under half the time.
 FOR_PYRAMIDS = Method(
     blockwise_share=0.55,
     through_mlp=False,

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lisa_models.convert.chain import Chain
 from lisa_models.convert.plan import Plan
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
@@ -17,6 +16,7 @@ from lisa_models.loading.encoder import is_pyramid
 from lisa_models.loading.names import recorded_name
 from lisa_models.loading.opening import Opened, create_model
 from lisa_models.models.backbone import Backbone
+from lisa_models.models.blocks import Block
 from lisa_models.models.lisa_biformer import RoutedAttention
 from lisa_models.models.lisa_pvt import ReducedAttention
 from lisa_models.models.lisa_swin import PUBLISHED_WINDOW
@@ -98,12 +98,10 @@ def _pyramid_layout(teacher: Backbone, plan: Plan, attention: AttentionFactory) 
             )
         layout["window_size"] = None
     if "embed_dims" in options and "num_heads" not in given:  # Swin's are 32 wide already
-        layout["num_heads"] = [
-            width // HEAD_WIDTH if stage in linear and width % HEAD_WIDTH == 0 else heads
-            for stage, (width, heads) in enumerate(
-                zip(options["embed_dims"], options["num_heads"], strict=True)
-            )
-        ]
+        layout["num_heads"] = list(options["num_heads"])
+        for stage, width in enumerate(options["embed_dims"]):
+            if stage in linear and width % HEAD_WIDTH == 0:
+                layout["num_heads"][stage] = width // HEAD_WIDTH
     if "n_win" in options and all(stage in linear for stage in stages[:-1]):
         layout["n_win"] = None
     if options.get("class_token") and stages[-1] in linear:
@@ -118,30 +116,28 @@ def _inherit(teacher: Backbone, student: Backbone) -> list[str]:
     for name, tensor in weights.items():
         if name.endswith(".pos_embed") and name in own:  # PVT's tables follow the size
             weights[name] = resize_table(tensor, own[name].shape[:2])
-    originals, chain = Chain(teacher).blocks, Chain(student)
-    changed = [(originals[index].attn, chain.blocks[index].attn) for index in chain.changed_blocks()]
     for path, module in teacher.named_modules():
         if isinstance(module, ReducedAttention) and f"{path}.kv.weight" not in own:
-            weights = {
-                name: t for name, t in weights.items() if not name.startswith(f"{path}.") or ".proj." in name
-            }
+            for name in module.state_dict(prefix=f"{path}."):
+                if not name.startswith(f"{path}.proj."):
+                    del weights[name]
             weights |= {f"{path}.qkv.{part}": tensor for part, tensor in _without_reduction(module).items()}
     kept = {name: t for name, t in weights.items() if name in own and own[name].shape == t.shape}
     student.load_state_dict(kept, strict=False)
-    for original, layer in changed:
-        if start := getattr(layer, "start_from_softmax", None):
-            start()
-        # Routed attention has this very convolution, which was just silenced. The last stage's differs.
-        lepe = getattr(layer, "lepe", None)
-        if (
-            isinstance(original, RoutedAttention)
-            and lepe is not None
-            and lepe.weight.shape == original.lepe.weight.shape
-        ):
-            lepe.load_state_dict(original.lepe.state_dict())
-    return sorted(
-        {_within_block(name) for name in weights.keys() - kept.keys() if not name.endswith(_OF_SOFTMAX)}
-    )
+    for path, block in student.named_modules():
+        if isinstance(block, Block):
+            _start(block.attn, teacher.get_submodule(f"{path}.attn"))
+    lost = weights.keys() - kept.keys()
+    return sorted({_within_block(name) for name in lost if not name.endswith(_OF_SOFTMAX)})
+
+
+def _start(layer: Any, original: Any) -> None:
+    if hasattr(layer, "start_from_softmax"):
+        layer.start_from_softmax()
+    # Routed attention has this very convolution, which was just silenced. The last stage's differs.
+    lepe = getattr(layer, "lepe", None) if isinstance(original, RoutedAttention) else None
+    if lepe is not None and lepe.weight.shape == original.lepe.weight.shape:
+        lepe.load_state_dict(original.lepe.state_dict())
 
 
 def _without_reduction(layer: ReducedAttention) -> dict[str, Tensor]:

@@ -29,5 +29,5 @@ def brief_timing():
     """The real ladder ends at 4,096 tokens, which costs seconds in every conversion."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lisa_models.compare.comparison.TIMED_PATCHES_PER_SIDE", (4, 8))
-        patch.setattr("lisa_models.convert.forecast.MAX_TIMED_CALLS", 1)
+        patch.setattr("lisa_models.convert.fitting.MAX_TIMED_CALLS", 1)
         yield

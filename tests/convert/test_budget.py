@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lisa_models.convert import blockwise, fitting, forecast
-from lisa_models.convert.fitting import Tuner
+from lisa_models.convert import blockwise, fitting
+from lisa_models.convert.fitting import Fitter
 from lisa_models.models.blocks import Block
 from lisa_models.runtime import hardware
 from lisa_models.runtime.progress import Reporter
@@ -32,7 +32,7 @@ def test_a_run_in_steps_repeats_exactly_wherever_it_is_stopped(
     log = lisa(*arguments, tmp_path / "whole").err
     assert re.findall(r"(\d+) steps", log) == ["7", "7", "2", "4", "6", "7"]
     monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
-    save, saves = fitting.Fitter.state_dict, []
+    save, saves = Fitter.state_dict, []
 
     def stop_at_every_third(fitter):
         saves.append(None)
@@ -40,7 +40,7 @@ def test_a_run_in_steps_repeats_exactly_wherever_it_is_stopped(
             raise KeyboardInterrupt
         return save(fitter)
 
-    monkeypatch.setattr(fitting.Fitter, "state_dict", stop_at_every_third)
+    monkeypatch.setattr(Fitter, "state_dict", stop_at_every_third)
     stops = next(n for n in range(20) if not run_lisa(*arguments, tmp_path / "stopped", "--resume").status)
     assert stops == 8
     for read in (weights, last_student):
@@ -68,8 +68,8 @@ def test_two_processes_fit_one_student(teacher, tmp_path):
 
 def test_a_budget_that_cannot_be_kept_is_announced_with_one_that_can(teacher, photos, tmp_path, monkeypatch):
     """At 10 s for each block's pass: 12 to fill the pool, 72 to fit, 8 to tune, and 16 to check."""
-    monkeypatch.setattr("lisa_models.convert.forecast._seconds", lambda block, inputs: 10.0)
-    monkeypatch.setattr(fitting.Fitter, "fit", lambda *_: None)
+    monkeypatch.setattr("lisa_models.convert.fitting._seconds", lambda block, inputs: 10.0)
+    monkeypatch.setattr(Fitter, "fit", lambda *_: None)
     arguments = [
         "linearize",
         teacher,
@@ -99,7 +99,7 @@ def steps_at(teacher, photos, tmp_path_factory, monkeypatch):
         clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
         with monkeypatch.context() as patch:
             patch.setattr(Block, "forward", timed)
-            patch.setattr(fitting.Fitter, "_tune", lambda *_: None)
+            patch.setattr(Fitter, "_tune", lambda *_: None)
             for module in (fitting, hardware):
                 patch.setattr(module, "time", clock)
             options = [
@@ -122,7 +122,7 @@ def test_a_slow_first_call_costs_no_steps(steps_at):
 
 def test_a_machine_that_slows_after_it_was_timed_still_fits_every_block(steps_at):
     """The pool is then five times too large, and carrying it would leave only the least steps."""
-    timing_calls = 2 * 2 * (1 + forecast.MAX_TIMED_CALLS)
+    timing_calls = 2 * 2 * (1 + fitting.MAX_TIMED_CALLS)
     assert min(steps_at(lambda call: 0.002 if call < timing_calls else 0.01)) > 2 * blockwise.MIN_STEPS
 
 
@@ -169,6 +169,6 @@ def test_the_report_can_be_skipped_and_made_later(teacher, photos, tmp_path, mon
         "The model is in" in lisa(*arguments).out and recorded(tmp_path)["conversion"]["blocks_fitted"] == 2
     )
     assert not (tmp_path / "report.txt").exists() and not (tmp_path / "features.png").exists()
-    monkeypatch.delattr(Tuner, "step")
+    monkeypatch.delattr(Fitter, "tuning_step")
     assert "class token" in lisa(*arguments, "--resume", "--report").out
     assert (tmp_path / "report.txt").exists()

@@ -16,7 +16,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import lisa_models
-from lisa_models.compare import comparison, run
+from lisa_models.compare import comparison
 from lisa_models.loading.encoder import Encoder
 from lisa_models.ops import record_landmarks
 from tests.convert.outputs import COARSE, COARSE_FLAGS, compared
@@ -153,7 +153,9 @@ def test_the_same_class_means_the_same_answer(settings, answer, same, picture, t
     answering(save_transformers(tmp_path, **settings), [3.0, 2.0, 1.0][: len(answer)]).save_pretrained(
         tmp_path
     )
-    monkeypatch.setattr("lisa_models.compare.run.linearize", lambda twin, *_, **__: answering(twin, answer))
+    monkeypatch.setattr(
+        "lisa_models.compare.comparison.linearize", lambda twin, *_, **__: answering(twin, answer)
+    )
     (row,) = compared(tmp_path, "landmark", picture, "--img-size=16")["rows"]
     assert row["likeness"]["same_class"] == same
 
@@ -214,7 +216,7 @@ def test_the_drawing_shows_where_the_student_differs(teacher, tmp_path, monkeypa
         return twin
 
     figures, save = [], Figure.savefig
-    monkeypatch.setattr(run, "linearize", spoiled)
+    monkeypatch.setattr(comparison, "linearize", spoiled)
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: figures.append(self) or save(self, *a, **k))
     compared(
         teacher,
@@ -256,6 +258,8 @@ def test_a_folder_called_landmark_is_still_a_folder(converted, teacher, picture,
 
 def test_what_cannot_be_compared_is_refused(teacher, picture, tmp_path):
     assert "truncation" in refusal("compare", teacher, "landmark", picture, "--model-kwargs=truncation=2")
+    assert "tolerance must be" in refusal("compare", teacher, "landmark", picture, "--tolerance=-1")
+    assert "are 0 to 1" in refusal("compare", teacher, "landmark", picture, "--blocks=2")
     assert "Use 16 or 20" in refusal("compare", teacher, "landmark", picture, "--img-size=18")
     assert "or `landmark`" in refusal("compare", teacher, "landmarks", picture)
     assert "ResNet" in refusal("compare", "resnet10t", "landmark", picture)

@@ -13,7 +13,7 @@ from PIL import Image
 from timm.data import create_transform, resolve_data_config
 
 from lisa_models.convert import blockwise
-from lisa_models.convert.fitting import Tuner
+from lisa_models.convert.fitting import Fitter
 from lisa_models.layers import registry
 from lisa_models.layers.factory import ATTENTIONS, AttentionFactory
 from lisa_models.runtime.progress import Reporter
@@ -234,10 +234,10 @@ def test_a_teacher_without_a_class_token_converts_in_fp16(photos, tmp_path):
 def test_more_time_never_gives_a_worse_model(converted, teacher, photos, tmp_path, monkeypatch):
     folder = shutil.copytree(converted[0], tmp_path / "run")
 
-    def ruin(tuner, images, progress):
-        tuner.student.blocks[0].attn.proj.weight.data.normal_()
+    def ruin(fitter, images, progress):
+        fitter.student.blocks[0].attn.proj.weight.data.normal_()
 
-    monkeypatch.setattr(Tuner, "step", ruin)
+    monkeypatch.setattr(Fitter, "tuning_step", ruin)
     minutes = (torch.load(folder / "checkpoint.pt")["position"]["seconds"] + 1) / 60
     log = lisa(
         "linearize", teacher, photos, "--resume", "--no-report", "--minutes", minutes, "--output", folder
@@ -381,9 +381,11 @@ def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
 def test_the_pool_stops_at_its_limit_however_many_images_there_are(teacher, photos, tmp_path, monkeypatch):
     held, fill = [], blockwise.BlockFitter.fill_pool
 
-    def fill_without_hurry(fitter, batches, seconds, first_block):
-        fill(fitter, batches, 1e9, first_block)
-        held.extend(streams.teacher.tokens.nbytes + streams.student.tokens.nbytes for streams in fitter.pool)
+    def fill_without_hurry(fitter, batches, costs, seconds, first_block):
+        fill(fitter, batches, costs, 1e9, first_block)
+        held.extend(
+            x.tokens.nbytes + y.tokens.nbytes for x, y in zip(fitter.inputs, fitter.targets, strict=True)
+        )
 
     monkeypatch.setattr(blockwise, "POOL_BYTES", 100_000)
     monkeypatch.setattr(blockwise.BlockFitter, "fill_pool", fill_without_hurry)

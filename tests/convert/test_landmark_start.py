@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from lisa_models import linearize
-from lisa_models.convert.fitting import Tuner
+from lisa_models.convert.fitting import Fitter
 from tests.convert.outputs import BRIEF, COARSE, COARSE_FLAGS, cosines, recorded
 from tests.training.commands import lisa, refusal, weights
 
@@ -36,7 +36,7 @@ def test_a_folder_that_was_never_fitted_can_be_fitted_later(teacher, photos, tmp
 @pytest.mark.parametrize("attention", ["landmark", "lisa_landmark"])
 def test_a_fit_never_ends_worse_than_its_start(attention, teacher, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        Tuner, "step", lambda self, *_: self.student.blocks[0].attn.proj.weight.data.normal_()
+        Fitter, "tuning_step", lambda self, *_: self.student.blocks[0].attn.proj.weight.data.normal_()
     )
     arguments = ["linearize", teacher, "--attention", attention]
     log = lisa(*arguments, photos, *LARGE, "--output", tmp_path / "ruined").err

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lisa_models.convert.fitting import Tuner
-from lisa_models.convert.held_out import PictureFolder
+from lisa_models.convert.fitting import Fitter
+from lisa_models.convert.views import PictureFolder
 from lisa_models.pictures import batches
 from lisa_models.pictures.batches import Loader
 from lisa_models.runtime.hardware import choose_hardware
@@ -59,7 +59,7 @@ def test_crops_keep_the_pictures_own_scale_on_request(teacher, tmp_path, monkeyp
     for number in range(3):
         Image.fromarray(np.tile(np.uint8([0, 255]), (400, 280))).save(photos / f"{number}.png")
     seen = []
-    monkeypatch.setattr(Tuner, "step", lambda tuner, images, progress: seen.append(images))
+    monkeypatch.setattr(Fitter, "tuning_step", lambda fitter, images, progress: seen.append(images))
     lisa("linearize", teacher, photos, *BRIEF, "--own-scale", "--output", tmp_path / "own")
     lisa("linearize", teacher, photos, *BRIEF, "--output", tmp_path / "shrunk")
     own, shrunk = (images.diff(dim=-1).abs() for images in seen)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lisa_models.cli.app import build_app
 from lisa_models.compare import comparison
-from lisa_models.convert.fitting import Tuner
+from lisa_models.convert.fitting import Fitter
 
 RUNS = {
     "steps": ["--steps=6", "--no-report"],
@@ -19,13 +19,13 @@ RUNS = {
 
 
 def main(teacher, photos, folder):
-    last, step = {}, Tuner.step
+    last, step = {}, Fitter.tuning_step
 
-    def recording(tuner, images, progress):
-        step(tuner, images, progress)
-        last.update(student=tuner.student.model.state_dict(), images=images)
+    def recording(fitter, images, progress):
+        step(fitter, images, progress)
+        last.update(student=fitter.student.model.state_dict(), images=images)
 
-    Tuner.step, comparison.TIMED_PATCHES_PER_SIDE = recording, (4,)
+    Fitter.tuning_step, comparison.TIMED_PATCHES_PER_SIDE = recording, (4,)
     # One group serves all three, which saves starting torch again.
     dist.init_process_group("gloo")
     dist.init_process_group = dist.destroy_process_group = lambda *_: None

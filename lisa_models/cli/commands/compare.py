@@ -23,6 +23,8 @@ from lisa_models.cli.options import (
     parse_pixel_range,
     parse_sizes,
 )
+from lisa_models.errors import InputError
+from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.printing import print_lines, printable
 from lisa_models.runtime.settings import Precision
 
@@ -75,29 +77,27 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Measure how like its teacher a linear model is, and how much faster."""
-    from lisa_models.compare.run import Request, compare
+    from lisa_models.compare.comparison import Comparison, open_pair
+    from lisa_models.compare.report import drawn
+    from lisa_models.pictures.batches import Loader, find_pictures
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
 
+    if picture and (picture.exists() or not picture.parent.is_dir()):
+        raise InputError(f"--picture needs a new file in a folder that exists, not {picture}.")
     words = ",".join(img_size or []).replace(",", " ").split()
     sizes = parse_sizes([word for word in words if word != "own"])
-    request = Request(
-        teacher,
-        folder,
-        images,
-        sizes=[*sizes, "own"] if "own" in words else [*sizes],
-        max_images=max_images,
-        max_patches=max_patches,
-        timing=timing,
-        model_kwargs=parse_attention_options(model_kwargs, tolerance),
-        blocks=parse_blocks(blocks),
-        pixel_range=parse_pixel_range(pixel_range),
-        own_scale=own_scale,
-        labelled=labelled,
-        picture=picture,
-    )
+    options, ends = parse_attention_options(model_kwargs, tolerance), parse_pixel_range(pixel_range)
+    hardware = choose_hardware(device, precision, workers)
     with Reporter() as reporter:
-        report = compare(request, choose_hardware(device, precision, workers), reporter)
+        paths = find_pictures(images, reporter.say)
+        pair = open_pair(teacher, folder, options, parse_blocks(blocks), reporter.say)
+        loader = Loader(pair.preprocessing, own_scale, hardware, reporter, ends)
+        comparison = Comparison(pair, loader, images, max_images, max_patches, timing)
+        report = comparison.run(paths, [*sizes, "own"] if "own" in words else [*sizes], labelled, hardware)
+        if picture:
+            with atomic_write(picture) as file:
+                file.write(drawn(comparison.panels))
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
