@@ -86,9 +86,8 @@ class FeatureExtractor:
             pixel_range=pixel_range,
         )
         source = model if isinstance(model, nn.Module) else os.fspath(model)
-        self._extractor = Extractor(
-            source, options, choose_hardware(str(device), Precision(precision)), warnings.warn
-        )
+        hardware = choose_hardware(str(device), Precision(precision))
+        self._extractor = Extractor(source, options, hardware, warnings.warn)
 
     def __call__(self, picture: Picture) -> tuple[dict[str, Tensor], Record]:
         """The tensors `patches` and `pooled`, on the CPU, and their metadata.
@@ -171,9 +170,8 @@ class Extractor:
             )
         down, across = self._cuts(height, width)
         if (count := down.length * across.length // patch**2) > limit:
-            side = (
-                max(1, min(SUGGESTED_TILE_PATCHES, math.isqrt(limit)) * patch // self._stride) * self._stride
-            )
+            largest = min(SUGGESTED_TILE_PATCHES, math.isqrt(limit)) * patch
+            side = max(1, largest // self._stride) * self._stride
             raise InputError(
                 f"{'a tile of ' if self._tile else ''}{name} makes {count:,} patches, "
                 f"and the limit is {limit:,}. Cut tiles with {named('tile', side)}, or raise "
@@ -190,9 +188,8 @@ class Extractor:
         return self.check_size(str(path), height, width)
 
     def survey(self, paths: Sequence[Path], say: Callable[[str], None]) -> None:
-        survey(
-            paths, self.pixel_range, say, self.options.pixel_range_hint, is_saved=not self.options.pixel_range
-        )
+        is_saved = not self.options.pixel_range
+        survey(paths, self.pixel_range, say, self.options.pixel_range_hint, is_saved=is_saved)
 
     def read(self, path: Path) -> AnyImage:
         return read_picture(path, pixel_range=self.pixel_range, option=self.options.pixel_range_hint)
@@ -285,11 +282,8 @@ class Extractor:
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def _cuts(self, height: int, width: int) -> tuple[Cuts, Cuts]:
-        down, across = (
-            cut(side + -side % self._stride, self._tile, self._overlap or 0, self._stride)
-            for side in (height, width)
-        )
-        return down, across
+        tile, overlap, stride = self._tile, self._overlap or 0, self._stride
+        return cut(height, tile, overlap, stride), cut(width, tile, overlap, stride)
 
     def _checked_layers(self) -> list[int]:
         count = len(self._network.strides)

@@ -22,7 +22,7 @@ from lisa_models.inference.optimize import optimize_for
 from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid, layers_of, vision_tower
 from lisa_models.loading.names import recorded_name, resolve
-from lisa_models.loading.opening import open_model
+from lisa_models.loading.opening import Opened, open_model
 from lisa_models.loading.translation import read_preprocessing
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
@@ -44,7 +44,8 @@ class Network:
         if isinstance(source, nn.Module):
             name, (model, self.preprocessing) = type(source).__name__, _copy(source, options, say)
         else:
-            name, (model, self.preprocessing) = recorded_name(source), _open(source, options, say)
+            opened = _open(source, options, say)
+            name, model, self.preprocessing = recorded_name(source), opened.model, opened.preprocessing
         self.description: dict[str, Any] = {"model": name, "model_sha256": _fingerprint(model)}  # metadata
         if options.constructor_options:
             self.description["model_options"] = options.constructor_options
@@ -67,20 +68,18 @@ class Network:
         """
         maps: dict[int, Tensor] = {}
         last = len(self._layers) - 1
-
-        def grid(layer: int) -> tuple[int, int]:
-            return pixels.shape[1] // self.strides[layer], pixels.shape[2] // self.strides[layer]
+        grids = [(pixels.shape[1] // stride, pixels.shape[2] // stride) for stride in self.strides]
 
         def watch(layer: int, module: Any, inputs: Any, output: Any) -> None:
             output = output[0] if isinstance(output, tuple) else output
-            if output.ndim == 3 and output.shape[1] != self._prefix + grid(layer)[0] * grid(layer)[1]:
+            if output.ndim == 3 and output.shape[1] != self._prefix + math.prod(grids[layer]):
                 raise InputError(
                     f"the model's tokens are not one for each square of {self.strides[layer]} pixels, "
                     "so they make no map. Choose a ViT with square patches."
                 )
             if layer in layers and layer != last:
                 patches = output[:, self._prefix :] if output.ndim == 3 else to_tokens(output)
-                maps[layer] = patches[0].float().cpu().unflatten(0, grid(layer))
+                maps[layer] = patches[0].float().cpu().unflatten(0, grids[layer])
             after_layer()
 
         with ExitStack() as hooks:
@@ -88,21 +87,18 @@ class Network:
                 hooks.enter_context(module.register_forward_hook(partial(watch, layer)))
             features = self.encoder(pixels[None].to(self.encoder.device))
         if last in layers:
-            maps[last] = features.patches[0].cpu().unflatten(0, grid(last))
+            maps[last] = features.patches[0].cpu().unflatten(0, grids[last])
         return maps, features.summary[0].cpu().clone()  # a class token is a view of all the tokens
 
 
-def _open(name: str, options: Options, say: Callable[[str], None]) -> tuple[Any, dict[str, Any]]:
-    """The model and its preprocessing."""
-    source, opened = resolve(name), None
-    is_timms = source.kind in ("registered", "timm") and not source.is_ours
-    if not is_timms:
+def _open(name: str, options: Options, say: Callable[[str], None]) -> Opened:
+    source = resolve(name)
+    if source.is_ours or source.kind not in ("registered", "timm"):
         options.refuse_constructor_options()
-    if not is_timms and source.kind != "timm":
-        with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
-            opened = open_model(source, "teacher", say)
-    opened = opened or open_model(source, "native", say, **options.constructor_options)
-    return opened.model, opened.preprocessing
+        if source.kind != "timm":
+            with suppress(UnlikeOurViT):  # transformers is optional, and our ViT equals most of its models
+                return open_model(source, "teacher", say)
+    return open_model(source, "native", say, **options.constructor_options)
 
 
 def _copy(given: Any, options: Options, say: Callable[[str], None]) -> tuple[Any, dict[str, Any]]:
@@ -156,17 +152,15 @@ def _attention_of(model: Any) -> tuple[str, dict[str, Any]]:
     swapped = (module.timm_call.options for module in model.modules() if trainable.is_installed(module))
     found = model.resolved_options() if isinstance(model, Backbone) else next(swapped, {})
     names = (*ATTENTION_OPTIONS, "blocks", "linear_stages")
-    return found.get("attention", "softmax"), {
-        name: found[name] for name in names if found.get(name) is not None
-    }
+    settings = {name: found[name] for name in names if found.get(name) is not None}
+    return found.get("attention", "softmax"), settings
 
 
 def _fingerprint(model: Any) -> str:
     """Of the weights and the options, so that it is the same wherever the model is kept."""
     options = model.config.to_dict() if hasattr(model, "config") else options_of(model)
-    kept = {
-        key: value for key, value in options.items() if key not in ("_name_or_path", "transformers_version")
-    }
+    ignored = ("_name_or_path", "transformers_version")
+    kept = {key: value for key, value in options.items() if key not in ignored}
     digest = hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode())
     for _, tensor in sorted(model.state_dict().items()):
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -179,19 +173,20 @@ class Cuts(NamedTuple):
     starts: list[int]
     length: int
 
-    def shares(self, stride: int) -> list[Tensor]:
-        """How much each tile counts in each of its cells. It fades out towards a neighbour, with no seam."""
-        cells, starts = self.length // stride, [start // stride for start in self.starts]
-        centres, total, weights = torch.arange(cells) + 0.5, torch.zeros(starts[-1] + cells), []
-        for start in starts:
-            weight = torch.minimum(centres, cells - centres)  # the distance to the tile's nearer end
-            total[start : start + cells] += weight
-            weights.append(weight)
-        return [weight / total[start : start + cells] for start, weight in zip(starts, weights, strict=True)]
+    def shares(self, stride: int) -> list[tuple[slice, Tensor]]:
+        """Each tile's cells, and how much it counts in them. It fades out towards a neighbour."""
+        cells = self.length // stride
+        spans = [slice(start // stride, start // stride + cells) for start in self.starts]
+        centres, total = torch.arange(cells) + 0.5, torch.zeros(spans[-1].stop)
+        weight = torch.minimum(centres, cells - centres)  # the distance to the tile's nearer end
+        for span in spans:
+            total[span] += weight
+        return [(span, weight / total[span]) for span in spans]
 
 
 def cut(side: int, tile: int | None, overlap: int, stride: int) -> Cuts:
-    """The fewest tiles that overlap by at least `overlap`, evenly spread. `stride` divides every length."""
+    """The fewest tiles that share at least `overlap`, evenly spread. `stride` divides it and `tile`."""
+    side += -side % stride  # the padding
     if tile is None or side <= tile:
         return Cuts([0], side)
     gaps, room = math.ceil((side - tile) / (tile - overlap)), (side - tile) // stride
@@ -202,15 +197,12 @@ class Mosaic:
     """One layer's map of the whole picture, to which the tiles are added."""
 
     def __init__(self, down: Cuts, across: Cuts, stride: int) -> None:
-        self._down, self._across, self._stride = down, across, stride
-        self._shares = down.shares(stride), across.shares(stride)
+        self._down, self._across = down.shares(stride), across.shares(stride)
         self.map = torch.empty(0)
 
     def add(self, row: int, column: int, tile: Tensor) -> None:
         """`tile` is `(rows, columns, C)`."""
         if not self.map.numel():
-            sides = ((cuts.starts[-1] + cuts.length) // self._stride for cuts in (self._down, self._across))
-            self.map = tile.new_zeros(*sides, tile.shape[2])
-        top, left = self._down.starts[row] // self._stride, self._across.starts[column] // self._stride
-        share = torch.outer(self._shares[0][row], self._shares[1][column])
-        self.map[top : top + tile.shape[0], left : left + tile.shape[1]].addcmul_(tile, share[..., None])
+            self.map = tile.new_zeros(self._down[-1][0].stop, self._across[-1][0].stop, tile.shape[2])
+        (rows, down), (columns, across) = self._down[row], self._across[column]
+        self.map[rows, columns].addcmul_(tile, torch.outer(down, across)[..., None])

@@ -91,9 +91,9 @@ def describe_attention(model: nn.Module) -> str:
     for name, module, why_left in _find(model):
         if isinstance(module, Backbone) or trainable.is_installed(module):
             options = module.resolved_options() if isinstance(module, Backbone) else module.timm_call.options
-            state = options["attention"] + (
-                f" in blocks {options['blocks']}" if options.get("blocks") else ""
-            )
+            state = options["attention"]
+            if options.get("blocks"):
+                state += f" in blocks {options['blocks']}"
         elif not why_left and (swap := landmarks.swap_of(module)):
             state = "landmark, " + ", ".join(f"{key}={value}" for key, value in vars(swap.options).items())
         else:
@@ -130,9 +130,7 @@ def _find(module: nn.Module, name: str = "", can_fuse: bool = True) -> Iterator[
     if isinstance(module, Backbone) or trainable.is_installed(module):
         yield _Site(name, module)
         return
-    can_fuse = getattr(
-        type(module), "_supports_sdpa", can_fuse
-    )  # a transformers model says so for its layers
+    can_fuse = getattr(type(module), "_supports_sdpa", can_fuse)  # a transformers model speaks for its layers
     inner: list[_Site] = []
     for key, child in module.named_children():
         inner += _find(child, f"{name}.{key}" if name else key, can_fuse)
@@ -173,8 +171,7 @@ def _names_in_reach(module: nn.Module) -> set[str]:
             used, spaces = _names_in(function.__code__), [function.__globals__]
             spaces += [vars(spaces[0][key]) for key in used if isinstance(spaces[0].get(key), ModuleType)]
             names |= used
-            is_torchs = [space.get("__name__", "").partition(".")[0] == "torch" for space in spaces]
-            spaces = [space for space, skipped in zip(spaces, is_torchs, strict=True) if not skipped]
+            spaces = [space for space in spaces if space.get("__name__", "").partition(".")[0] != "torch"]
             pending += [space[key] for space in own + spaces for key in used if key in space]
     return names
 
@@ -232,7 +229,6 @@ def _nothing_to_replace(model: nn.Module, attention: str, sites: list[_Site]) ->
             "timm's copy of the model, or `lisa linearize`"
         )
     else:
-        cause = next(
-            (site.why_left for site in sites if site.why_left), "none is in a list; leave blocks= out"
-        )
+        reasons = (site.why_left for site in sites if site.why_left)
+        cause = next(reasons, "none is in a list; leave blocks= out")
     return InputError(f"{type(model).__name__} has no attention that linearize can replace: {cause}")

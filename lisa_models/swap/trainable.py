@@ -206,9 +206,8 @@ def _no_weight_decay(vit: Any) -> set[str]:
     """timm's optimisers spare the layers' tables from weight decay, as they do in our own hosts."""
     layers = [(path, layer) for path, layer in vit.named_modules() if is_installed(layer)]
     names = (name for path, layer in layers for name, _ in layer.named_parameters(path))
-    return type(vit).no_weight_decay(vit) | {
-        name for name in names if not name.endswith((".weight", ".bias"))
-    }
+    tables = {name for name in names if not name.endswith((".weight", ".bias"))}
+    return type(vit).no_weight_decay(vit) | tables
 
 
 def _embed(vit: Any, embed: Callable, patches: Tensor) -> Tensor:
@@ -227,9 +226,8 @@ class _Current:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.current = (
-            _Current()
-        )  # what compiled code sets on a `threading.local` itself is lost when it returns
+        # What compiled code sets on a `threading.local` itself is lost when it returns.
+        self.current = _Current()
 
     def __reduce__(self) -> tuple[type, tuple]:
         return _PerThread, ()  # a copy of the model has seen no picture

@@ -1,5 +1,6 @@
 """`lisa features`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,8 @@ from lisa_models.errors import InputError
 from lisa_models.runtime.printing import print_lines
 from lisa_models.runtime.settings import Precision
 
-MODEL, SIZE = "Model", "Size"
+model_option = partial(typer.Option, rich_help_panel="Model")
+size_option = partial(typer.Option, rich_help_panel="Size")
 
 
 def command(
@@ -50,56 +52,42 @@ def command(
     pixel_range: PixelRange = None,
     attention: Annotated[
         str | None,
-        typer.Option(
+        model_option(
             metavar="landmark|softmax",
             help="softmax is exact, and takes quadratic time.",
             show_default="landmark in place of a ViT's softmax",
-            rich_help_panel=MODEL,
         ),
     ] = None,
     tolerance: Tolerance = None,
     model_kwargs: Annotated[
         list[str] | None,
-        typer.Option(
+        model_option(
             metavar="KEY=VALUE",
             help="An option of landmark attention, such as exact_below=0, or of a timm model's constructor.",
-            rich_help_panel=MODEL,
         ),
     ] = None,
     img_size: Annotated[
         str | None,
-        typer.Option(
-            metavar="N|HxW",
-            help="Resize every picture to this, with no crop.",
-            show_default="its own size",
-            rich_help_panel=SIZE,
+        size_option(
+            metavar="N|HxW", help="Resize every picture to this, with no crop.", show_default="its own size"
         ),
     ] = None,
     scale: Annotated[
-        float | None,
-        typer.Option(help="Resize every picture by this factor, such as 0.5.", rich_help_panel=SIZE),
+        float | None, size_option(help="Resize every picture by this factor, such as 0.5.")
     ] = None,
     tile: Annotated[
         int | None,
-        typer.Option(
+        size_option(
             help="Cut larger pictures into tiles of this side in pixels, and blend their maps.",
             show_default="whole pictures",
-            rich_help_panel=SIZE,
         ),
     ] = None,
     overlap: Annotated[
         int | None,
-        typer.Option(
-            help="The least that tiles share, in pixels.",
-            show_default="an eighth of a tile",
-            rich_help_panel=SIZE,
-        ),
+        size_option(help="The least that tiles share, in pixels.", show_default="an eighth of a tile"),
     ] = None,
     max_patches: Annotated[
-        int | None,
-        typer.Option(
-            help="Refuse a picture or tile of more patches.", show_default="131072", rich_help_panel=SIZE
-        ),
+        int | None, size_option(help="Refuse a picture or tile of more patches.", show_default="131072")
     ] = None,
     device: Device = "auto",
     precision: PrecisionChoice = Precision.auto,
