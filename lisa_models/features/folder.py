@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,9 +76,10 @@ class OutputFolder:
         with ExitStack() as held:
             hardware.on_primary(lambda: held.enter_context(locked(self.path)))
             hardware.on_primary(lambda: self._refuse_mixing({job.target for job in jobs}))
+            device = replace(hardware, scoring_precision=settings["precision"]).describe(training=False)
             self.reporter.say(
                 f"{counted(len(jobs), 'picture')} through {settings['model']}, with "
-                f"{settings['attention']} attention ({hardware.describe(training=False)})."
+                f"{settings['attention']} attention ({device})."
             )
             # Only the first process shows progress, but each names its own failures.
             say = self.reporter.say if hardware.is_primary else Reporter().say

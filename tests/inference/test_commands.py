@@ -31,17 +31,8 @@ def pretend(monkeypatch, has_bf16):
 def test_features_record_their_precision(saved, tmp_path, monkeypatch, has_bf16, asked, used):
     pretend(monkeypatch, has_bf16)
     model, folder, photos = saved
-    lisa(
-        "features",
-        folder,
-        photos / "a",
-        "--output",
-        tmp_path / "out",
-        "--precision",
-        asked,
-        "--device",
-        "cpu",
-    )
+    options = ["--output", tmp_path / "out", "--precision", asked, "--device", "cpu"]
+    assert f", {used})." in lisa("features", folder, photos / "a", *options).err
     tensors, record = read(next((tmp_path / "out").glob("*.safetensors")))
     settings = model.pretrained_cfg
     wanted = model.forward_features(pixels(noise(32, 32), settings["mean"], settings["std"]))[0, 0]
