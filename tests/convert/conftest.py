@@ -1,4 +1,7 @@
+import io
+
 import pytest
+from PIL import Image
 
 from tests.convert.teachers import save_transformers, write_pictures
 from tests.training.commands import lisa
@@ -22,6 +25,13 @@ def converted(teacher, photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     options = ["--minutes=0.02", "--batch-size=8", "--val-share=0.2", "--device=cpu", "--output", folder]
     return folder, lisa("linearize", teacher, photos, *options)
+
+
+@pytest.fixture
+def blank_drawing(monkeypatch):
+    """For a test of something else. Matplotlib would take most of a tiny conversion's time."""
+    Image.new("RGB", (20, 20)).save(content := io.BytesIO(), "PNG")
+    monkeypatch.setattr("lisa_models.convert.conversion.drawn", lambda panels: content.getvalue())
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -116,8 +116,8 @@ def steps_at(teacher, photos, tmp_path_factory, monkeypatch):
 
 
 def test_a_slow_first_call_costs_no_steps(steps_at):
-    steady = steps_at(lambda call: 0.01)
-    assert steps_at(lambda call: 0.01 if call else 3.0) == pytest.approx(steady, abs=4) and min(steady) > 60
+    steady = steps_at(lambda call: 0.02)
+    assert steps_at(lambda call: 0.02 if call else 3.0) == pytest.approx(steady, abs=2) and min(steady) > 30
 
 
 def test_a_machine_that_slows_after_it_was_timed_still_fits_every_block(steps_at):
@@ -126,6 +126,7 @@ def test_a_machine_that_slows_after_it_was_timed_still_fits_every_block(steps_at
     assert min(steps_at(lambda call: 0.002 if call < timing_calls else 0.01)) > 2 * blockwise.MIN_STEPS
 
 
+@pytest.mark.usefixtures("blank_drawing")
 def test_no_model_runs_without_a_progress_bar(teacher, photos, tmp_path, monkeypatch):
     """At 1,400 pixels one pass takes half a minute."""
     bar, open_bars, shown = Reporter.bar, [], set()
@@ -163,6 +164,7 @@ def test_key_tables_that_swell_the_model_are_announced_with_remedies(teacher, ph
     assert "Warning" not in log("--img-size=16,96") + log("--img-size=96", "--model-kwargs=use_key_pos=False")
 
 
+@pytest.mark.usefixtures("blank_drawing")
 def test_the_report_can_be_skipped_and_made_later(teacher, photos, tmp_path, monkeypatch):
     arguments = ["linearize", teacher, photos, *BRIEF, "--output", tmp_path]
     assert (

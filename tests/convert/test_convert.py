@@ -330,6 +330,7 @@ def test_a_damaged_checkpoint_changes_nothing(converted, teacher, photos, tmp_pa
     assert {path: path.read_bytes() for path in run.iterdir()} == before
 
 
+@pytest.mark.usefixtures("blank_drawing")
 def test_a_conversion_among_class_folders_is_no_class(teacher, tmp_path):
     data = write_splits(tmp_path / "data") / "train"
     classes = sorted(path.name for path in data.iterdir())
@@ -365,6 +366,7 @@ def test_bad_options_leave_nothing_behind(options, message, teacher, photos, tmp
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.usefixtures("blank_drawing")
 def test_damaged_pictures_are_skipped_and_do_not_count(teacher, tmp_path):
     folder = write_pictures(tmp_path / "photos", 15)
     (folder / "damaged.JPG").write_bytes(b"no image")

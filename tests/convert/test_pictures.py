@@ -66,6 +66,7 @@ def test_crops_keep_the_pictures_own_scale_on_request(teacher, tmp_path, monkeyp
     assert (own == 2).all() and shrunk.max() < 0.1
 
 
+@pytest.mark.usefixtures("blank_drawing")
 def test_a_report_on_parts_of_the_fitted_pictures_says_so(teacher, tmp_path):
     Image.effect_mandelbrot((96, 96), (-2, -1.2, 0.6, 1.2), 30).save(tmp_path / "a.png")
     report = lisa("linearize", teacher, tmp_path, *BRIEF, "--report", "--output", tmp_path / "run").out
