@@ -12,7 +12,7 @@ from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
-from lisa_models.models.backbone import Backbone, pool
+from lisa_models.models.backbone import Backbone, Pyramid, pool
 from lisa_models.models.blocks import to_tokens
 from lisa_models.runtime.hardware import Hardware
 
@@ -153,7 +153,7 @@ def _is_timms_vit(model: Any) -> bool:
 
 
 def is_pyramid(model: Any) -> bool:
-    return isinstance(model, Backbone) and model.levels_name != "blocks"
+    return isinstance(model, Pyramid)
 
 
 def patches_of(model: Any, final: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
-"""The skeleton of every family: timm's model contract, and the options that vary by stage or block."""
+"""The skeleton of every family: timm's model contract, and what the pyramids share."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +13,7 @@ from torch import Tensor, nn
 
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import number, refuse_given, whole_number
-from lisa_models.layers.registry import attention_class
-from lisa_models.models.blocks import Block, to_map, to_tokens
+from lisa_models.models.blocks import Block, Stages, to_map, to_tokens
 
 ImageSize = int | Sequence[int]
 DEFAULT_AGENTS = (9, 16, 49, 49)  # as in Agent-PVT
@@ -26,11 +24,12 @@ class Backbone(nn.Module):
 
     A family calls this constructor, builds its levels and `norm`, and calls `_finish`; it also supplies
     `_run_levels`. A level's output is a map `(batch, C, H, W)`, or tokens `(batch, n, C)` in a ViT and
-    wherever there is a class token.
+    wherever there is a class token. `factory` builds the layers of `attention`, with `attention_options`.
     """
 
     levels_name = "stages"
     classifier_name = "head"
+    __jit_ignored_attributes__ = ("factory",)
     if TYPE_CHECKING:  # timm sets it, and TorchScript must not see its type
         pretrained_cfg: dict[str, Any]
 
@@ -38,11 +37,19 @@ class Backbone(nn.Module):
         self,
         widths: Sequence[int],
         reductions: Sequence[int],
-        img_size: ImageSize,
-        in_chans: int,
-        pads_input: bool = False,
+        pads_input: bool,
+        /,
+        img_size: ImageSize = 224,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str | None = None,
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        attention: str | None = None,
+        **attention_options: Any,
     ) -> None:
         super().__init__()
+        self.factory = AttentionFactory(attention, attention_options)
         self.in_chans = whole_number("in_chans", in_chans, 3, minimum=1)
         self.feature_info: list[dict[str, Any]] = [
             {"num_chs": width, "reduction": reduction, "module": f"{self.levels_name}.{index}"}
@@ -52,12 +59,14 @@ class Backbone(nn.Module):
         self.single_scale = len(set(zip(widths, reductions, strict=True))) == 1
         self.num_features = self.head_hidden_size = widths[-1]
         self.pads_input = pads_input  # whether a partial patch at the border makes a token or is dropped
-        self.img_size = self._checked_size(img_size)
+        self.img_size = checked_sides("img_size", img_size, self.smallest_side())
         self.output_fmt = "NCHW"
         self.num_prefix_tokens = 0
         self.has_cls_token = False
         self.is_pruned = False
         self.norm: nn.Module
+        self._head_options = num_classes, global_pool, number("drop_rate", drop_rate, 0, 0, 1)
+        self._options: dict[str, Any] = {"drop_path_rate": number("drop_path_rate", drop_path_rate, 0, 0, 1)}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
@@ -68,7 +77,7 @@ class Backbone(nn.Module):
         return self.norm(self._run_levels(x, none, len(self.reductions))[0])
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.head_drop(self._after_pool(self._pooled(x)))
+        x = self.head_drop(self._pooled(x))
         if pre_logits:
             return x
         if self.global_pool == "" and self.output_fmt == "NCHW":
@@ -165,7 +174,7 @@ class Backbone(nn.Module):
         """Resize the position tables for good, which spares a resize in every forward pass at that size."""
         if img_size is None:
             return
-        self.img_size = self._checked_size(img_size)
+        self.img_size = checked_sides("img_size", img_size, self.smallest_side())
         for level, grid in zip(self.levels(), self.grids(), strict=True):
             level.set_grid_size(grid)
         update_model_input_size(self, self.img_size)
@@ -210,6 +219,7 @@ class Backbone(nn.Module):
             "global_pool": self.global_pool,
             "drop_rate": self.head_drop.p,
             **self._options,
+            **self.factory.options,
         }
 
     def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
@@ -222,34 +232,35 @@ class Backbone(nn.Module):
     def _pooled(self, x: Tensor) -> Tensor:
         return pool(x, self.global_pool, self.num_prefix_tokens)
 
-    def _after_pool(self, x: Tensor) -> Tensor:
-        return x
-
     def _remove_head(self) -> None:
         lost_its_token = self.global_pool.startswith("token") and not self.has_cls_token
         self.reset_classifier(0, "avg" if lost_its_token else None)
 
-    def _finish(self, num_classes: int, global_pool: str | None, drop_rate: float, **options: Any) -> None:
+    def _drop_path_rates(self, depths: Sequence[int]) -> Any:
+        """Each stage's list of rates, which rise linearly over the whole network."""
+        return calculate_drop_path_rates(self._options["drop_path_rate"], list(depths), stagewise=True)
+
+    def _finish(self, **options: Any) -> None:
         """Add the classifier, record the family's own options, and draw the linear layers' weights."""
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 _init_linear(module)
-        self.head_drop = nn.Dropout(number("drop_rate", drop_rate, 0, 0, 1))
+        num_classes, global_pool, drop_rate = self._head_options
+        self.head_drop = nn.Dropout(drop_rate)
         self.head: nn.Module = nn.Sequential()  # replaced below, except that Swin puts its `fc` inside
         default_pool = "token" if self.has_cls_token else "avg"
         self.reset_classifier(num_classes, default_pool if global_pool is None else global_pool)
-        self._record(options)
+        self._record(**options)
         self._reset_attentions()
 
     def _reset_attentions(self) -> None:
         """A layer has the last word on its own linear layers, such as a gate that starts at zero."""
-        layer_class = attention_class(self._options["attention"])
         for module in self.modules():
-            if isinstance(module, layer_class) and (reset := getattr(module, "reset_parameters", None)):
-                reset()
+            if isinstance(module, self.factory.layer_class) and hasattr(module, "reset_parameters"):
+                module.reset_parameters()
 
-    def _record(self, options: dict[str, Any]) -> None:
-        self._options = options
+    def _record(self, **options: Any) -> None:
+        self._options = self._options | options
         # timm's `save_for_hf` writes these. Left to it, defaults would be derived anew from a changed head.
         self._model_args = self.resolved_options()
 
@@ -260,15 +271,44 @@ class Backbone(nn.Module):
         return _laid_out(x, images, self.reductions[-1], self.pads_input, self.num_prefix_tokens, output_fmt)
 
     def _grid(self, size: tuple[int, int], reduction: int) -> tuple[int, int]:
-        padding = reduction - 1 if self.pads_input else 0
-        return (size[0] + padding) // reduction, (size[1] + padding) // reduction
+        return _cells(size, reduction, self.pads_input)
 
-    def _checked_size(self, img_size: ImageSize) -> tuple[int, int]:
-        sides = tuple(img_size) if isinstance(img_size, list | tuple) else (img_size, img_size)
-        if len(sides) != 2:
-            raise ValueError(f"img_size must be one number or (height, width), got {img_size!r}")
-        height, width = (whole_number("img_size", side, 0, minimum=self.smallest_side()) for side in sides)
-        return height, width
+
+class Pyramid(Backbone):
+    """Stages that each halve the map. `linear_stages` get the attention, and the others keep softmax.
+
+    An attention that stands in for softmax fills no stage by default, so that the model has softmax's state
+    dict. It then replaces only the host's global products; see `_stand_in`.
+    """
+
+    pads_input = True
+    if TYPE_CHECKING:  # Swin has `layers` in their place
+        stages: Stages
+
+    def __init__(
+        self,
+        depths: Sequence[int],
+        widths: Sequence[int],
+        first_reduction: int,
+        /,
+        linear_stages: Sequence[int] | None = None,
+        **shared: Any,
+    ) -> None:
+        count = len(depths)
+        super().__init__(widths, [first_reduction * 2**s for s in range(count)], self.pads_input, **shared)
+        self.factory.set_default("num_agents", DEFAULT_AGENTS[:count])
+        self.linear_stages = _linear_stages(self.factory, linear_stages, count)
+        self.has_stand_in = not (self.linear_stages or self.factory.is_softmax)
+        self._options |= {"depths": depths, "linear_stages": self.linear_stages or None}
+
+    def _stand_in(self, num_heads: int) -> nn.Module:
+        """What replaces the last stage's global softmax product: a layer from `[q, k, v]` to `y`."""
+        layer = self.factory.build(self.num_features, num_heads, self.grids()[-1], self.num_prefix_tokens)
+        layer.qkv, layer.proj = nn.Identity(), nn.Identity()  # the host keeps its own, named as published
+        return layer
+
+    def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
+        return self.stages.run(images, take, count)
 
 
 def _init_linear(linear: nn.Linear) -> None:
@@ -294,10 +334,21 @@ def _laid_out(
 ) -> Tensor:
     """A level's output without its prefix tokens. Only the last scale, at `reduction`, comes as tokens."""
     if x.ndim == 3:
-        padding = reduction - 1 if is_padded else 0
-        grid = ((images.shape[2] + padding) // reduction, (images.shape[3] + padding) // reduction)
+        grid = _cells((images.shape[2], images.shape[3]), reduction, is_padded)
         x = to_map(x[:, num_prefix_tokens:], grid)
     return to_tokens(x) if output_fmt == "NLC" else x.contiguous()
+
+
+def _cells(size: tuple[int, int], reduction: int, is_padded: bool) -> tuple[int, int]:
+    padding = reduction - 1 if is_padded else 0
+    return (size[0] + padding) // reduction, (size[1] + padding) // reduction
+
+
+def checked_sides(name: str, size: ImageSize, minimum: int) -> tuple[int, int]:
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be one number or (height, width), got {size!r}")
+    return whole_number(name, sides[0], 0, minimum), whole_number(name, sides[1], 0, minimum)
 
 
 def stage_depths(depths: Sequence[int]) -> tuple[int, ...]:
@@ -329,65 +380,15 @@ def stage_heads(num_heads: Any, dims: Sequence[int], default: Sequence[int]) -> 
     return heads
 
 
-def drop_path_rates(rate: float, depths: Sequence[int]) -> Any:
-    """Each stage's list of rates, which rise linearly over the whole network."""
-    return calculate_drop_path_rates(number("drop_path_rate", rate, 0, 0, 1), list(depths), stagewise=True)
-
-
-def linear_layout(
-    factory: AttentionFactory, linear_stages: Sequence[int] | None, stages: int
-) -> tuple[int, ...]:
-    """The stages that the factory fills. The others keep the host's softmax attention.
-
-    An attention that stands in for softmax fills none by default, so that the model has softmax's state dict.
-    It then replaces only the host's global products; see `stand_in`.
-    """
+def _linear_stages(factory: AttentionFactory, given: Sequence[int] | None, stages: int) -> tuple[int, ...]:
     if factory.is_softmax:
-        refuse_given("attention='softmax' has no linear stages", linear_stages=linear_stages)
+        refuse_given("attention='softmax' has no linear stages", linear_stages=given)
         return ()
-    factory.set_default("num_agents", DEFAULT_AGENTS[:stages])
-    if linear_stages is None:
+    if given is None:
         return () if factory.follows_softmax else tuple(range(stages))
-    is_list = isinstance(linear_stages, list | tuple)
-    if not is_list or not linear_stages or any(stage not in range(stages) for stage in linear_stages):
+    if not isinstance(given, list | tuple) or not given or any(s not in range(stages) for s in given):
         raise ValueError(
-            f"linear_stages must list some of the stages 0 to {stages - 1}, got {linear_stages!r}; "
+            f"linear_stages must list some of the stages 0 to {stages - 1}, got {given!r}; "
             "for none, use attention='softmax'"
         )
-    return tuple(sorted(set(linear_stages)))
-
-
-def is_stand_in(factory: AttentionFactory, linear: Sequence[int]) -> bool:
-    return not (linear or factory.is_softmax)
-
-
-def stand_in(
-    factory: AttentionFactory,
-    dim: int,
-    num_heads: int,
-    grid: tuple[int, int],
-    num_prefix_tokens: int = 0,
-    **place: Any,
-) -> nn.Module:
-    """What replaces a host's global softmax product: a layer from `[q, k, v]` to `y`."""
-    layer = factory.build(dim, num_heads, grid, num_prefix_tokens, **place)
-    layer.qkv, layer.proj = nn.Identity(), nn.Identity()  # the host has its own, under its published names
-    return layer
-
-
-def chosen_blocks(
-    factory: AttentionFactory, blocks: Sequence[int] | None, depth: int
-) -> tuple[int, ...] | None:
-    """A ViT's blocks that the factory fills, or `None` where all blocks are alike."""
-    if blocks is None:
-        return None
-    is_list = isinstance(blocks, list | tuple | range) and all(
-        isinstance(index, Integral) and not isinstance(index, bool) for index in blocks
-    )
-    if not is_list or not blocks or not all(-depth <= index < depth for index in blocks):
-        raise ValueError(
-            f"blocks must list some of the blocks 0 to {depth - 1}, such as [0, -1], got {blocks!r}; "
-            "for none, use attention='softmax'"
-        )
-    chosen = tuple(sorted({int(index) % depth for index in blocks}))
-    return None if factory.is_softmax or len(chosen) == depth else chosen
+    return tuple(sorted(set(given)))

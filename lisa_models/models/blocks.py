@@ -76,12 +76,12 @@ class PatchEmbed(nn.Module):
     """One token for each whole patch. With `pad`, a partial patch at the border is filled with zeros."""
 
     def __init__(
-        self, in_chans: int, dim: int, patch_size: int, norm: bool = True, pad: bool = False, **place: Any
+        self, in_chans: int, dim: int, patch_size: int, norm: bool = True, pad: bool = False
     ) -> None:
         super().__init__()
         self.patch_size, self.pad = (patch_size, patch_size), pad
-        self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **place)
-        self.norm = LayerNorm2d(dim, eps=1e-5, **place) if norm else nn.Identity()
+        self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size)
+        self.norm = LayerNorm2d(dim, eps=1e-5) if norm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.proj(pad_to_multiple(x, self.patch_size[0]) if self.pad else x))
@@ -104,18 +104,17 @@ class Block(nn.Module):
         init_values: float | None = None,
         conv_position: bool = False,
         act_layer: type[nn.Module] = nn.GELU,
-        **place: Any,
     ) -> None:
         super().__init__()
         hidden = max(1, int(dim * number("mlp_ratio", mlp_ratio, 4, 0.1, 64)))
         self.grad_checkpointing = False
-        self.pos_embed = nn.Conv2d(dim, dim, 3, padding=1, groups=dim, **place) if conv_position else None
-        self.norm1 = nn.LayerNorm(dim, eps=norm_eps, **place)
+        self.pos_embed = nn.Conv2d(dim, dim, 3, padding=1, groups=dim) if conv_position else None
+        self.norm1 = nn.LayerNorm(dim, eps=norm_eps)
         self.attn = attn
-        self.ls1 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
-        self.norm2 = nn.LayerNorm(dim, eps=norm_eps, **place)
-        self.mlp = Mlp(dim, hidden, act_layer=act_layer, **place)
-        self.ls2 = LayerScale(dim, init_values, **place) if init_values else nn.Identity()
+        self.ls1 = LayerScale(dim, init_values) if init_values else nn.Identity()
+        self.norm2 = nn.LayerNorm(dim, eps=norm_eps)
+        self.mlp = Mlp(dim, hidden, act_layer=act_layer)
+        self.ls2 = LayerScale(dim, init_values) if init_values else nn.Identity()
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:

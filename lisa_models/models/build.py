@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ def making_weights(name: str, use: str) -> str:
     )
 
 
-def is_outline(device: torch.device | str | None) -> bool:
+def is_outline(device: torch.device | str | None = None) -> bool:
     """A model on the meta device is only looked at, so warnings about its values would be false."""
     return torch.device(torch.get_default_device() if device is None else device).type == "meta"
 
@@ -108,9 +109,8 @@ def _build(
         given = migrated_options(name, given)  # timm passes the folder's options on as it finds them
         settings = {key: config["pretrained_cfg"].get(key) for key in (*HEAD_SETTINGS, *OWN_SETTINGS)}
     # Left to timm, a folder could not be given as `file`, and a head of the right size might be dropped.
-    location = source.file or (
-        source.hf_hub_id and not source.hf_hub_filename and HUB_PREFIX + source.hf_hub_id
-    )
+    on_hub = source.hf_hub_id and not source.hf_hub_filename and HUB_PREFIX + source.hf_hub_id
+    location = source.file or on_hub
     stored = None
     if pretrained and location and not source.state_dict:
         stored = read_stored(location, given.get("cache_dir"))
@@ -121,11 +121,14 @@ def _build(
     if kwargs.get("features_only"):
         kwargs["num_classes"] = 0
 
-    def construct(**options: Any) -> Backbone:
+    def construct(device: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Backbone:
         try:
-            model = family(**options)
+            with nullcontext() if device is None else torch.device(device):
+                model = family(**options)
         except ValueError as error:
             raise InputError(f"{subject}: {error}") from None
+        if dtype not in (None, torch.get_default_dtype()):  # a cast drops a complex buffer's imaginary part
+            model.to(dtype)
         if output_stride is not None and output_stride < model.reductions[-1]:
             raise InputError(
                 f"{name} has no dilated form, so output_stride={output_stride} is impossible; choose a "
@@ -174,11 +177,10 @@ def _feature_cfg(kwargs: dict[str, Any]) -> dict[str, Any]:
     out_indices = tuple(range(levels)) or (kwargs["depth"] if kwargs.get("depth") in (1, 2) else 3)
     wrapper = kwargs.pop("feature_cls", "getter")
     if wrapper == "getter":
-        return {"feature_cls": FeatureNet, "out_indices": out_indices, "output_fmt": "NCHW"}
+        return {"feature_cls": FeatureNet, "out_indices": out_indices}
     if not levels:
         raise InputError(f"feature_cls={wrapper!r} would return a ViT's tokens instead of maps; leave it out")
-    flatten = {"flatten_sequential": True} if wrapper in ("list", "dict", "hook") else {}
-    return {"feature_cls": wrapper, "out_indices": out_indices, **flatten}
+    return {"feature_cls": wrapper, "out_indices": out_indices, "flatten_sequential": True}
 
 
 def _load_in_full(state: dict[str, Tensor], model: Backbone) -> dict[str, Tensor]:

@@ -9,19 +9,8 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors
-from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import refuse_given, whole_number
-from lisa_models.models.backbone import (
-    Backbone,
-    ImageSize,
-    drop_path_rates,
-    is_stand_in,
-    linear_layout,
-    per_stage,
-    stage_depths,
-    stage_heads,
-    stand_in,
-)
+from lisa_models.models.backbone import Pyramid, per_stage, stage_depths, stage_heads
 from lisa_models.models.blocks import (
     Block,
     Stage,
@@ -35,6 +24,7 @@ from lisa_models.models.blocks import (
 from lisa_models.models.build import pretrained_cfg, register_variant
 from lisa_models.ops.lisa.portable import merge_heads, split_heads
 
+STEM_STRIDE = 4
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
 
 
@@ -42,13 +32,13 @@ ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
 class RoutedAttention(nn.Module):
     """The map is cut into `n_win × n_win` regions, and each attends to the `routes` that are most like it."""
 
-    def __init__(self, dim: int, num_heads: int, n_win: int, routes: int, **place: Any) -> None:
+    def __init__(self, dim: int, num_heads: int, n_win: int, routes: int) -> None:
         super().__init__()
         self.num_heads, self.n_win, self.routes = num_heads, n_win, min(routes, n_win**2)
         self.scale = dim**-0.5  # as published: the full width, not a head's
-        self.qkv = nn.Linear(dim, 3 * dim, **place)
-        self.proj = nn.Linear(dim, dim, **place)
-        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.proj = nn.Linear(dim, dim)
+        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim)
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         height, width = grid
@@ -75,12 +65,12 @@ class RoutedAttention(nn.Module):
 class FullAttention(nn.Module):
     """BiFormer's last stage. As published, `qkv` has no bias and `lepe` reads the input, not the values."""
 
-    def __init__(self, dim: int, num_heads: int, **place: Any) -> None:
+    def __init__(self, dim: int, num_heads: int) -> None:
         super().__init__()
         self.num_heads = num_heads
-        self.qkv = nn.Linear(dim, 3 * dim, bias=False, **place)
-        self.proj = nn.Linear(dim, dim, **place)
-        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim, **place)
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.proj = nn.Linear(dim, dim)
+        self.lepe = nn.Conv2d(dim, dim, 5, padding=2, groups=dim)
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         return self.proj(self._attend(self.qkv(x), grid) + to_tokens(self.lepe(to_map(x, grid))))
@@ -91,10 +81,10 @@ class FullAttention(nn.Module):
 
 
 class StandInAttention(FullAttention):
-    """The same weights around another product; see `stand_in`."""
+    """The same weights around another product; see `Pyramid._stand_in`."""
 
-    def __init__(self, dim: int, num_heads: int, product: Any, **place: Any) -> None:
-        super().__init__(dim, num_heads, **place)
+    def __init__(self, dim: int, num_heads: int, product: Any) -> None:
+        super().__init__(dim, num_heads)
         self.product = product
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
@@ -104,83 +94,51 @@ class StandInAttention(FullAttention):
         return self.product(qkv, grid)
 
 
-def _halve(in_chans: int, dim: int, **place: Any) -> list[nn.Module]:
-    return [nn.Conv2d(in_chans, dim, 3, stride=2, padding=1, **place), nn.BatchNorm2d(dim, **place)]
+def _halve(in_chans: int, dim: int) -> list[nn.Module]:
+    return [nn.Conv2d(in_chans, dim, 3, stride=2, padding=1), nn.BatchNorm2d(dim)]
 
 
-class BiFormer(Backbone):
+class BiFormer(Pyramid):
     """`n_win` is the regions per side in routed softmax stages: 7, or 8 in the published segmentors."""
 
     def __init__(
         self,
-        img_size: ImageSize = 224,
-        in_chans: int = 3,
-        num_classes: int = 1000,
-        global_pool: str | None = None,
         depths: Sequence[int] = (2, 2, 8, 2),
         embed_dims: Sequence[int] | None = None,
         num_heads: Sequence[int] | None = None,
         mlp_ratio: float = 3.0,
         n_win: int | None = None,
-        drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
-        attention: str | None = None,
-        linear_stages: Sequence[int] | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        **attention_options: Any,
+        **shared: Any,
     ) -> None:
-        factory = AttentionFactory(attention, attention_options)
-        factory.set_default("use_key_pos", False)
         depths = stage_depths(depths)
-        count, last = len(depths), len(depths) - 1
-        linear = linear_layout(factory, linear_stages, count)
-        dims = per_stage("embed_dims", embed_dims, (64, 128, 256, 512), count)
+        dims = per_stage("embed_dims", embed_dims, (64, 128, 256, 512), len(depths))
+        super().__init__(depths, dims, STEM_STRIDE, **shared)
+        self.factory.set_default("use_key_pos", False)
+        linear, last = self.linear_stages, len(depths) - 1
         published = [8 if s == last and s not in linear else max(1, dim // 32) for s, dim in enumerate(dims)]
         heads = stage_heads(num_heads, dims, published)
-        regions = whole_number("n_win", n_win, 7, minimum=1)
         routed = [s for s in range(last) if s not in linear]
         if not routed:
             refuse_given("no stage routes", n_win=n_win)
-        super().__init__(dims, [4 * 2**s for s in range(count)], img_size, in_chans, pads_input=True)
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        regions = whole_number("n_win", n_win, 7, minimum=1)
 
         def attention_layer(s: int) -> nn.Module:
             if s in linear:
-                return factory.build(dims[s], heads[s], self.grids()[s], stage=s, lepe=True, **place)
+                return self.factory.build(dims[s], heads[s], self.grids()[s], stage=s, lepe=True)
             if s in routed:
-                return RoutedAttention(dims[s], heads[s], regions, ROUTES[s], **place)
-            if is_stand_in(factory, linear):
-                product = stand_in(factory, dims[s], heads[s], self.grids()[s], **place)
-                return StandInAttention(dims[s], heads[s], product, **place)
-            return FullAttention(dims[s], heads[s], **place)
+                return RoutedAttention(dims[s], heads[s], regions, ROUTES[s])
+            if self.has_stand_in:
+                return StandInAttention(dims[s], heads[s], self._stand_in(heads[s]))
+            return FullAttention(dims[s], heads[s])
 
-        stem = [*_halve(in_chans, dims[0] // 2, **place), nn.GELU(), *_halve(dims[0] // 2, dims[0], **place)]
+        stem = [*_halve(self.in_chans, dims[0] // 2), nn.GELU(), *_halve(dims[0] // 2, dims[0])]
         self.stages = Stages()
-        for s, rates in enumerate(drop_path_rates(drop_path_rate, depths)):
-            downsample = nn.Sequential(*(_halve(dims[s - 1], dims[s], **place) if s else stem))
-            blocks = [
-                Block(dims[s], attention_layer(s), mlp_ratio, rate, conv_position=True, **place)
-                for rate in rates
-            ]
+        for s, rates in enumerate(self._drop_path_rates(depths)):
+            downsample = nn.Sequential(*(_halve(dims[s - 1], dims[s]) if s else stem))
+            blocks = [Block(dims[s], attention_layer(s), mlp_ratio, r, conv_position=True) for r in rates]
             self.stages.append(Stage(downsample, blocks))
-        self.norm = nn.BatchNorm2d(dims[-1], **place)
-        self._finish(
-            num_classes,
-            global_pool,
-            drop_rate,
-            depths=depths,
-            embed_dims=dims,
-            num_heads=heads,
-            mlp_ratio=mlp_ratio,
-            n_win=regions if routed else None,
-            drop_path_rate=drop_path_rate,
-            linear_stages=linear or None,
-            **factory.options,
-        )
-
-    def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:
-        return self.stages.run(images, take, count)
+        self.norm = nn.BatchNorm2d(dims[-1])
+        self._finish(embed_dims=dims, num_heads=heads, mlp_ratio=mlp_ratio, n_win=regions if routed else None)
 
 
 SIZES: dict[str, dict[str, Any]] = {

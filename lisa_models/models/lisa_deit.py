@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
-from timm.layers import AttentionPoolLatent, get_act_layer, to_2tuple, trunc_normal_
+from timm.layers import AttentionPoolLatent, get_act_layer, trunc_normal_
 from torch import Tensor, nn
 
 from lisa_models.errors import InputError
 from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import choice, flag, number, whole_number
 from lisa_models.layers.softmax import SoftmaxAttention
-from lisa_models.models.backbone import Backbone, ImageSize, chosen_blocks, drop_path_rates, pool
+from lisa_models.models.backbone import Backbone, ImageSize, checked_sides, pool
 from lisa_models.models.blocks import Block, PatchEmbed, resize_flat_table, to_tokens
 from lisa_models.models.build import pretrained_cfg, register_variant
 
@@ -34,9 +35,6 @@ class VisionTransformer(Backbone):
 
     def __init__(
         self,
-        img_size: ImageSize = 224,
-        in_chans: int = 3,
-        num_classes: int = 1000,
         global_pool: str | None = None,
         patch_size: int = 16,
         embed_dim: int = 192,
@@ -50,19 +48,13 @@ class VisionTransformer(Backbone):
         fc_norm: bool | None = None,
         norm_eps: float = 1e-6,
         pos_embed_resize: str | None = None,
-        drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
-        attention: str | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
         pos_embed_grid: ImageSize | None = None,
         blocks: Sequence[int] | None = None,
         act_layer: str | None = None,
         dynamic_img_size: bool | None = None,
         dynamic_img_pad: bool = False,
-        **attention_options: Any,
+        **shared: Any,
     ) -> None:
-        factory = AttentionFactory(attention, attention_options)
         depth = whole_number("depth", depth, 12, minimum=1)
         embed_dim = whole_number("embed_dim", embed_dim, 192, minimum=1)
         patch_size = whole_number("patch_size", patch_size, 16, minimum=1)
@@ -81,58 +73,50 @@ class VisionTransformer(Backbone):
         act_layer = choice("act_layer", act_layer, ("gelu", "gelu_tanh"))
         flag("dynamic_img_size", dynamic_img_size, True)  # timm's ViT needs it; ours takes any size anyway
         pads = flag("dynamic_img_pad", dynamic_img_pad, False)
-        super().__init__([embed_dim] * depth, [patch_size] * depth, img_size, in_chans, pads)
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__([embed_dim] * depth, [patch_size] * depth, pads, global_pool=global_pool, **shared)
         self.patch_size, self.embed_dim, self.num_heads = patch_size, embed_dim, num_heads
         self.output_fmt = "NLC"
         self.has_cls_token = class_token
         self.num_prefix_tokens = self.has_cls_token + reg_tokens
         self.num_prefix_rows = 0 if no_embed_class else self.num_prefix_tokens
         grid = self._whole_patches()
-        own_grid = None if pos_embed_grid is None else _checked_grid(pos_embed_grid)
+        own_grid = None if pos_embed_grid is None else checked_sides("pos_embed_grid", pos_embed_grid, 1)
         self.table_grid = own_grid or grid
         self.pos_embed_resize = choice(
             "pos_embed_resize", pos_embed_resize, ("bicubic", "bicubic_antialias", "bilinear")
         )
-
-        def tokens(count: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(1, count, embed_dim, **place))
-
-        chosen = chosen_blocks(factory, blocks, depth)
+        chosen = _chosen_blocks(self.factory, blocks, depth)
         activation: Any = get_act_layer(act_layer)
 
+        def tokens(count: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(1, count, embed_dim))
+
         def block(index: int, drop_path: float) -> Block:
-            attn = self._attention_layer(factory, chosen is None or index in chosen, **place)
-            return Block(
-                embed_dim, attn, mlp_ratio, drop_path, norm_eps, init_values, act_layer=activation, **place
-            )
+            attn = self._attention_layer(self.factory, chosen is None or index in chosen)
+            return Block(embed_dim, attn, mlp_ratio, drop_path, norm_eps, init_values, act_layer=activation)
 
         self.cls_token = tokens(1) if class_token else None
         self.reg_token = tokens(reg_tokens) if reg_tokens else None
         self.pos_embed = tokens(self.num_prefix_rows + math.prod(self.table_grid))
-        self.patch_embed = PatchEmbed(in_chans, embed_dim, patch_size, norm=False, pad=pads, **place)
+        self.patch_embed = PatchEmbed(self.in_chans, embed_dim, patch_size, norm=False, pad=pads)
         self.patch_embed.set_input_size(self.img_size, grid)
-        rates = drop_path_rates(drop_path_rate, [depth])[0]
+        (rates,) = self._drop_path_rates([depth])
         self.blocks: Any = nn.ModuleList(block(index, rate) for index, rate in enumerate(rates))
-        norm = nn.LayerNorm(embed_dim, eps=norm_eps, **place)
+        norm = nn.LayerNorm(embed_dim, eps=norm_eps)
         self.norm = nn.Identity() if fc_norm else norm
         self.fc_norm = norm if fc_norm else nn.Identity()
         self.attn_pool = None
         if global_pool == "map":
+            norm_layer: Any = partial(nn.LayerNorm, eps=norm_eps)
             self.attn_pool = AttentionPoolLatent(
                 embed_dim,
                 num_heads=num_heads,
                 mlp_ratio=mlp_ratio,
-                norm_layer=partial(nn.LayerNorm, eps=norm_eps),  # type: ignore[arg-type]
+                norm_layer=norm_layer,
                 act_layer=activation,
-                **place,
             )
-        self._attention_options = tuple(factory.options)
         self.reset_parameters()
         self._finish(
-            num_classes,
-            global_pool,
-            drop_rate,
             patch_size=patch_size,
             embed_dim=embed_dim,
             depth=depth,
@@ -148,9 +132,7 @@ class VisionTransformer(Backbone):
             pos_embed_grid=own_grid,
             act_layer=act_layer,
             dynamic_img_pad=pads,
-            drop_path_rate=drop_path_rate,
             blocks=chosen,
-            **factory.options,
         )
 
     def reset_parameters(self) -> None:
@@ -166,13 +148,12 @@ class VisionTransformer(Backbone):
             raise InputError(
                 "to return some blocks to softmax, name the attention and the blocks that keep it"
             )
-        chosen, like = chosen_blocks(factory, blocks, len(self.blocks)), self.pos_embed
+        chosen, like = _chosen_blocks(factory, blocks, len(self.blocks)), self.pos_embed
         if like.is_meta and hasattr(self, "_hf_hook"):
             raise InputError("this model is offloaded; change its attention first, and then offload")
+        place = {"device": like.device, "dtype": like.dtype}
         layers = [
-            self._attention_layer(
-                factory, chosen is None or i in chosen, device=like.device, dtype=like.dtype
-            )
+            self._attention_layer(factory, chosen is None or i in chosen, **place)
             for i in range(len(self.blocks))
         ]
         for layer in (*layers, *(block.attn for block in self.blocks)):
@@ -188,9 +169,8 @@ class VisionTransformer(Backbone):
             layer.train(block.attn.training)
             layer.qkv, layer.proj = block.attn.qkv, block.attn.proj
             block.attn = layer
-        kept = {name: value for name, value in self._options.items() if name not in self._attention_options}
-        self._attention_options = tuple(factory.options)
-        self._record(kept | {"blocks": chosen} | factory.options)
+        self.factory = factory
+        self._record(blocks=chosen)
 
     def get_intermediate_layers(
         self,
@@ -269,11 +249,8 @@ class VisionTransformer(Backbone):
 
     def _pooled(self, x: Tensor) -> Tensor:
         if self.attn_pool is not None:
-            return self.attn_pool(x[:, self.num_prefix_tokens :])
-        return pool(x, self.global_pool, self.num_prefix_tokens)
-
-    def _after_pool(self, x: Tensor) -> Tensor:
-        return self.fc_norm(x)
+            return self.fc_norm(self.attn_pool(x[:, self.num_prefix_tokens :]))
+        return self.fc_norm(pool(x, self.global_pool, self.num_prefix_tokens))
 
     def _remove_head(self) -> None:
         self.is_pruned |= isinstance(self.fc_norm, nn.LayerNorm)
@@ -287,12 +264,20 @@ def _qkv_biases(layers: Iterable[Any]) -> list[bool]:
     return [getattr(layer.qkv, "bias", None) is not None for layer in layers]
 
 
-def _checked_grid(grid: ImageSize) -> tuple[int, int]:
-    sides = to_2tuple(grid)
-    if len(sides) != 2:
-        raise ValueError(f"pos_embed_grid must be one number or (rows, columns), got {grid!r}")
-    rows, columns = (whole_number("pos_embed_grid", side, 0, minimum=1) for side in sides)
-    return rows, columns
+def _chosen_blocks(factory: AttentionFactory, blocks: Any, depth: int) -> Sequence[int] | None:
+    """Those that the factory fills, or `None` where all blocks are alike."""
+    if blocks is None:
+        return None
+    is_list = isinstance(blocks, list | tuple | range) and all(
+        isinstance(index, Integral) and not isinstance(index, bool) for index in blocks
+    )
+    if not is_list or not blocks or not all(-depth <= index < depth for index in blocks):
+        raise ValueError(
+            f"blocks must list some of the blocks 0 to {depth - 1}, such as [0, -1], got {blocks!r}; "
+            "for none, use attention='softmax'"
+        )
+    chosen = tuple(sorted({int(index) % depth for index in blocks}))
+    return None if factory.is_softmax or len(chosen) == depth else chosen
 
 
 SIZES = {

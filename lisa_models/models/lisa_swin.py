@@ -9,17 +9,8 @@ import torch.nn.functional as F
 from timm.layers import LayerNorm2d, register_notrace_module, trunc_normal_
 from torch import Tensor, nn
 
-from lisa_models.layers.factory import AttentionFactory
 from lisa_models.layers.options import whole_number
-from lisa_models.models.backbone import (
-    Backbone,
-    ImageSize,
-    drop_path_rates,
-    is_stand_in,
-    linear_layout,
-    stage_depths,
-    stage_heads,
-)
+from lisa_models.models.backbone import Pyramid, stage_depths, stage_heads
 from lisa_models.models.blocks import (
     Block,
     PatchEmbed,
@@ -47,14 +38,12 @@ class WindowAttention(nn.Module):
     window is neither padded nor shifted.
     """
 
-    def __init__(self, dim: int, num_heads: int, window: int, shift: int, **place: Any) -> None:
+    def __init__(self, dim: int, num_heads: int, window: int, shift: int) -> None:
         super().__init__()
         self.num_heads, self.window, self.shift = num_heads, window, shift
-        self.relative_position_bias_table = nn.Parameter(
-            torch.empty((2 * window - 1) ** 2, num_heads, **place)
-        )
-        self.qkv = nn.Linear(dim, 3 * dim, **place)
-        self.proj = nn.Linear(dim, dim, **place)
+        self.relative_position_bias_table = nn.Parameter(torch.empty((2 * window - 1) ** 2, num_heads))
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.proj = nn.Linear(dim, dim)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -88,10 +77,8 @@ class WindowAttention(nn.Module):
     def _relative_bias(self, window: tuple[int, int]) -> Tensor:
         """`(h, tokens, tokens)`. A window smaller than the table's reads its middle."""
         table, span = self.relative_position_bias_table, 2 * self.window - 1
-        rows, columns = (
-            torch.arange(window[0], device=table.device),
-            torch.arange(window[1], device=table.device),
-        )
+        rows = torch.arange(window[0], device=table.device)
+        columns = torch.arange(window[1], device=table.device)
         position = (rows[:, None] * span + columns).flatten()
         return table[position[:, None] - position + span * span // 2].permute(2, 0, 1)
 
@@ -128,8 +115,8 @@ class WindowedBlock(Block):
     Windows at the borders are cut short instead of padded or wrapped, so only real neighbours enter a sum.
     """
 
-    def __init__(self, window: int, shift: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, window: int, shift: int, *args: Any) -> None:
+        super().__init__(*args)
         self.window, self.shift = window, shift
 
     def set_grid_size(self, grid: tuple[int, int]) -> None:
@@ -159,10 +146,10 @@ class WindowedBlock(Block):
 
 
 class PatchMerging(nn.Module):
-    def __init__(self, dim: int, **place: Any) -> None:
+    def __init__(self, dim: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(4 * dim, eps=NORM_EPS, **place)
-        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, **place)
+        self.norm = nn.LayerNorm(4 * dim, eps=NORM_EPS)
+        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = pad_to_multiple(x, 2).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
@@ -170,7 +157,7 @@ class PatchMerging(nn.Module):
         return self.reduction(self.norm(x)).permute(0, 3, 1, 2)
 
 
-class SwinTransformer(Backbone):
+class SwinTransformer(Pyramid):
     """`window_size=None` makes the linear stages global, and leaves softmax stages their window of 7."""
 
     levels_name = "layers"
@@ -178,77 +165,51 @@ class SwinTransformer(Backbone):
 
     def __init__(
         self,
-        img_size: ImageSize = 224,
-        in_chans: int = 3,
-        num_classes: int = 1000,
-        global_pool: str | None = None,
-        patch_size: int = 4,
         depths: Sequence[int] = (2, 2, 6, 2),
+        patch_size: int = 4,
         embed_dim: int = 96,
         num_heads: Sequence[int] | None = None,
         mlp_ratio: float = 4.0,
         window_size: int | None = None,
-        drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
-        attention: str | None = None,
-        linear_stages: Sequence[int] | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        **attention_options: Any,
+        **shared: Any,
     ) -> None:
-        factory = AttentionFactory(attention, attention_options)
         depths = stage_depths(depths)
-        linear = linear_layout(factory, linear_stages, len(depths))
-        is_idle = is_stand_in(factory, linear)
-        if is_idle:
-            factory.build(32, 1, (1, 1), device="meta")  # checks and records the options
-        if is_idle and not is_outline(device):
+        dims = [whole_number("embed_dim", embed_dim, 96, minimum=1) * 2**s for s in range(len(depths))]
+        patch_size = whole_number("patch_size", patch_size, 4, minimum=1)
+        super().__init__(depths, dims, patch_size, **shared)
+        heads = stage_heads(num_heads, dims, [max(1, dim // 32) for dim in dims])
+        window = whole_number("window_size", window_size, PUBLISHED_WINDOW, minimum=1)
+        if self.has_stand_in:
+            self.factory.build(32, 1, (1, 1), device="meta")  # checks and records the options
+        if self.has_stand_in and not is_outline():
             _logger.warning(
                 "attention=%r replaces nothing in Swin, whose windows cost linear time already, so this is "
                 "softmax Swin. linear_stages=[0, 1, 2, 3] makes those stages global, with no bias tables",
-                factory.name,
+                self.factory.name,
             )
-        dims = [whole_number("embed_dim", embed_dim, 96, minimum=1) * 2**s for s in range(len(depths))]
-        heads = stage_heads(num_heads, dims, [max(1, dim // 32) for dim in dims])
-        patch_size = whole_number("patch_size", patch_size, 4, minimum=1)
-        window = whole_number("window_size", window_size, PUBLISHED_WINDOW, minimum=1)
-        super().__init__(
-            dims, [patch_size * 2**s for s in range(len(depths))], img_size, in_chans, pads_input=True
-        )
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
 
         def block(s: int, index: int, drop_path: float) -> Block:
             shift = window // 2 if index % 2 else 0
             rest = (mlp_ratio, drop_path, NORM_EPS)
-            if s not in linear:
-                return Block(
-                    dims[s], WindowAttention(dims[s], heads[s], window, shift, **place), *rest, **place
-                )
-            grid = self.grids()[s] if window_size is None else (window, window)
-            attn = factory.build(dims[s], heads[s], grid, stage=s, **place)
+            if s not in self.linear_stages:
+                return Block(dims[s], WindowAttention(dims[s], heads[s], window, shift), *rest)
             if window_size is None:
-                return Block(dims[s], attn, *rest, **place)
-            return WindowedBlock(window, shift, dims[s], attn, *rest, **place)
+                return Block(dims[s], self.factory.build(dims[s], heads[s], self.grids()[s], stage=s), *rest)
+            attn = self.factory.build(dims[s], heads[s], (window, window), stage=s)
+            return WindowedBlock(window, shift, dims[s], attn, *rest)
 
-        self.patch_embed = PatchEmbed(in_chans, dims[0], patch_size, pad=True, **place)
+        self.patch_embed = PatchEmbed(self.in_chans, dims[0], patch_size, pad=True)
         self.layers = Stages()
-        for s, rates in enumerate(drop_path_rates(drop_path_rate, depths)):
-            downsample = PatchMerging(dims[s - 1], **place) if s else nn.Identity()
+        for s, rates in enumerate(self._drop_path_rates(depths)):
+            downsample = PatchMerging(dims[s - 1]) if s else nn.Identity()
             self.layers.append(Stage(downsample, [block(s, index, rate) for index, rate in enumerate(rates)]))
-        self.norm = LayerNorm2d(dims[-1], eps=NORM_EPS, **place)
+        self.norm = LayerNorm2d(dims[-1], eps=NORM_EPS)
         self._finish(
-            num_classes,
-            global_pool,
-            drop_rate,
             patch_size=patch_size,
-            depths=depths,
             embed_dim=embed_dim,
             num_heads=heads,
             mlp_ratio=mlp_ratio,
             window_size=window_size,
-            drop_path_rate=drop_path_rate,
-            linear_stages=linear or None,
-            **factory.options,
         )
 
     def _run_levels(self, images: Tensor, take: list[int], count: int) -> tuple[Tensor, dict[int, Tensor]]:

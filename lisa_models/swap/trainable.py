@@ -36,7 +36,7 @@ def plan(vit: Any, attention: str, chosen: list[int], options: dict[str, Any]) -
 def plan_own(model: Any, attention: str, chosen: list[int], options: dict[str, Any]) -> Callable[[], None]:
     """The same for one of our ViTs, which records its attention, so that a saved folder reopens as it was."""
     every, recorded = set(range(len(model.blocks))), model.resolved_options()
-    present = {name: recorded[name] for name in model._attention_options}
+    present = model.factory.options
     held = set() if present["attention"] == "softmax" else every & set(recorded["blocks"] or every)
     layers = {index: block.attn for index, block in enumerate(model.blocks)}
     if attention == "landmark" and not all(getattr(layers[i], "follows_softmax", False) for i in chosen):

@@ -197,5 +197,7 @@ def test_an_option_that_a_host_would_take_is_refused(mine):
     with pytest.raises(InputError, match="rename it, as in windowed_window_size"):
         register_attention("windowed", Windowed)
     for layout in LAYOUTS:
-        keywords = inspect.signature(type(create(layout))).parameters.keys()
-        assert keywords - {"device", "dtype", "attention_options"} <= set(registry.HOST_OPTIONS)
+        hosts = [kind for kind in type(create(layout)).__mro__ if kind.__module__.startswith("lisa_models")]
+        parameters = [p for host in hosts for p in inspect.signature(host).parameters.values()]
+        keywords = {p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD}
+        assert {"img_size", "num_heads"} <= keywords <= set(registry.HOST_OPTIONS)

@@ -131,9 +131,9 @@ def test_set_input_size_only_spares_the_resize(layout, attention):
 def test_heads(family, x):
     model = create(family, global_pool="max").double()
     features = model.forward_features(x.double())
-    expected = features[:, 1:].amax(1) if family == "deit" else features.amax((2, 3))
+    expected = model.fc_norm(features[:, 1:].amax(1)) if family == "deit" else features.amax((2, 3))
     model.reset_classifier(0)
-    torch.testing.assert_close(model(x.double()), model._after_pool(expected))
+    torch.testing.assert_close(model(x.double()), expected)
     with pytest.raises(ValueError, match="global_pool"):
         model.reset_classifier(5, "catavgmax")
     model.reset_classifier(5)
