@@ -23,14 +23,13 @@ from lisa_models.layers.factory import ATTENTION_OPTIONS
 from lisa_models.loading.encoder import Encoder, encoder_of, is_pyramid, layers_of, vision_tower
 from lisa_models.loading.names import recorded_name, resolve
 from lisa_models.loading.opening import Opened, open_model
-from lisa_models.loading.translation import read_preprocessing
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import to_tokens
 from lisa_models.models.folder import options_of, preprocessing_of
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.repository import Repository
-from lisa_models.storage.transformers_format import UnlikeOurViT
+from lisa_models.storage.transformers_format import UnlikeOurViT, read_preprocessing
 from lisa_models.swap import trainable
 from lisa_models.swap.linearize import linearize
 

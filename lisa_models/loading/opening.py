@@ -12,12 +12,13 @@ from timm.layers import to_2tuple
 from lisa_models.errors import InputError
 from lisa_models.loading.encoder import Encoder, encoder_of, layers_of, vision_tower
 from lisa_models.loading.names import Name, Resolved, resolve, unknown_model
-from lisa_models.loading.translation import check_timm, from_timm, imagenet_names, read_preprocessing
+from lisa_models.loading.translation import check_timm, from_timm, imagenet_names
 from lisa_models.models.folder import load_model_folder, preprocessing_of, set_input_size
 from lisa_models.runtime.hardware import Hardware
 from lisa_models.storage.folder_config import is_ours
 from lisa_models.storage.repository import CONFIG_FILE, HUB_PREFIX, one_line
 from lisa_models.storage.stored import Stored, read_stored, trained_on
+from lisa_models.storage.transformers_format import lacking, read_preprocessing
 
 LOADING_OPTIONS = ("pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path")
 
@@ -115,9 +116,8 @@ def read_weights(source: Resolved) -> Stored:
     if source.is_ours:
         return read_stored(HUB_PREFIX + source.config["pretrained_cfg"]["hf_hub_id"])
     opened = open_model(source)
-    return Stored(
-        source.name, opened.model.state_dict(), {"img_size": opened.preprocessing["input_size"][1:]}
-    )
+    size = opened.preprocessing["input_size"][1:]
+    return Stored(source.name, opened.model.state_dict(), {"img_size": size})
 
 
 def create_model(name: str, options: dict[str, Any]) -> Any:
@@ -210,7 +210,7 @@ def _in_transformers(source: Resolved, say: Say) -> Opened:
     unread = ("pooler.", "mask_token")
     for key in sorted(loading["missing_keys"]):
         if key.startswith(needed) and not any(part in key for part in unread):
-            raise InputError(f"the weights of {location} lack {key}. Restore them, or download them again.")
+            raise lacking(location, key)
     preprocessing, assumed = read_preprocessing(repository, {"vision_config": tower.config.to_dict()})
     if assumed:
         say(assumed)

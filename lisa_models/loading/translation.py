@@ -19,15 +19,16 @@ from lisa_models.models.folder import preprocessing_of
 from lisa_models.models.lisa_deit import SIZES, VisionTransformer
 from lisa_models.models.lisa_swin import NORM_EPS
 from lisa_models.storage.repository import CONFIG_FILE, Repository
-from lisa_models.storage.state_dicts import find_state_dict, read_layout, swin_options
-from lisa_models.storage.stored import Stored, read_stored, read_transformers, trained_on
-from lisa_models.storage.transformers_format import (
-    OTHER_ROUTES,
+from lisa_models.storage.state_dicts import (
+    find_state_dict,
+    match_projections,
     mlp_ratio,
-    preprocessing_from,
-    read_processor,
-    refuse_features,
+    read_layout,
+    swin_options,
+    with_qkv_biases,
 )
+from lisa_models.storage.stored import Stored, read_stored, read_transformers, trained_on
+from lisa_models.storage.transformers_format import OTHER_ROUTES, lacking, read_preprocessing, refuse_features
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,27 @@ class Translation:
     def config(self) -> dict[str, Any]:
         """In timm's format."""
         settings: dict[str, Any] = {"license": None} | self.settings
+        options = {"img_size": settings["input_size"][1:], "attention": "softmax"} | self.stored.options
         return {
             "architecture": self._nearest_architecture(),
-            "model_args": {"img_size": settings["input_size"][1:], "attention": "softmax"}
-            | self.stored.options,
+            "model_args": options,
             "pretrained_cfg": settings,
             "label_names": settings.get("label_names"),
         }
 
     def build(self, say: Callable[[str], None]) -> Backbone:
         """Every tensor must have its place, and no place stays empty."""
-        config, name, weights = self.config, self.stored.label, self.stored.content
+        config, name = self.config, self.stored.label
         model: Any = timm.create_model(config["architecture"], device="meta", **config["model_args"])
         wanted = model.state_dict()
+        weights = match_projections(self.stored.content, wanted)
         for key, tensor in weights.items():
             is_unknown = key not in wanted or tensor.shape != wanted[key].shape
             refuse_features(name, {f"the tensor {key} of shape {list(tensor.shape)}": is_unknown})
         if missing := [key for key in wanted if key not in weights]:
-            raise InputError(
-                f"the weights of {name} lack {missing[0]}. Restore them, or download them again."
-            )
-        model.load_state_dict(
-            {key: t.to(wanted[key].dtype, copy=True) for key, t in weights.items()}, assign=True
-        )
+            raise lacking(name, missing[0])
+        copies = {key: tensor.to(wanted[key].dtype, copy=True) for key, tensor in weights.items()}
+        model.load_state_dict(copies, assign=True)
         model.pretrained_cfg.update(config["pretrained_cfg"])
         self.stored.pass_record_to(model)
         if self.assumed:
@@ -91,24 +90,11 @@ def from_transformers(repository: Repository) -> Translation:
     return Translation(family, stored, preprocessing | stored.head, assumed)
 
 
-def read_preprocessing(repository: Repository, config: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """That of a model of transformers, and a sentence on what was assumed if it has no image processor."""
-    processor = read_processor(repository)
-    preprocessing = preprocessing_from(config, processor)
-    mean, std = ([round(value, 3) for value in preprocessing[key]] for key in ("mean", "std"))
-    assumed = (
-        f"{repository} has no preprocessor_config.json, so mean {mean} and std {std} are assumed. "
-        "If they are wrong, save its image processor beside it."
-    )
-    return preprocessing, None if processor else assumed
-
-
 def from_checkpoint(file: Repository) -> Translation:
     """A pyramid as its authors published it, which records no options, preprocessing or classes."""
     stored = read_stored(file)
-    family, options, weights = read_layout(
-        stored.label, find_state_dict(stored.content, True, "", stored.label)[0]
-    )
+    state, _ = find_state_dict(stored.content, use_ema=True, prefix="", label=stored.label)
+    family, options, weights = read_layout(stored.label, state)
     defaults = pretrained_cfg("", input_size=(options["in_chans"], *options.get("img_size", (224, 224))))
     names = list(ImageNetInfo().label_descriptions()) if options["num_classes"] == 1000 else None
     return Translation(
@@ -127,8 +113,8 @@ def from_timm(name: str, model: Any) -> Translation:
         family = "vit" if isinstance(model, VisionTransformer) else settings["architecture"].split("_")[1]
         options = _own_options(model)
     elif isinstance(model, swin_transformer.SwinTransformer):
-        family, options = "swin", _swin_options(name, model)
-        weights |= {key: bias for key, bias in _absent_biases(model).items() if ".qkv." in key}
+        family, options = "swin", swin_options(weights) | {"global_pool": model.global_pool}
+        weights = with_qkv_biases(weights)
     else:
         family, options, weights = "vit", _timm_options(model), weights | _absent_biases(model)
     kept = {key: settings.get(key) for key in ("license", "multi_label", "regression")}
@@ -147,65 +133,59 @@ def imagenet_names(model: Any) -> list[str] | None:
 def check_timm(name: str, model: Any) -> None:
     """Refuse all but a plain ViT, a Swin, and ours with softmax. `model` needs no weights."""
     if isinstance(model, Backbone):
-        if (attention := model.resolved_options()["attention"]) != "softmax":
-            raise InputError(f"{name} has {attention} attention already. A teacher has softmax attention.")
-        return
-    if type(model) is swin_transformer.SwinTransformer:
-        _swin_options(name, model)
-        return
-    refuse_features(
-        name,
-        {
+        if not model.factory.is_softmax:
+            raise InputError(
+                f"{name} has {model.factory.name} attention already. A teacher has softmax attention."
+            )
+    elif type(model) is swin_transformer.SwinTransformer:
+        refuse_features(name, _swin_features(model))
+    elif type(model) is vision_transformer.VisionTransformer:
+        refuse_features(name, _vit_features(model))
+    else:
+        features = {
             "rotary positions": getattr(model, "rope", None) is not None,
             "a second classifier, for distillation": hasattr(model, "head_dist"),
-        },
-    )
-    if type(model) is not vision_transformer.VisionTransformer:
+        }
+        refuse_features(name, features)
         raise InputError(
             f"{name} is a {type(model).__name__}, not a plain ViT or Swin. "
             f"Choose one such as vit_small_patch16_224 or swin_tiny_patch4_window7_224. {OTHER_ROUTES}"
         )
-    block: Any = model.blocks[0]
-    is_plain = type(block) is vision_transformer.Block and type(block.attn) is Attention
-    refuse_features(name, {f"blocks of the kind {type(block).__name__}, or another attention": not is_plain})
+
+
+def _vit_features(model: Any) -> dict[str, object]:
+    """What our ViT would not compute, and whether `model` has it."""
+    block, stem = model.blocks[0], model.patch_embed
+    if type(block) is not vision_transformer.Block or type(block.attn) is not Attention:
+        return {f"blocks of the kind {type(block).__name__}, or another attention": True}
     norms = [getattr(block.attn, "norm", None), getattr(block.mlp, "norm", None)]
-    has_plain_mlp = type(block.mlp) is Mlp
-    refuse_features(
-        name,
-        {
-            "a stem other than one convolution": type(model.patch_embed) is not PatchEmbed
-            or _is_on(model.patch_embed.norm),
-            "no position table": model.pos_embed is None,
-            "a norm before the first block": _is_on(model.norm_pre),
-            "no final norm": not _is_on(model.norm) and not _is_on(model.fc_norm),
-            "attention pooling other than SigLIP's": type(model.attn_pool)
-            not in (AttentionPoolLatent, type(None)),
-            "pooling over its prefix tokens": getattr(model, "pool_include_prefix", False),
-            "normalised queries and keys": _is_on(block.attn.q_norm),
-            "a norm inside its attention or MLP": any(map(_is_on, norms)),
-            f"{type(block.norm1).__name__} for LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
-            "a gated MLP (SwiGLU)": not has_plain_mlp,
-            "an activation other than GELU": has_plain_mlp and not _activation(block.mlp.act),
-        },
-    )
+    has_plain_mlp, pool = type(block.mlp) is Mlp, model.attn_pool
+    return {
+        "a stem other than one convolution": type(stem) is not PatchEmbed or _is_on(stem.norm),
+        "no position table": model.pos_embed is None,
+        "a norm before the first block": _is_on(model.norm_pre),
+        "no final norm": not _is_on(model.norm) and not _is_on(model.fc_norm),
+        "attention pooling other than SigLIP's": pool is not None and type(pool) is not AttentionPoolLatent,
+        "pooling over its prefix tokens": model.pool_include_prefix,
+        "normalised queries and keys": _is_on(block.attn.q_norm),
+        "a norm inside its attention or MLP": any(map(_is_on, norms)),
+        f"{type(block.norm1).__name__} for LayerNorm": not isinstance(block.norm1, nn.LayerNorm),
+        "a gated MLP (SwiGLU)": not has_plain_mlp,
+        "an activation other than GELU": has_plain_mlp and not _activation(block.mlp.act),
+    }
 
 
-def _swin_options(name: str, model: swin_transformer.SwinTransformer) -> dict[str, Any]:
-    """Refuses what our Swin would not compute. `model` needs no weights."""
-    blocks: list[Any] = [m for m in model.modules() if isinstance(m, swin_transformer.SwinTransformerBlock)]
-    windows, first = {side for block in blocks for side in block.window_size}, blocks[0]
-    refuse_features(
-        name,
-        {
-            "windows of several sizes": len(windows) > 1,
-            "shifts where one window holds the map (always_partition)": first.always_partition,
-            "heads of a width of their own (head_dim)": any(b.attn.proj.in_features != b.dim for b in blocks),
-            "another norm than Swin's": not isinstance(first.norm1, nn.LayerNorm)
-            or first.norm1.eps != NORM_EPS,
-            f"the pool {model.global_pool!r}": model.global_pool not in ("avg", "max", "avgmax", ""),
-        },
-    )
-    return swin_options(model.state_dict()) | {"global_pool": model.global_pool}
+def _swin_features(model: Any) -> dict[str, object]:
+    """What our Swin would not compute, and whether `model` has it."""
+    blocks = [block for stage in model.layers for block in stage.blocks]
+    windows, norm = {side for block in blocks for side in block.window_size}, blocks[0].norm1
+    return {
+        "windows of several sizes": len(windows) > 1,
+        "shifts where one window holds the map (always_partition)": blocks[0].always_partition,
+        "heads of a width of their own (head_dim)": any(b.attn.proj.in_features != b.dim for b in blocks),
+        "another norm than Swin's": not isinstance(norm, nn.LayerNorm) or norm.eps != NORM_EPS,
+        f"the pool {model.global_pool!r}": model.global_pool not in ("avg", "max", "avgmax", ""),
+    }
 
 
 def _own_options(model: Backbone) -> dict[str, Any]:
@@ -225,7 +205,7 @@ def _timm_options(model: Any) -> dict[str, Any]:
         "embed_dim": model.embed_dim,
         "depth": len(model.blocks),
         "num_heads": block.attn.num_heads,
-        "mlp_ratio": mlp_ratio(model.embed_dim, block.mlp.fc1.out_features),
+        "mlp_ratio": mlp_ratio(model.state_dict()),
         "act_layer": _activation(block.mlp.act),
         "dynamic_img_pad": model.patch_embed.dynamic_img_pad,
         "init_values": 1.0 if _is_on(block.ls1) else None,

@@ -17,7 +17,7 @@ from lisa_models.errors import InputError
 from lisa_models.layers.position import resize_table
 from lisa_models.models.backbone import Backbone
 from lisa_models.models.blocks import resize_flat_table
-from lisa_models.storage.state_dicts import find_state_dict, plain_state_dict, translate
+from lisa_models.storage.state_dicts import find_state_dict, match_projections, plain_state_dict, translate
 from lisa_models.storage.stored import Stored, read_stored
 
 _logger = logging.getLogger(__name__)
@@ -101,22 +101,22 @@ def load_stored(
     if isinstance(model, Backbone):
         if _shapes(state) != _shapes(target):  # what is left fresh or unused must be by the user's choice
             stored.refuse_disagreement()
-        state = translate(state, target)
-        adapted = state | {
-            name: _fit(name, state, target[name], model, saved) for name in target if name in state
-        }
+        state = match_projections(translate(state), target)
+        shared = target.keys() & state.keys()
+        adapted = state | {name: _fit(name, state, target[name], model, saved) for name in shared}
     else:
         adapted = _fit_timms(state, model, stored)
     adapted = {name: tensor for name, tensor in adapted.items() if not _was_pruned(name, model)}
-    fitted = {
-        name: adapted[name]
-        for name in target
-        if name in adapted and adapted[name].shape == target[name].shape
-    }
+    shapes = _shapes(adapted)
+    fitted = {name: adapted[name] for name, like in target.items() if shapes.get(name) == like.shape}
     resized = [name for name in fitted if fitted[name] is not state.get(name, fitted[name])]
     fresh = [name for name in target if name not in fitted]
     unused = [name for name in adapted if name not in fitted]
-    _refuse_mismatch(model, adapted, fresh, unused, label, added)
+    if faults := _faults(model, adapted, fresh, unused, added):
+        raise InputError(
+            f"cannot load {label} into this {type(model).__name__}: {'; '.join(faults)}. "
+            "Use a checkpoint of the same family and size"
+        )
 
     model.load_state_dict(target | fitted)
     stored.pass_record_to(model)
@@ -200,29 +200,21 @@ def _was_pruned(name: str, model: Any) -> bool:
 def other_options(saved: dict[str, Any], ours: dict[str, Any], has_head: bool) -> tuple[str, ...]:
     """As `name=value`, the `saved` options that would change what a model with `ours` computes."""
     harmless = _HARMLESS_OPTIONS + (() if has_head else ("global_pool", "fc_norm"))
+    if {saved.get("attention"), ours["attention"]} == {"softmax", "landmark"}:
+        harmless += ("attention",)  # landmark attention is made to run on softmax's weights
     compared = [name for name in saved if name in ours and name not in harmless]
-    if _are_alike(saved.get("attention", "softmax"), ours["attention"]):
-        compared = [name for name in compared if name != "attention"]
     return tuple(f"{name}={saved[name]}" for name in compared if _plain(saved[name]) != _plain(ours[name]))
-
-
-def _are_alike(*attentions: str) -> bool:
-    """Landmark attention is made to run on softmax's weights."""
-    return set(attentions) == {"softmax", "landmark"}
 
 
 def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _refuse_mismatch(
-    model: Any,
-    state: dict[str, Tensor],
-    fresh: list[str],
-    unused: list[str],
-    label: str,
-    added: Container[str],
-) -> None:
+def _faults(
+    model: Any, state: dict[str, Tensor], fresh: list[str], unused: list[str], added: Container[str]
+) -> list[str]:
+    """The differences that neither another head nor another attention explains."""
+
     def is_optional(name: str) -> bool:
         if isinstance(model, Backbone):
             return bool(_OPTIONAL.match(name))
@@ -248,11 +240,7 @@ def _refuse_mismatch(
         "it has other shapes for": [name for name in fresh if name in state and not is_optional(name)],
         "the model has no place for": [n for n in unused if n not in fresh and not is_optional(n)],
     }
-    if found := [f"{fault} {_some(names)}" for fault, names in faults.items() if names]:
-        raise InputError(
-            f"cannot load {label} into this {type(model).__name__}: {'; '.join(found)}. "
-            "Use a checkpoint of the same family and size"
-        )
+    return [f"{fault} {_some(names)}" for fault, names in faults.items() if names]
 
 
 def _part(name: str) -> str:

@@ -74,14 +74,8 @@ def save_model_folder(
         multi_label: whether each class is scored by itself, with a sigmoid; by default as it was loaded.
         regression: whether the outputs are quantities, and not classes; by default as it was loaded.
     """
-    files = model_files(
-        model,
-        class_names=class_names,
-        preprocessing=preprocessing,
-        extra=extra,
-        multi_label=multi_label,
-        regression=regression,
-    )
+    head = {"multi_label": multi_label, "regression": regression}
+    files = model_files(model, class_names=class_names, preprocessing=preprocessing, extra=extra, **head)
     write_model_files(Path(folder), files)
 
 
@@ -172,9 +166,7 @@ def set_input_size(model: Any, size: Any) -> None:
 
 def options_of(model: Any) -> dict[str, Any]:
     """The keywords with which `timm.create_model` rebuilds `model`."""
-    if isinstance(model, Backbone):
-        return model.resolved_options()
-    return get_model_args(model)
+    return model.resolved_options() if isinstance(model, Backbone) else get_model_args(model)
 
 
 def preprocessing_of(model: Any, pretrained_cfg: dict[str, Any]) -> dict[str, Any]:
@@ -221,11 +213,10 @@ def amended_options(name: str, saved: dict[str, Any], changes: dict[str, Any]) -
         return json.loads(json.dumps(options_of(model).get(key))) == saved[key]
 
     dependent = (*ATTENTION_OPTIONS, *_DEPENDENT_OPTIONS)
-    if changes.keys().isdisjoint(["attention", *dependent]):
-        return saved | changes
-    return {
-        key: value for key, value in saved.items() if not (key in dependent and is_default(key))
-    } | changes
+    if not changes.keys().isdisjoint(["attention", *dependent]):
+        reopened = [key for key in saved if key in dependent and is_default(key)]
+        saved = {key: value for key, value in saved.items() if key not in reopened}
+    return saved | changes
 
 
 def _per_channel(values: Sequence[float], channels: int) -> Sequence[float]:

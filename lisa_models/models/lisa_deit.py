@@ -107,12 +107,11 @@ class VisionTransformer(Backbone):
         self.fc_norm = norm if fc_norm else nn.Identity()
         self.attn_pool = None
         if global_pool == "map":
-            norm_layer: Any = partial(nn.LayerNorm, eps=norm_eps)
             self.attn_pool = AttentionPoolLatent(
                 embed_dim,
                 num_heads=num_heads,
                 mlp_ratio=mlp_ratio,
-                norm_layer=norm_layer,
+                norm_layer=partial(nn.LayerNorm, eps=norm_eps),  # type: ignore[arg-type]
                 act_layer=activation,
             )
         self.reset_parameters()

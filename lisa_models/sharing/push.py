@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -30,11 +31,11 @@ def push(
 ) -> Repository:
     """Upload the config, the weights and the card in one commit, to `name`, which is `OWNER/NAME`."""
     target = _target(name)
-    files, card = _model_files(folder), _card(folder, target)
+    files = _model_files(folder) | {CARD_FILE: _card(folder, target)}
     if not get_token():
         raise InputError("you are not logged in to Hugging Face. Run `hf auth login`, or set HF_TOKEN.")
     try:
-        _upload(files, card, target, public, overwrite, say)
+        _upload(files, target, public, overwrite, say)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the hub passes on its HTTP library's errors
@@ -77,12 +78,7 @@ def _card(folder: Repository, target: Repository) -> bytes:
 
 
 def _upload(
-    files: dict[str, Path | bytes],
-    card: bytes,
-    target: Repository,
-    public: bool,
-    overwrite: bool,
-    say: Callable[[str], None],
+    files: dict[str, Any], target: Repository, public: bool, overwrite: bool, say: Callable[[str], None]
 ) -> None:
     api, name = HfApi(), str(target.location)
     api.create_repo(name, private=not public, exist_ok=True)
@@ -97,16 +93,15 @@ def _upload(
     if there & {CONFIG_FILE, WEIGHTS_FILE} and not overwrite:
         raise InputError(f"{target} holds a model already. Add --overwrite, or give another name.")
 
-    theirs = card
+    theirs = card = files[CARD_FILE]
     if CARD_FILE in there:
         theirs = Path(api.hf_hub_download(name, CARD_FILE, revision=found.sha)).read_bytes()
     # A person's README gives way only to a person's, and only when asked.
-    if theirs == card or is_unedited(theirs) or (overwrite and not is_unedited(card)):
-        files = files | {CARD_FILE: card}
-        if f'"{HERE}"'.encode() in card:
-            say(f'Your {CARD_FILE} goes up as you edited it. On the Hub, its "{HERE}" should be "{target}".')
-    else:
+    if not (theirs == card or is_unedited(theirs) or (overwrite and not is_unedited(card))):
+        del files[CARD_FILE]
         say(f"The repository's {CARD_FILE} is kept, as somebody edited it. Check that it fits this model.")
+    elif f'"{HERE}"'.encode() in card:
+        say(f'Your {CARD_FILE} goes up as you edited it. On the Hub, its "{HERE}" should be "{target}".')
     operations = [CommitOperationAdd(filename, content) for filename, content in files.items()]
     api.create_commit(name, operations, commit_message="Upload with lisa push", parent_commit=found.sha)
     say(f"Pushed {', '.join(files)} to {api.endpoint}/{name}, which is {'public' if public else 'private'}.")

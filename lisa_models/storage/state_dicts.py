@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lisa_models.errors import InputError
-from lisa_models.storage.repository import Repository
-from lisa_models.storage.transformers_format import Layout, mlp_ratio, refuse_features, with_our_names
+
+Renames = list[tuple[str, str | Callable[[re.Match], str]]]
+# The family, as in our models' names; the options of its class; and the tensors under our names.
+Layout = tuple[str, dict[str, Any], dict[str, Tensor]]
 
 # The first convolution, in every layout that loads. What stands before it is the network's prefix.
 _STEM = re.compile(
@@ -20,9 +22,6 @@ _STEM = re.compile(
 )
 # DDP, AveragedModel, torch.compile and FSDP add these, wherever in a model they are applied.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-
-
-Renames = list[tuple[str, str | Callable[[re.Match], str]]]
 
 # Each layout is known by a pattern that only its keys match.
 _LAYOUTS: dict[str, Renames] = {
@@ -45,15 +44,40 @@ _LAYOUTS: dict[str, Renames] = {
     ],
 }
 _RECOMPUTED = (".relative_position_index", ".attn_mask")
-PYRAMID_TYPES = ("swin", "pvt")  # in transformers
-# From transformers' names to the authors', which `translate` knows. What ViTs share is renamed before these.
+# In transformers, for pretraining or for text. None of the classifiers that we take reads the pooler.
+_UNUSED = ("embeddings.mask_token", "embeddings.position_ids", "pooler.", "decoder.", "text_model.", "logit_")
+_BASE_MODEL = r"^(vit|deit|dinov2|dinov2_with_registers|vision_model|swin|pvt)\."
+# Both the names that are published, and those that transformers 5 gives its modules.
 _FROM_TRANSFORMERS: Renames = [
+    (r"^embeddings\.patch_embedding(s\.projection)?\.", "patch_embed.proj."),
+    (r"^embeddings\.position_embedding(s|\.weight)$", "pos_embed"),
+    (r"^embeddings\.cls_token$", "cls_token"),
+    (r"^embeddings\.(register_tokens|distillation_token)$", "reg_token"),
+    (r"^head\.probe$", "attn_pool.latent"),
+    (r"^head\.attention\.in_proj_", "attn_pool.qkv."),
+    (r"^head\.attention\.out_proj\.", "attn_pool.proj."),
+    (r"^head\.layernorm\.", "attn_pool.norm."),
+    (r"^head\.", "attn_pool."),
+    (r"^(encoder\.)?layers?\.", "blocks."),
+    (r"\.(attention\.attention|attention\.self|attention|self_attn)\.", ".attn."),
+    (r"\.attn\.(output\.dense|o_proj|out_proj)\.", ".attn.proj."),
+    (r"\.attn\.([qkv])(uery|ey|alue|_proj)\.", r".attn.\1."),
+    (r"\.(layernorm_before|layer_norm1)\.", ".norm1."),
+    (r"\.(layernorm_after|layer_norm2)\.", ".norm2."),
+    (r"\.intermediate\.dense\.", ".mlp.fc1."),
+    (r"\.output\.dense\.", ".mlp.fc2."),
+    (r"\.layer_scale(\d)\.lambda1$", r".ls\1.gamma"),
+    (r"^(post_)?layernorm\.", "norm."),
+    (r"^classifier\.", "head."),
+]
+# What its Swin and PVT need besides.
+PYRAMID_RENAMES: Renames = [
     (r"^embeddings\.norm\.", "patch_embed.norm."),
     (r"\.attn\.relative_position_bias\.", ".attn."),
     (r"^encoder\.patch_embeddings\.(\d)\.position_embeddings", lambda m: f"pos_embed{int(m[1]) + 1}"),
-    (r"^encoder\.patch_embeddings\.\d\.cls_token", "cls_token"),
-    (r"^encoder\.patch_embeddings\.(\d)\.", lambda m: f"patch_embed{int(m[1]) + 1}."),
-    (r"^encoder\.block\.(\d)\.", lambda m: f"block{int(m[1]) + 1}."),
+    (r"^encoder\.patch_embeddings\.(\d)\.cls_token", r"stages.\1.cls_token"),
+    (r"^encoder\.patch_embeddings\.(\d)\.", r"stages.\1.downsample."),
+    (r"^encoder\.block\.(\d)\.", r"stages.\1.blocks."),
     (r"^blocks\.", "layers."),
     (r"^encoder\.layer_norm\.", "norm."),
     (r"\.layer_norm(?:_(\d))?\.", r".norm\1."),
@@ -120,8 +144,14 @@ def _choices(prefixes: list[str]) -> str:
     return " or ".join(f"prefix={prefix!r}" for prefix in prefixes)
 
 
-def translate(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
-    """`state` under our names. `wanted`, the model's keys, says whether q, k and v are fused."""
+def renamed(state: dict[str, Tensor], renames: Renames) -> dict[str, Tensor]:
+    for pattern, replacement in renames:
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    return state
+
+
+def translate(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A published `state` under our names."""
     state = {name: tensor for name, tensor in state.items() if not name.endswith(_RECOMPUTED)}
     if any("embeddings.patch_embedding" in name for name in state):
         return with_our_names(state)
@@ -129,8 +159,7 @@ def translate(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Ten
         state = {name: tensor for name, tensor in state.items() if not name.startswith("norm.")}
     for mark, renames in _LAYOUTS.items():
         if any(re.match(mark, name) for name in state):
-            for pattern, replacement in renames:
-                state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+            state = renamed(state, renames)
     for name in list(state):
         if name.endswith(".attn.positional_encoding"):
             state |= _with_grid(name.replace("positional_encoding", "key_pos"), state.pop(name))
@@ -138,7 +167,29 @@ def translate(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Ten
             state |= _with_grid(f"stages.{int(stage[1]) - 1}.pos_embed", state.pop(name))
         elif name.endswith(".attn.scale"):
             state[name] = state[name].flatten()
-    return _match_projections(state, wanted)
+    return state
+
+
+def with_our_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From the names of transformers."""
+    weights = renamed(state, [(_BASE_MODEL, "")])
+    weights = {name: t.float() for name, t in weights.items() if t.numel() and not name.startswith(_UNUSED)}
+    weights = renamed(weights, _FROM_TRANSFORMERS)
+    for name in list(weights):
+        if ".attn.q." in name:
+            parts = [name.replace(".q.", f".{part}.") for part in "qkv"]
+            if all(part in weights for part in parts):
+                weights[name.replace(".q.", ".qkv.")] = torch.cat([weights.pop(part) for part in parts])
+        elif name.startswith("attn_pool.qkv."):
+            q, *kv = weights.pop(name).chunk(3)
+            weights |= {name.replace("qkv", "q"): q, name.replace("qkv", "kv"): torch.cat(kv)}
+    if "pos_embed" in weights and weights["pos_embed"].ndim == 2:
+        weights["pos_embed"] = weights["pos_embed"][None]
+    # DINOv2's class token has a position and its registers have none, so the token takes its position in.
+    if any(name.endswith("register_tokens") for name in state) and {"cls_token", "pos_embed"} <= set(weights):
+        weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
+        weights["pos_embed"] = weights["pos_embed"][:, 1:]
+    return weights
 
 
 def _with_grid(name: str, table: Tensor) -> dict[str, Tensor]:
@@ -152,8 +203,9 @@ def _with_grid(name: str, table: Tensor) -> dict[str, Tensor]:
     return tables | ({f"{name}_prefix": rows[:prefix]} if prefix else {})
 
 
-def _match_projections(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
-    """Softmax PVT keeps `q` apart from `kv`, and every other attention fuses them."""
+def match_projections(state: dict[str, Tensor], wanted: Container[str]) -> dict[str, Tensor]:
+    """Softmax PVT keeps `q` apart from `kv`, and every other attention fuses them. `wanted` says which."""
+    state = dict(state)
     for name in list(state):
         if found := re.fullmatch(r"(.+\.attn)\.(?:q|qkv)\.(weight|bias)", name):
             q, kv, qkv = (f"{found[1]}.{part}.{found[2]}" for part in ("q", "kv", "qkv"))
@@ -165,71 +217,30 @@ def _match_projections(state: dict[str, Tensor], wanted: Container[str]) -> dict
     return state
 
 
-def read_pyramid(repository: Repository, config: dict[str, Any]) -> Layout:
-    """A Swin or PVT in transformers' format. Its weights are read only once its config has passed."""
-    name = str(repository)
-    is_swin, activation = config["model_type"] == "swin", config.get("hidden_act", "gelu")
-    eps = 1e-5 if is_swin else 1e-6
-    stages = len(config.get("depths", range(4)))
-    published = {
-        "sequence_reduction_ratios": [2**s for s in reversed(range(stages))],
-        "strides": config.get("patch_sizes", [4, 2, 2, 2]),
-    }
-    refuse_features(
-        name,
-        {
-            "an absolute position table": config.get("use_absolute_embeddings"),
-            f"the activation {activation!r}": activation not in ("gelu", "gelu_python"),
-            f"a layer_norm_eps other than {eps}": config.get("layer_norm_eps", eps) != eps,
-            **{
-                f"{key} other than {value}": config.get(key, value) != value
-                for key, value in published.items()
-            },
-        },
-    )
-    state = {
-        re.sub(r"^(swin|pvt)\.", "", key).replace(".attention.self.", ".attention."): tensor
-        for key, tensor in repository.read_weights().items()
-    }
-    state = with_our_names(state)
-    for pattern, replacement in _FROM_TRANSFORMERS:
-        state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
-    family, options, weights = read_layout(name, state)
-    if not is_swin:
-        options["num_heads"] = config.get("num_attention_heads")
-    return family, options, weights
-
-
 def read_layout(name: str, state: dict[str, Tensor]) -> Layout:
     """A softmax pyramid's tensors say most of its layout, whoever saved them."""
-    is_pvt = any(re.match(r"pos_embed1$|stages\.0\.pos_embed$", key) for key in state)
-    weights = translate(state, _SplitProjections() if is_pvt else ())
+    weights = translate(state)
     if any(key.endswith((".attn.scale", ".attn.dwc.weight")) for key in weights):
         raise InputError(
             f"{name} has a linear attention already, whose options a file does not record. Name its folder."
         )
     if "layers.0.blocks.0.attn.relative_position_bias_table" in weights:
-        family, options = "swin", swin_options(weights)
-    elif is_pvt:
-        family, options = "pvt", _pvt_options(weights)
-    elif "stages.0.blocks.0.attn.lepe.weight" in weights:
-        family, options = "biformer", _biformer_options(weights)
-    else:
-        raise InputError(
-            f"{name} is a file, and holds no Swin, PVT v1 or BiFormer. For a ViT, name the folder that holds "
-            "it and its config.json."
-        )
-    if family != "biformer":  # built with qkv_bias=False
-        for key in [key for key in weights if re.search(r"\.attn\.(q|kv|qkv)\.weight$", key)]:
-            weights.setdefault(key.removesuffix("weight") + "bias", torch.zeros(len(weights[key])))
-    return family, options, weights
+        return "swin", swin_options(weights), with_qkv_biases(weights)
+    if "stages.0.pos_embed" in weights:
+        return "pvt", _pvt_options(weights), with_qkv_biases(weights)
+    if "stages.0.blocks.0.attn.lepe.weight" in weights:
+        return "biformer", _biformer_options(weights), weights
+    raise InputError(
+        f"{name} is a file, and holds no Swin, PVT v1 or BiFormer. For a ViT, name the folder that holds "
+        "it and its config.json."
+    )
 
 
-class _SplitProjections:
-    """Tells `translate` that the model keeps `q` apart from `kv`."""
-
-    def __contains__(self, name: object) -> bool:
-        return ".attn.q." in str(name)
+def with_qkv_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Our softmax attentions have these, which are zero for a model that was built with `qkv_bias=False`."""
+    projections = [key for key in weights if re.search(r"\.attn\.(q|kv|qkv)\.weight$", key)]
+    zeros = {key.removesuffix("weight") + "bias": torch.zeros(len(weights[key])) for key in projections}
+    return zeros | weights
 
 
 def swin_options(weights: dict[str, Tensor]) -> dict[str, Any]:
@@ -243,7 +254,7 @@ def swin_options(weights: dict[str, Tensor]) -> dict[str, Any]:
         "depths": depths,
         "embed_dim": width,
         "num_heads": [table.shape[1] for table in tables],
-        "mlp_ratio": _mlp_ratio(weights, "layers.0"),
+        "mlp_ratio": mlp_ratio(weights, "layers.0."),
         "window_size": (math.isqrt(len(tables[0])) + 1) // 2,
     }
 
@@ -251,16 +262,16 @@ def swin_options(weights: dict[str, Tensor]) -> dict[str, Any]:
 def _pvt_options(weights: dict[str, Tensor]) -> dict[str, Any]:
     _, channels, patch, _ = weights["stages.0.downsample.proj.weight"].shape
     depths = _depths(weights)
-    stages = [f"stages.{s}" for s in range(len(depths))]
+    stages = [f"stages.{s}." for s in range(len(depths))]
     return {
         "img_size": [patch * side for side in weights["stages.0.pos_embed"].shape[:2]],
         "in_chans": channels,
         "num_classes": len(weights.get("head.weight", ())),
         "patch_size": patch,
         "depths": depths,
-        "embed_dims": [weights[f"{stage}.pos_embed"].shape[2] for stage in stages],
-        "mlp_ratios": [_mlp_ratio(weights, stage) for stage in stages],
-        "class_token": f"{stages[-1]}.cls_token" in weights,
+        "embed_dims": [weights[f"{stage}pos_embed"].shape[2] for stage in stages],
+        "mlp_ratios": [mlp_ratio(weights, stage) for stage in stages],
+        "class_token": f"{stages[-1]}cls_token" in weights,
         "final_norm": "norm.weight" in weights,
     }
 
@@ -272,7 +283,7 @@ def _biformer_options(weights: dict[str, Tensor]) -> dict[str, Any]:
         "num_classes": len(weights.get("head.weight", ())),
         "depths": depths,
         "embed_dims": [len(weights[f"stages.{s}.blocks.0.norm1.weight"]) for s in range(len(depths))],
-        "mlp_ratio": _mlp_ratio(weights, "stages.0"),
+        "mlp_ratio": mlp_ratio(weights, "stages.0."),
     }
 
 
@@ -282,6 +293,8 @@ def _depths(weights: dict[str, Tensor]) -> list[int]:
     return [stages.count(stage) for stage in sorted(set(stages))]
 
 
-def _mlp_ratio(weights: dict[str, Tensor], stage: str) -> float:
-    hidden, width = weights[f"{stage}.blocks.0.mlp.fc1.weight"].shape
-    return mlp_ratio(width, hidden)
+def mlp_ratio(weights: dict[str, Tensor], stage: str = "") -> float:
+    """The ratio that gives the first block's MLP its width, although a block rounds its product down."""
+    hidden, width = weights[f"{stage}blocks.0.mlp.fc1.weight"].shape
+    ratio = hidden / width
+    return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)

@@ -22,8 +22,8 @@ from lisa_models.storage.repository import (
     read_seal,
     repository_of,
 )
-from lisa_models.storage.state_dicts import PYRAMID_TYPES, plain_state_dict, read_pyramid
-from lisa_models.storage.transformers_format import head_of, is_transformers, read_vit, refuse_features
+from lisa_models.storage.state_dicts import plain_state_dict
+from lisa_models.storage.transformers_format import head_of, is_transformers, read_network
 
 
 @dataclass(frozen=True)
@@ -74,36 +74,23 @@ def read_stored(source: Source, cache_dir: str | Path | None = None) -> Stored:
     config, content = read_model_config(repository), repository.read_weights()
     seal = read_seal(weights) if (weights := repository.find(WEIGHTS_FILE)) else {}
     _refuse_another_models_weights(repository, config, seal)
-    options = config["model_args"]
-    architecture, state = config["architecture"], plain_state_dict(content)
+    architecture, options, state = config["architecture"], config["model_args"], plain_state_dict(content)
     is_timms_vit = timm.models.is_model_in_modules(architecture, ["vision_transformer", "deit"])
-    if "pos_embed" in state and (is_ours(config["architecture"]) or is_timms_vit):
+    if "pos_embed" in state and (is_ours(architecture) or is_timms_vit):
         # Its default follows the pooling, which `reset_classifier` may have changed before timm's export.
         options.setdefault("fc_norm", "fc_norm.weight" in state)
         if is_timms_vit and "blocks.0.ls1.gamma" in state:  # some publishers leave it for the caller to pass
             options.setdefault("init_values", 1.0)
         if is_timms_vit and "img_size" not in options and (size := _table_size(state, config)):
             options["img_size"] = size  # or timm would resample the table to its default size
-    ours = architecture if is_ours(config["architecture"]) else None
+    ours = architecture if is_ours(architecture) else None
     return Stored(label, content, options, architecture=ours, trained_on=_ids_in(seal))
 
 
 def read_transformers(repository: Repository, config: dict[str, Any]) -> tuple[str, Stored]:
     """The family of ours that computes the same, and the weights with its names and options."""
-    label, read = str(repository), read_pyramid if config["model_type"] in PYRAMID_TYPES else read_vit
-    refuse_features(
-        label,
-        {
-            "code of its own (auto_map), which is never run": config.get("auto_map"),
-            "quantised weights": config.get("quantization_config"),
-        },
-    )
-    try:
-        family, options, weights = read(repository, config)
-    except KeyError as error:
-        raise InputError(
-            f"the weights of {label} lack {error.args[0]}. Restore them, or download them again."
-        ) from None
+    family, options, weights = read_network(repository, config)
+    label = str(repository)
     return family, Stored(label, weights, options, head_of(label, config, options["num_classes"]))
 
 
