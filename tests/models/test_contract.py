@@ -24,6 +24,11 @@ def x():
     return torch.randn(2, 3, 64, 72)
 
 
+def shallow(layout, **options):
+    """A ViT's blocks all run the same code, so one is enough to script or to compile."""
+    return create(layout, depth=1, **options) if layout == "deit" else two_levels(layout, **options)
+
+
 def with_gradients(model, x):
     y = model(x)
     return [y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))]
@@ -104,13 +109,13 @@ def test_layer_decay_rises_from_stem_to_head_and_spares_tables(family):
 @pytest.mark.parametrize(("layout", "attention"), EVERY_LAYER)
 def test_init_weights_fills_a_model_built_on_meta(layout, attention, x):
     options = {"init_values": 0.1} if layout == "deit" else {}
-    model = two_levels(layout, attention=attention, device="meta", **options)
+    model = shallow(layout, attention=attention, device="meta", **options)
     assert model(x.to("meta")).shape == (2, 7)
     for tensor in model.to_empty(device="cpu").state_dict().values():
         tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
     model.init_weights()
     model.init_non_persistent_buffers()
-    fresh = two_levels(layout, attention=attention, **options).state_dict()
+    fresh = shallow(layout, attention=attention, **options).state_dict()
     for name, tensor in model.state_dict().items():
         assert tensor.isfinite().all() and bool(tensor.any()) == bool(fresh[name].any()), name
 
@@ -142,7 +147,7 @@ def test_heads(family, x):
 
 @pytest.mark.parametrize(("layout", "attention"), EVERY_LAYER)
 def test_torchscript_and_fx_match_eager(layout, attention, x):
-    model = perturbed(two_levels(layout, attention=attention))
+    model = perturbed(shallow(layout, attention=attention))
     torch.testing.assert_close(torch.jit.script(model)(x), model(x), rtol=1e-4, atol=1e-4)
     traced = create_feature_extractor(model, {get_graph_node_names(model)[1][-1]: "logits"}).eval()
     assert torch.equal(traced(x)["logits"], model(x))
@@ -160,7 +165,7 @@ def test_pruned_features_script(family, x):
 )
 def test_compiles_as_one_graph(layout, attention, x):
     torch.compiler.reset()
-    model = perturbed(two_levels(layout, attention=attention))
+    model = perturbed(shallow(layout, attention=attention))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(with_gradients(run, x) for run in (compiled, model)), rtol=1e-3, atol=1e-4)
 
@@ -192,6 +197,12 @@ def test_exports_with_a_dynamic_batch_and_size(layout, attention):
     exported = torch.export.export(model, (torch.randn(2, 3, 64, 64),), dynamic_shapes=(free,)).module()
     x = torch.randn(3, 3, 96, 128)
     torch.testing.assert_close(exported(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dtype_reaches_every_weight(family):
+    model = two_levels(family, dtype=torch.float64)
+    assert {t.dtype for t in model.state_dict().values() if t.is_floating_point()} == {torch.float64}
 
 
 def test_registered_names():

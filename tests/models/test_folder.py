@@ -10,7 +10,7 @@ from lisa_models.errors import InputError
 from lisa_models.layers.factory import ATTENTIONS
 from lisa_models.models.checkpoint import load_weights
 from lisa_models.models.folder import amended_options, load_model_folder, read_model_config, save_model_folder
-from tests.models.small import LAYOUTS, create, perturbed
+from tests.models.small import LAYOUTS, create, perturbed, two_levels
 
 NAMES = ["tench", "église", "[b]", "$x$", "a/b", " ", "0"]
 
@@ -26,7 +26,7 @@ def folder(tmp_path):
     sorted({*product(["pvt"], ATTENTIONS), *product(LAYOUTS, ["lisa", "softmax", "landmark", "agent"])}),
 )
 def test_timm_opens_a_saved_model(layout, attention, tmp_path):
-    model = perturbed(create(layout, attention=attention, in_chans=1, img_size=(32, 64)))
+    model = perturbed(two_levels(layout, attention=attention, in_chans=1, img_size=(32, 64)))
     save_model_folder(model, tmp_path, class_names=NAMES, preprocessing={"mean": (0.3,), "std": (0.2,)})
     opened = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     x = torch.randn(2, 1, 32, 64)
