@@ -142,7 +142,7 @@ def check_timm(name: str, model: Any) -> None:
     elif type(model) is vision_transformer.VisionTransformer:
         refuse_features(name, _vit_features(model))
     else:
-        features = {
+        features: dict[str, object] = {
             "rotary positions": getattr(model, "rope", None) is not None,
             "a second classifier, for distillation": hasattr(model, "head_dist"),
         }
@@ -156,7 +156,8 @@ def check_timm(name: str, model: Any) -> None:
 def _vit_features(model: Any) -> dict[str, object]:
     """What our ViT would not compute, and whether `model` has it."""
     block, stem = model.blocks[0], model.patch_embed
-    if type(block) is not vision_transformer.Block or type(block.attn) is not Attention:
+    is_plain = type(block) is vision_transformer.Block and type(block.attn) is Attention
+    if not is_plain:
         return {f"blocks of the kind {type(block).__name__}, or another attention": True}
     norms = [getattr(block.attn, "norm", None), getattr(block.mlp, "norm", None)]
     has_plain_mlp, pool = type(block.mlp) is Mlp, model.attn_pool

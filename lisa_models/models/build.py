@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from lisa_models.storage.stored import read_stored
 
 _logger = logging.getLogger(__name__)
 
+Family = Callable[..., Backbone]
 
 # The published softmax models from which `lisa linearize` makes weights for the hosts that have none.
 TEACHERS = {
@@ -70,7 +71,7 @@ def pretrained_cfg(first_conv: str, side: int = 224, **fields: Any) -> dict[str,
 
 
 def register_variant(
-    module_name: str, family: type[Backbone], name: str, settings: dict[str, Any], **layout: Any
+    module_name: str, family: Family, name: str, settings: dict[str, Any], **layout: Any
 ) -> None:
     """Register `family(**layout)` with timm, which wants a function and `default_cfgs` in its module."""
 
@@ -85,7 +86,7 @@ def register_variant(
 
 
 def _build(
-    family: type[Backbone], name: str, pretrained: bool, kwargs: dict[str, Any], variant: dict[str, Any]
+    family: Family, name: str, pretrained: bool, kwargs: dict[str, Any], variant: dict[str, Any]
 ) -> nn.Module:
     """`kwargs` come from `timm.create_model`, and override the `variant`'s own layout."""
     given, own = _given(kwargs)
