@@ -56,6 +56,33 @@ def quick_calls() -> Iterator[None]:
         mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call_without_patching),
         mock.patch.object(interpreter.GridExecutor, "__call__", run),
+        _remembered_types(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _remembered_types() -> Iterator[None]:
+    """The interpreter would work out the same few types again for every operation."""
+    describe_block, numpy_type = tl.block_type.__init__, interpreter._get_np_dtype
+    blocks: dict[tuple, dict[str, Any]] = {}
+    numpy_types: dict[str, np.dtype] = {}
+
+    def describe_block_once(self: Any, element_ty: Any, shape: Any) -> None:
+        key = (element_ty.name, *[getattr(side, "value", side) for side in shape])
+        if key not in blocks:
+            describe_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = dict(blocks[key])
+
+    def numpy_type_once(kind: Any) -> np.dtype:
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    with (
+        mock.patch.object(tl.block_type, "__init__", describe_block_once),
+        mock.patch.object(interpreter, "_get_np_dtype", numpy_type_once),
     ):
         yield
 
