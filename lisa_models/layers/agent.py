@@ -8,8 +8,8 @@ from timm.layers import trunc_normal_
 from torch import Tensor, nn
 
 from lisa_models.layers import options
+from lisa_models.layers.base import AttentionLayer
 from lisa_models.layers.factors import Factors, walk_factors
-from lisa_models.layers.focused import silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.lisa.operands import check_grid
@@ -21,14 +21,12 @@ COARSE_SIDE = 7
 class AgentBias(nn.Module):
     """A bias between each head's agents and each token: a coarse map, plus a row term and a column term."""
 
-    def __init__(self, channels: int, grid: tuple[int, int], num_prefix_tokens: int, **place: Any) -> None:
+    def __init__(self, channels: int, grid: tuple[int, int], num_prefix_tokens: int) -> None:
         super().__init__()
-        self.coarse = nn.Parameter(torch.empty(COARSE_SIDE, COARSE_SIDE, channels, **place))
-        self.rows = nn.Parameter(torch.empty(grid[0], 1, channels, **place))
-        self.columns = nn.Parameter(torch.empty(1, grid[1], channels, **place))
-        self.prefix = (
-            nn.Parameter(torch.empty(num_prefix_tokens, channels, **place)) if num_prefix_tokens else None
-        )
+        self.coarse = nn.Parameter(torch.empty(COARSE_SIDE, COARSE_SIDE, channels))
+        self.rows = nn.Parameter(torch.empty(grid[0], 1, channels))
+        self.columns = nn.Parameter(torch.empty(1, grid[1], channels))
+        self.prefix = nn.Parameter(torch.empty(num_prefix_tokens, channels)) if num_prefix_tokens else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -46,7 +44,7 @@ class AgentBias(nn.Module):
         return bias if self.prefix is None else torch.cat([self.prefix, bias])
 
 
-class AgentAttention(nn.Module):
+class AgentAttention(AttentionLayer):
     """Agents, which are pooled queries, read the tokens (R); then the tokens read the agents (L)."""
 
     option_names: tuple[str, ...] = ("num_agents",)
@@ -59,22 +57,18 @@ class AgentAttention(nn.Module):
         num_prefix_tokens: int = 0,
         *,
         num_agents: int | None = None,
-        **place: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(dim, num_heads, num_prefix_tokens)
         agents = options.whole_number("num_agents", num_agents, 49, minimum=1)
         self.agents_per_side = math.isqrt(agents)
         if self.agents_per_side**2 != agents:
             raise ValueError(f"num_agents must be a square, such as 9, 16 or 49; got {agents}")
-        self.num_heads, self.num_prefix_tokens = num_heads, num_prefix_tokens
-        self.options: dict[str, Any] = {"num_agents": agents}
-        self.qkv = nn.Linear(dim, 3 * dim, **place)
-        self.proj = nn.Linear(dim, dim, **place)
-        self.dwc = nn.Conv2d(dim, dim, 3, padding=1, groups=dim, **place)
-        self.key_bias: AgentBias | None = AgentBias(num_heads * agents, grid_size, num_prefix_tokens, **place)
-        self.query_bias: AgentBias | None = AgentBias(
-            num_heads * agents, grid_size, num_prefix_tokens, **place
-        )
+        self.options = {"num_agents": agents}
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.proj = nn.Linear(dim, dim)
+        self.dwc = nn.Conv2d(dim, dim, 3, padding=1, groups=dim)
+        self.key_bias: AgentBias | None = AgentBias(num_heads * agents, grid_size, num_prefix_tokens)
+        self.query_bias: AgentBias | None = AgentBias(num_heads * agents, grid_size, num_prefix_tokens)
 
     def set_grid_size(self, grid: tuple[int, int]) -> None:
         for bias in (self.key_bias, self.query_bias):
@@ -83,31 +77,27 @@ class AgentAttention(nn.Module):
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
-        merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
-        q, k, v, left, right = self._operands(merged_q, merged_k, merged_v, grid)
+        qkv = self.qkv(x).chunk(3, dim=-1)
+        q, k, v, left, right = self._operands(qkv, grid)
         y = merge_heads(self._propagate(q, k, v, left, right, grid))
         prefix = self.num_prefix_tokens
-        return self.proj(y + as_tokens(self.dwc(as_images(merged_v, grid, prefix)), prefix))
-
-    def start_from_softmax(self) -> None:
-        silence_convolutions(self)
+        return self.proj(y + as_tokens(self.dwc(as_images(qkv[2], grid, prefix)), prefix))
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
-        merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
-        _, _, v, left, right = self._operands(merged_q, merged_k, merged_v, grid)
+        _, _, v, left, right = self._operands(self.qkv(x).chunk(3, dim=-1), grid)
         return Factors(left, right, v)
 
     def _operands(
-        self, merged_q: Tensor, merged_k: Tensor, merged_v: Tensor, grid: tuple[int, int]
+        self, qkv: list[Tensor], grid: tuple[int, int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """q, k and v by head, then L and R."""
-        q, k = split_heads(merged_q, self.num_heads), split_heads(merged_k, self.num_heads)
+        q, k = split_heads(qkv[0], self.num_heads), split_heads(qkv[1], self.num_heads)
         agents = self._pool(q, grid) * q.shape[-1] ** -0.5
         to_agents, from_agents = q @ agents.transpose(2, 3), agents @ k.transpose(2, 3)
         if self.key_bias is not None and self.query_bias is not None:
             to_agents = to_agents + split_heads(self.query_bias(grid)[None], self.num_heads)
             from_agents = from_agents + split_heads(self.key_bias(grid)[None], self.num_heads).transpose(2, 3)
-        return q, k, split_heads(merged_v, self.num_heads), to_agents.softmax(-1), from_agents.softmax(-1)
+        return q, k, split_heads(qkv[2], self.num_heads), to_agents.softmax(-1), from_agents.softmax(-1)
 
     def _propagate(
         self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]
@@ -127,32 +117,20 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
 
     option_names = (*HOP_OPTIONS, "num_agents")
 
-    def __init__(
-        self,
-        dim: int,
-        num_heads: int,
-        *args: Any,
-        num_agents: int | None = None,
-        device: Any = None,
-        dtype: Any = None,
-        **hop_options: Any,
-    ) -> None:
-        super().__init__(dim, num_heads, *args, num_agents=num_agents, device=device, dtype=dtype)
-        self.options |= self.init_hops(dim // num_heads, **hop_options, device=device, dtype=dtype)
-        if self.hops <= 1 and not self.infinite:  # nothing reads L or R, and unused parameters stop DDP
+    def __init__(self, *layout: Any, num_agents: int | None = None, **hop_options: Any) -> None:
+        super().__init__(*layout, num_agents=num_agents)
+        self.options |= self.init_hops(self.dim // self.num_heads, **hop_options)
+        if (
+            self.hops <= 1 and self.infinite_beta is None
+        ):  # nothing reads L or R, and unused parameters stop DDP
             self.key_bias = self.query_bias = None
-
-    def reset_parameters(self) -> None:
-        if self.alpha_logit is not None:
-            nn.init.zeros_(self.alpha_logit)
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
         self.favour_one_hop()
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
-        merged_q, merged_k, merged_v = self.qkv(x).chunk(3, dim=-1)
-        return walk_factors(self, *self._operands(merged_q, merged_k, merged_v, grid), grid)
+        return walk_factors(self, *self._operands(self.qkv(x).chunk(3, dim=-1), grid), grid)
 
     def _propagate(
         self, q: Tensor, k: Tensor, v: Tensor, left: Tensor, right: Tensor, grid: tuple[int, int]
@@ -162,9 +140,7 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
 
 def cell_averages(length: int, cells: int, like: Tensor) -> Tensor:
     """`(cells, length)`: each cell averages the positions that overlap it."""
-    cell, position = (
-        torch.arange(cells, device=like.device)[:, None],
-        torch.arange(length, device=like.device),
-    )
+    cell = torch.arange(cells, device=like.device)[:, None]
+    position = torch.arange(length, device=like.device)
     overlaps = ((position + 1) * cells > cell * length) & (position * cells < (cell + 1) * length)
     return (overlaps.to(like.dtype) / overlaps.sum(1, keepdim=True)).to(like.dtype)

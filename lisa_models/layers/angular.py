@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lisa_models.layers.base import AttentionLayer
 from lisa_models.layers.factors import Factors, walk_factors
-from lisa_models.layers.focused import silence_convolutions
 from lisa_models.layers.hops import HOP_OPTIONS, HopMixer
 from lisa_models.ops.capture import exported_as
 from lisa_models.ops.lisa import export_forms
@@ -18,37 +18,24 @@ from lisa_models.ops.precision import widened
 CONV_TAPS = 9
 
 
-class AngularAttention(nn.Module):
+class AngularAttention(AttentionLayer):
     """The released module, without its optional sparse branch. It is not a transition matrix."""
 
-    option_names: tuple[str, ...] = ()
-
     def __init__(
-        self, dim: int, num_heads: int, grid_size: tuple[int, int], num_prefix_tokens: int = 0, **place: Any
+        self, dim: int, num_heads: int, grid_size: tuple[int, int], num_prefix_tokens: int = 0
     ) -> None:
-        super().__init__()
-        self.num_heads, self.num_prefix_tokens = num_heads, num_prefix_tokens
-        self.options: dict[str, Any] = {}
-        self.qkv = nn.Linear(dim, 3 * dim, **place)
-        self.proj = nn.Linear(dim, dim, **place)
+        super().__init__(dim, num_heads, num_prefix_tokens)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.proj = nn.Linear(dim, dim)
         # One filter per head, which runs along the flattened tokens.
         self.dconv = nn.Conv2d(
-            num_heads,
-            num_heads,
-            (CONV_TAPS, 1),
-            padding=(CONV_TAPS // 2, 0),
-            groups=num_heads,
-            bias=False,
-            **place,
+            num_heads, num_heads, (CONV_TAPS, 1), padding=(CONV_TAPS // 2, 0), groups=num_heads, bias=False
         )
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
         q, k, v = split_heads(self.qkv(x), 3 * self.num_heads).chunk(3, dim=1)
         return self.proj(merge_heads(self._propagate(q, k, v, grid) + self.dconv(v)))
-
-    def start_from_softmax(self) -> None:
-        silence_convolutions(self)
 
     def _propagate(self, q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int]) -> Tensor:
         return _angular_attention(q, k, v, grid, self.num_prefix_tokens)
@@ -59,15 +46,9 @@ class LiSAAngularAttention(AngularAttention, HopMixer):
 
     option_names = HOP_OPTIONS
 
-    def __init__(
-        self, dim: int, num_heads: int, *args: Any, device: Any = None, dtype: Any = None, **hop_options: Any
-    ) -> None:
-        super().__init__(dim, num_heads, *args, device=device, dtype=dtype)
-        self.options |= self.init_hops(dim // num_heads, **hop_options, device=device, dtype=dtype)
-
-    def reset_parameters(self) -> None:
-        if self.alpha_logit is not None:
-            nn.init.zeros_(self.alpha_logit)
+    def __init__(self, *layout: Any, **hop_options: Any) -> None:
+        super().__init__(*layout)
+        self.options |= self.init_hops(self.dim // self.num_heads, **hop_options)
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()

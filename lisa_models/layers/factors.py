@@ -1,6 +1,5 @@
 """What a layer's `factors` method hands to `lisa show`. Tensors are `(batch, h, n, ·)`."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from lisa_models.layers.hops import HopMixer
 from lisa_models.ops.landmark.planning import Plan
+from lisa_models.ops.lisa.operands import Settings
+from lisa_models.ops.lisa.portable import local_shares
 from lisa_models.ops.precision import widened
 
 MAX_HOPS = 12  # S⁰ to S¹¹ can be looked at, whatever the layer's truncation
@@ -58,7 +59,7 @@ def walk_factors(
     assert alpha is not None
     walk = Walk(
         _hop_weights(layer, q, k),
-        _endless(left, right, layer.beta) if layer.infinite else nothing,
+        nothing if layer.infinite_beta is None else _endless(left, right, layer.infinite_beta),
         _local_weights(q, k, grid, prefix, layer.local_window) if layer.local_window else nothing,
         alpha,
         layer.mix(q, k, v, left, right, grid, prefix),
@@ -69,8 +70,9 @@ def walk_factors(
 def _hop_weights(layer: HopMixer, q: Tensor, k: Tensor) -> Tensor:
     if layer.gate is not None:
         return widened(layer.gate(torch.cat([q, k], -1).to(layer.gate.fc1.weight.dtype))).softmax(-1)
-    powers = layer.beta ** torch.arange(MAX_HOPS if layer.infinite else layer.hops).to(q)
-    weights = (1 - layer.beta) * powers if layer.infinite else powers / powers.sum()
+    infinite = layer.infinite_beta is not None
+    powers = layer.beta ** torch.arange(MAX_HOPS if infinite else layer.hops).to(q)
+    weights = (1 - layer.beta) * powers if infinite else powers / powers.sum()
     return weights.expand(*q.shape[:3], -1)
 
 
@@ -82,15 +84,7 @@ def _endless(left: Tensor, right: Tensor, beta: float) -> Tensor:
 
 def _local_weights(q: Tensor, k: Tensor, grid: tuple[int, int], prefix: int, window: int) -> Tensor:
     """Zero for neighbours outside the grid. A prefix token has all its weight in the middle, on itself."""
-    (height, width), margins = grid, (window // 2,) * 4
-    queries = q[:, :, prefix:].unflatten(2, grid)
-    keys = F.pad(k[:, :, prefix:].unflatten(2, grid), (0, 0, *margins))
-    outside = F.pad(q.new_zeros(grid), margins, value=-math.inf)
-    logits = []
-    for top, left in itertools.product(range(window), repeat=2):
-        rows, columns = slice(top, top + height), slice(left, left + width)
-        products = (queries * keys[:, :, rows, columns]).sum(-1)
-        logits.append(products / math.sqrt(q.shape[-1]) + outside[rows, columns])
-    weights = F.pad(torch.stack(logits, -1).softmax(-1).flatten(2, 3), (0, 0, prefix, 0))
+    shares = local_shares(q, k, Settings(q.shape[1], grid[0], grid[1], prefix, window))
+    weights = F.pad(shares.flatten(3).movedim(0, -1), (0, 0, prefix, 0)).contiguous()
     weights[:, :, :prefix, window**2 // 2] = 1
     return weights

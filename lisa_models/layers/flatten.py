@@ -2,28 +2,22 @@
 
 from typing import Any
 
-from timm.layers import register_notrace_module
 from torch import Tensor
 
 from lisa_models.layers.factors import Factors
 from lisa_models.layers.focused import FocusedLayer
-from lisa_models.layers.registry import option_defaults
 from lisa_models.ops.capture import exported_as
 from lisa_models.ops.lisa import export_forms
-from lisa_models.ops.lisa.features import add_key_positions, focused_features
 from lisa_models.ops.lisa.operands import EPSILON, Grid, as_plane
-from lisa_models.ops.lisa.portable import depthwise_conv, merge_heads, real_only, stochastic_factors
+from lisa_models.ops.lisa.portable import depthwise_conv, merge_heads, stochastic_factors
 
 
-@register_notrace_module
 class FLattenAttention(FocusedLayer):
     """One step of linear attention on focused features, plus a depthwise convolution of the values."""
 
     def forward(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> Tensor:
         sides = self._checked_grid(x, grid, mask)
-        q, k, merged_v = self._project(x, mask).chunk(3, dim=-1)
-        k = add_key_positions(k, self._key_table(sides, mask), self.key_pos_prefix)
-        q, k = self._features(q), real_only(self._features(k), mask)
+        q, k, merged_v = self._features(x, sides, mask)
         q, k, v, plane = self._heads(q), self._heads(k), self._heads(merged_v), as_plane(sides)
         if mask is not None:  # so that means are over the real tokens
             k = k / mask.to(k.dtype).mean(1).clamp_min(1e-12)[:, None, None, None]
@@ -36,16 +30,8 @@ class FLattenAttention(FocusedLayer):
             y = y + depthwise_conv(merged_v, weight, bias, plane, self.num_prefix_tokens)
         return self._output(y, mask)
 
-    def _features(self, x: Tensor) -> Tensor:
-        scale = self.scale
-        assert scale is not None
-        return focused_features(x, scale, self.focus_power, self.feature_map == "elu")
-
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_heads, self.dim // self.num_heads)).transpose(1, 2)
-
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
-        q, k, v = self._head_features(x, grid)
+        q, k, v = map(self._heads, self._features(x, grid, None))
         left, right = stochastic_factors(q, k, EPSILON * x.shape[1])  # FLatten adds its ε to a mean
         return Factors(left, right, v)
 
@@ -64,13 +50,11 @@ def _linear_attention(
     return (q / normaliser).to(v.dtype) @ summary
 
 
-_WITHOUT_ADD_ONS: dict[str, Any] = {"focus_power": 1, "dwc_kernel_size": 0, "use_key_pos": False}
-
-
 class LinearAttention(FLattenAttention):
     """Plain linear attention: FLatten without its focusing, convolution and key table."""
 
-    option_names = tuple(name for name in option_defaults(FLattenAttention) if name not in _WITHOUT_ADD_ONS)
+    option_names = ("feature_map", "qkv_bias", "qk_norm", "proj_drop")
 
     def __init__(self, *layout: Any, **options: Any) -> None:
-        super().__init__(*layout, **options, **_WITHOUT_ADD_ONS)  # type: ignore[misc]
+        without: dict[str, Any] = {"focus_power": 1, "dwc_kernel_size": 0, "use_key_pos": False}
+        super().__init__(*layout, **options, **without)  # type: ignore[misc]

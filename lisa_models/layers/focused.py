@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from lisa_models.layers import options
+from lisa_models.layers.base import AttentionLayer
 from lisa_models.layers.position import resize_table, resized_parameter, stretch_table
 from lisa_models.layers.unmodified import is_plain_convolution
-from lisa_models.ops.lisa.features import add_key_positions, focused_features
 from lisa_models.ops.lisa.operands import Grid, check_grid
-from lisa_models.ops.lisa.portable import as_images, as_tokens, real_only, split_heads
+from lisa_models.ops.lisa.portable import add_key_positions, as_images, as_tokens, focused_features, real_only
 
 MAX_FOCUS_POWER = 64
 QK_NORM_EPS = 1e-6  # as in timm's ViTs
 
 
-class FocusedLayer(nn.Module):
+class FocusedLayer(AttentionLayer):
     """Owns those parameters; subclasses supply `forward`. An option that is off owns none."""
 
     grid_size: list[int]  # empty if none was given
@@ -43,12 +43,7 @@ class FocusedLayer(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.dim = options.whole_number("dim", dim, 0, minimum=1)
-        self.num_heads = options.whole_number("num_heads", num_heads, 0, minimum=1)
-        if dim % num_heads:
-            raise ValueError(f"num_heads must divide dim={dim}, got {num_heads}")
-        self.num_prefix_tokens = options.whole_number("num_prefix_tokens", num_prefix_tokens, 0, minimum=0)
+        super().__init__(dim, num_heads, num_prefix_tokens)
         self.feature_map = options.choice("feature_map", feature_map, ("relu", "elu"))
         self.focus_power = options.number("focus_power", focus_power, 3, 1, MAX_FOCUS_POWER)
         kernel_size = options.odd_size("dwc_kernel_size", dwc_kernel_size, 5, may_be_zero=True)
@@ -59,7 +54,7 @@ class FocusedLayer(nn.Module):
             raise ValueError("the key table needs grid_size, such as (14, 14); or pass use_key_pos=False")
         self.grid_size = [] if grid_size is None else _sides(grid_size)
         self.grid_dimensions = len(self.grid_size) or 2
-        resolved: dict[str, Any] = {
+        self.options = {
             "feature_map": self.feature_map,
             "focus_power": self.focus_power,
             "dwc_kernel_size": kernel_size,
@@ -67,7 +62,7 @@ class FocusedLayer(nn.Module):
         }
         # Listed only where they are set, so that other models' folders stay as the first release wrote them.
         later = (("qkv_bias", qkv_bias, True), ("qk_norm", qk_norm, False), ("proj_drop", proj_drop, 0))
-        self.options = resolved | {name: value for name, value, default in later if value != default}
+        self.options |= {name: value for name, value, default in later if value != default}
 
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias, **place)
@@ -90,11 +85,6 @@ class FocusedLayer(nn.Module):
         self.dwc = None if lepe else conv
         self.lepe = conv if lepe else None
 
-    def reset_parameters(self) -> None:
-        """Zero the layer's own tensors. Its children reset theirs."""
-        for parameter in self.parameters(recurse=False):
-            nn.init.zeros_(parameter)
-
     def set_grid_size(self, grid_size: int | Sequence[int]) -> None:
         """Resize the key table for good, which spares a resize in every forward pass at that size."""
         grid = _sides(grid_size)
@@ -103,11 +93,6 @@ class FocusedLayer(nn.Module):
         self.grid_size = grid
         if self.key_pos is not None:
             self.key_pos = resized_parameter(self.key_pos, grid)
-
-    def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name}={value!r}" for name, value in {"num_heads": self.num_heads, **self.options}.items()
-        )
 
     def _checked_grid(self, x: Tensor, grid: Grid | None, mask: Tensor | None) -> Grid:
         """The grid of this call."""
@@ -167,7 +152,7 @@ class FocusedLayer(nn.Module):
 
     @torch.no_grad()
     def start_from_softmax(self) -> None:
-        silence_convolutions(self)
+        super().start_from_softmax()
         for parameter in self.qkv.parameters():  # focusing sharpens the local softmax, so shorten q and k
             parameter[: 2 * self.dim] *= 0.5
 
@@ -177,21 +162,17 @@ class FocusedLayer(nn.Module):
         if self.qkv.bias is not None:
             self.qkv.bias.chunk(3)[1].copy_(-self.qkv.weight.chunk(3)[1] @ x.flatten(0, 1).mean(0))
 
-    def _head_features(self, x: Tensor, grid: Grid) -> list[Tensor]:
-        """φ(q), φ(k) and v, split into heads."""
-        q, k, v = self._project(x, None).chunk(3, dim=-1)
-        k = add_key_positions(k, self._key_table(grid, None), self.key_pos_prefix)
+    def _features(self, x: Tensor, grid: Grid, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """φ(q), φ(k) and v, each `(batch, n, C)`."""
+        q, k, v = self._project(x, mask).chunk(3, dim=-1)
+        k = add_key_positions(k, self._key_table(grid, mask), self.key_pos_prefix)
         scale = x.new_zeros(self.dim) if self.scale is None else self.scale
-        q, k = (focused_features(part, scale, self.focus_power, self.feature_map == "elu") for part in (q, k))
-        return [split_heads(part, self.num_heads) for part in (q, k, v)]
+        power, elu = self.focus_power, self.feature_map == "elu"
+        q, k = focused_features(q, scale, power, elu), focused_features(k, scale, power, elu)
+        return q, real_only(k, mask), v
 
-
-def silence_convolutions(layer: nn.Module) -> None:
-    """For `start_from_softmax`, since softmax had none."""
-    for module in layer.modules():
-        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            for parameter in module.parameters():
-                nn.init.zeros_(parameter)
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.num_heads, self.dim // self.num_heads)).transpose(1, 2)
 
 
 def _sides(grid_size: int | Sequence[int]) -> list[int]:

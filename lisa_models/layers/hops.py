@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from lisa_models.layers import options
 from lisa_models.layers.unmodified import is_plain_gate
 from lisa_models.ops.lisa import portable
-from lisa_models.ops.lisa.operands import Grid, Settings, Weights, weights_like
-from lisa_models.ops.precision import in_full_precision, widened
+from lisa_models.ops.lisa.operands import Grid, Settings, Transition, Weights, has_walk
+from lisa_models.ops.precision import in_full_precision, wide_dtype, widened
 
 HOP_OPTIONS = ("truncation", "hop_weighting", "beta", "alpha", "local_window")
+_mix = in_full_precision(portable.mix)
 
 
 class HopMixer(nn.Module):
@@ -45,8 +46,9 @@ class HopMixer(nn.Module):
 
         self.local_window: int = resolved.get("local_window", 0)
         self.beta: float = resolved.get("beta", 0.0)
-        self.infinite: bool = resolved.get("truncation") == "inf"
-        self.hops: int = 0 if self.infinite else resolved.get("truncation", 0)
+        infinite = resolved.get("truncation") == "inf"
+        self.infinite_beta = self.beta if infinite else None
+        self.hops: int = 0 if infinite else resolved.get("truncation", 0)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         gated = resolved.get("hop_weighting") == "gated" and self.hops > 1  # a single hop has weight 1
         self.gate = Mlp(2 * head_width, head_width, self.hops, act_layer=nn.ReLU, **place) if gated else None
@@ -72,32 +74,26 @@ class HopMixer(nn.Module):
         hop_weights = self._fixed_hop_weights(v, v.shape[1], v.shape[2])
         if fc1_weight is None and hop_weights is None:
             hop_weights = self._call_gate(q, k, v.dtype)
-        alpha = self._alpha(v)
         weights = Weights(
-            None, None, None, fc1_weight, fc1_bias, fc2_weight, fc2_bias, hop_weights, alpha, None, None, None
+            fc1_weight=fc1_weight,
+            fc1_bias=fc1_bias,
+            fc2_weight=fc2_weight,
+            fc2_bias=fc2_bias,
+            hop_weights=hop_weights,
+            alpha=self._fixed_alpha(v),
+            alpha_logit=self.alpha_logit,
         )
+        height, width = grid
         settings = Settings(
-            v.shape[1],
-            grid[0],
-            grid[1],
-            prefix,
-            self.local_window,
-            1.0,
-            False,
-            self._infinite_beta(),
-            1,
-            None,
+            v.shape[1], height, width, prefix, self.local_window, infinite_beta=self.infinite_beta
         )
-        has_walk = self.hops > 0 or self.infinite
-        return _mix(q, k, v, left, right, weights, settings, root, has_walk).to(v.dtype)
+        transition = Transition(widened(left), widened(right), root) if has_walk(weights, settings) else None
+        return _mix(widened(q), widened(k), widened(v), transition, weights, settings).to(v.dtype)
 
     @torch.no_grad()
     def favour_one_hop(self) -> None:
         if self.gate is not None and self.gate.fc2.bias is not None:
             self.gate.fc2.bias[1] = 2.0
-
-    def _infinite_beta(self) -> float | None:
-        return self.beta if self.infinite else None
 
     def _gate_parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
         """The weights and biases, unless the gate has to be called."""
@@ -118,28 +114,19 @@ class HopMixer(nn.Module):
         """The geometric weights (1 − β) βᵗ / (1 − βᵀ), where there is a finite walk and no gate."""
         if self.gate is not None or self.hops == 0:
             return None
-        powers = torch.pow(self.beta, torch.arange(self.hops, dtype=_wide_dtype(x), device=x.device))
+        powers = torch.pow(self.beta, torch.arange(self.hops, dtype=wide_dtype(x), device=x.device))
         return (powers / powers.sum()).expand(x.shape[0], heads, tokens, self.hops)
-
-    def _alpha(self, x: Tensor) -> Tensor | None:
-        """α, or `None` where there is only one branch."""
-        logit = self.alpha_logit
-        return self._fixed_alpha(x) if logit is None else widened(logit).sigmoid()
 
     def _fixed_alpha(self, x: Tensor) -> Tensor | None:
         fixed = self.fixed_alpha
         if fixed is not None:  # noqa: SIM102  TorchScript narrows the type only in a test of its own
             if 0.0 < fixed < 1.0:
-                return torch.full((1,), fixed, dtype=_wide_dtype(x), device=x.device)
+                return torch.full((1,), fixed, dtype=wide_dtype(x), device=x.device)
         return None
 
     def extra_products(self, x: Tensor, grid: Grid | None = None, mask: Tensor | None = None) -> int:
         neighbours = self.local_window ** getattr(self, "grid_dimensions", 2)
         return 2 * neighbours * x.numel()  # a logit and a weighted value for each
-
-
-def _wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def _resolve_walk(
@@ -160,21 +147,3 @@ def _resolve_walk(
     if resolved["beta"] in (0, 1):
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta!r}")
     return resolved
-
-
-@in_full_precision
-def _mix(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    left: Tensor,
-    right: Tensor,
-    weights: Weights,
-    settings: Settings,
-    root: Tensor | None,
-    has_walk: bool,
-) -> Tensor:
-    q, k, v = widened(q), widened(k), widened(v)
-    if not has_walk:
-        return portable.local_attention(q, k, v, settings)
-    return portable.mix(q, k, v, widened(left), widened(right), weights_like(weights, v), settings, root)

@@ -32,29 +32,22 @@ class LandmarkAttention(SoftmaxAttention):
         *,
         tolerance: float | None = None,
         exact_below: int | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, num_heads, device=device, dtype=dtype)
-        self.num_prefix_tokens = num_prefix_tokens
+        super().__init__(dim, num_heads, grid_size, num_prefix_tokens)
         self.landmark_options = LandmarkOptions(tolerance, exact_below)
-        self.options: dict[str, Any] = asdict(self.landmark_options)
+        self.options = asdict(self.landmark_options)
 
     def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:  # type: ignore[override]
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = self._project(x)
         return self.proj(self._propagate(q, k, v, grid).transpose(1, 2).flatten(2))
 
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
-
     def factors(self, x: Tensor, grid: tuple[int, int]) -> LandmarkFactors:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = self._project(x)
         scale = q.shape[-1] ** -0.5
         plans = attention.plans_of(q, k, v, scale, self.landmark_options)
-        return LandmarkFactors(
-            q * scale, k, v, self._propagate(q, k, v, grid), plans, *self._walk(q, k, grid)
-        )
+        mixed = self._propagate(q, k, v, grid)
+        return LandmarkFactors(q * scale, k, v, mixed, plans, *self._walk(q, k, grid))
 
     def explain_backend(self, device: torch.device) -> tuple[str, str]:
         least = attention.fewest_keys(device, self.landmark_options)
@@ -80,26 +73,17 @@ class LiSALandmarkAttention(LandmarkAttention):
     option_names = ("truncation", "landmarks", "tolerance", "exact_below")
 
     def __init__(
-        self,
-        dim: int,
-        num_heads: int,
-        *args: Any,
-        truncation: int | None = None,
-        landmarks: int | None = None,
-        **others: Any,
+        self, *layout: Any, truncation: int | None = None, landmarks: int | None = None, **others: Any
     ) -> None:
-        super().__init__(dim, num_heads, *args, **others)
+        super().__init__(*layout, **others)
         self.hops = options.whole_number("truncation", truncation, 3, minimum=2)
         self.landmarks = options.whole_number("landmarks", landmarks, 256, minimum=1)
         if self.landmarks > MAX_LANDMARKS:
             raise ValueError(f"landmarks must be at most {MAX_LANDMARKS:,}, got {landmarks}")
         self.options |= {"truncation": self.hops, "landmarks": self.landmarks}
-        place: dict[str, Any] = {"device": self.qkv.weight.device, "dtype": self.qkv.weight.dtype}
-        self.gate = Mlp(2 * dim // num_heads, dim // num_heads, self.hops, act_layer=nn.ReLU, **place)
-        self.walk_gain = nn.Parameter(torch.zeros(num_heads, **place))
-
-    def reset_parameters(self) -> None:
-        nn.init.zeros_(self.walk_gain)
+        width = self.dim // self.num_heads
+        self.gate = Mlp(2 * width, width, self.hops, act_layer=nn.ReLU)
+        self.walk_gain = nn.Parameter(torch.zeros(self.num_heads))
 
     def _walk(self, q: Tensor, k: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
         members = _clusters(k[:, :, self.num_prefix_tokens :], grid, self.landmarks)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from lisa_models.layers.factors import Factors, walk_factors
@@ -11,13 +10,10 @@ from lisa_models.layers.focused import FocusedLayer
 from lisa_models.layers.hops import HopMixer
 from lisa_models.ops.dispatch import settled_backend
 from lisa_models.ops.lisa import portable
-from lisa_models.ops.lisa.attention import attend, explain_choice
-from lisa_models.ops.lisa.features import mapped_ahead
-from lisa_models.ops.lisa.operands import Grid, Settings, Weights, as_plane, weights_like
-from lisa_models.ops.precision import widened
+from lisa_models.ops.lisa.attention import FUSED, attend, explain_choice
+from lisa_models.ops.lisa.operands import Grid, Settings, Weights, as_plane
 
 
-@register_notrace_module
 class LiSAAttention(FocusedLayer, HopMixer):
     """A short random walk over all tokens, blended with attention over each token's neighbours.
 
@@ -142,7 +138,7 @@ class LiSAAttention(FocusedLayer, HopMixer):
             self.local_window,
             self.focus_power,
             self.feature_map == "elu",
-            self._infinite_beta(),
+            self.infinite_beta,
             sides[0] if len(sides) == 3 else 1,
             mask,
         )
@@ -155,23 +151,18 @@ class LiSAAttention(FocusedLayer, HopMixer):
         return self._output(y, mask)
 
     def _attend(self, qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
-        if torch.jit.is_scripting():
-            wide = widened(qkv)
-            return portable.attend(wide, weights_like(weights, wide), settings).to(qkv.dtype)
-        return attend(qkv, weights, settings, self._requested_backend())
+        if not torch.jit.is_scripting():
+            return attend(qkv, weights, settings, settled_backend(self))
+        return portable.attend(qkv, weights, settings)
 
     def _attend_calling_gate(self, qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
         """The gate reads the features, so they are mapped here, and the backend is given both."""
-        mapped = mapped_ahead(qkv, weights, settings)
-        q, k, _ = mapped.unflatten(-1, (3, self.num_heads, self.dim // self.num_heads)).unbind(2)
-        beta = self._call_gate(q.transpose(1, 2), k.transpose(1, 2), qkv.dtype)
+        mapped = portable.mapped_ahead(qkv, weights, settings)
+        q, k, _ = mapped.chunk(3, dim=-1)
+        beta = self._call_gate(self._heads(q), self._heads(k), qkv.dtype)
         alpha, conv_weight, conv_bias, logit = weights[8:]
         rest = Weights(None, None, None, None, None, None, None, beta, alpha, conv_weight, conv_bias, logit)
         return self._attend(mapped, rest, settings).to(qkv.dtype)
-
-    @torch.jit.unused
-    def _requested_backend(self) -> str:
-        return settled_backend(self)
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()
@@ -180,15 +171,15 @@ class LiSAAttention(FocusedLayer, HopMixer):
             nn.init.zeros_(self.alpha_logit)
 
     def factors(self, x: Tensor, grid: tuple[int, int]) -> Factors:
-        q, k, v = self._head_features(x, grid)
+        q, k, v = map(self._heads, self._features(x, grid, None))
         left, right = portable.stochastic_factors(q, k)
         return walk_factors(self, q, k, v, left, right, grid)
 
     def explain_backend(self, device: torch.device) -> tuple[str, str]:
         """The backend that runs on `device`, and why."""
         backend, reason = explain_choice(device)
-        if self.infinite and backend in ("native", "triton"):
+        if self.infinite_beta is not None and backend in FUSED:
             return "portable", f"{backend} has no infinite walk"
-        if self.grid_dimensions == 3 and backend in ("native", "triton"):
+        if self.grid_dimensions == 3 and backend in FUSED:
             return "portable", f"{backend} takes no grid of three dimensions"
         return backend, reason

@@ -10,38 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.focused import silence_convolutions
-from lisa_models.layers.options import whole_number
+from lisa_models.layers.base import AttentionLayer
 from lisa_models.layers.position import resize_table, resized_parameter
 from lisa_models.ops.capture import is_recorded, is_traced_or_exported, replaced_by
-from lisa_models.ops.lisa.features import add_key_positions
 from lisa_models.ops.lisa.operands import EPSILON, check_grid
-from lisa_models.ops.lisa.portable import as_images, as_tokens
-from lisa_models.ops.precision import full_precision, widened
+from lisa_models.ops.lisa.portable import add_key_positions, as_images, as_tokens
+from lisa_models.ops.precision import full_precision, wide_dtype, widened
 
 
-class Peer(nn.Module):
+class Peer(AttentionLayer):
     """Owns softmax's `qkv` and `proj`, so that every peer can start from a softmax model."""
 
     def __init__(self, dim: int, num_heads: int, num_prefix_tokens: int) -> None:
-        super().__init__()
-        if dim % whole_number("num_heads", num_heads, 0, minimum=1):
-            raise ValueError(f"num_heads must divide dim={dim}, got {num_heads}")
-        self.dim, self.num_heads, self.num_prefix_tokens = dim, num_heads, num_prefix_tokens
+        super().__init__(dim, num_heads, num_prefix_tokens)
         self.qkv = nn.Linear(dim, 3 * dim)
         self.proj = nn.Linear(dim, dim)
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_heads, x.shape[-1] // self.num_heads))
-
-    def _image(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        """The grid's tokens as a channels-last image."""
-        return x[:, self.num_prefix_tokens :].contiguous().unflatten(1, grid).permute(0, 3, 1, 2)
-
-    def _tokens(self, image: Tensor) -> Tensor:
-        """The reverse, with zeros for the prefix tokens."""
-        x = image.permute(0, 2, 3, 1).flatten(1, 2)
-        return x if self.num_prefix_tokens == 0 else F.pad(x, (0, 0, self.num_prefix_tokens, 0))
 
 
 def open_gate(gate: nn.Linear) -> None:
@@ -77,28 +63,16 @@ def rotary_attention(
     return torch.addcdiv(local, y, normaliser.to(y.dtype)).flatten(2)
 
 
-def _recalled_turns(x: Tensor, grid: tuple[int, int], prefix: int, count: int, steps: int) -> Tensor:
-    return _kept_turns(tuple(grid), prefix, count, steps, x.device, _angle_type(x))
-
-
-def _is_plain_call(x: Tensor, *_: object) -> bool:
-    """A recorded graph must make its own table."""
-    if is_recorded() or type(x) is not Tensor:
-        return False
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-@replaced_by(_recalled_turns, when=_is_plain_call)
 def axial_turns(x: Tensor, grid: tuple[int, int], prefix: int, count: int, steps: int) -> Tensor:
     """`(n, 2 · count, 2)`: a cosine and a sine for each pair of channels, at `10,000^(−i / steps)` a cell.
 
     The first `count` pairs turn with the row, and the rest with the column. Prefix tokens do not turn.
     """
-    return _turns(grid, prefix, count, steps, x.device, _angle_type(x))
-
-
-def _angle_type(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+    if not torch.jit.is_scripting():  # a recorded graph must make its own table
+        is_plain = not is_recorded() and type(x) is Tensor
+        if is_plain and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return _kept_turns(tuple(grid), prefix, count, steps, x.device, wide_dtype(x))
+    return _turns(grid, prefix, count, steps, x.device, wide_dtype(x))
 
 
 def _turns(
@@ -156,7 +130,8 @@ class InLineAttention(Peer):
         covariance = mean_outer_product(self._heads(k), self._heads(v))
         covariance = covariance - mean_outer_product(self._heads(mean_k), self._heads(mean_v))
         filters = self.filter_out(F.gelu(self.filter_in(x.mean(1).unsqueeze(-1))))
-        local = self._tokens(_filtered(v[:, self.num_prefix_tokens :].unflatten(1, grid), filters))
+        prefix = self.num_prefix_tokens
+        local = as_tokens(_filtered(v[:, prefix:].unflatten(1, grid), filters), prefix)
         y = self._heads(local + mean_v) + read(self._heads(q), covariance * covariance.shape[-1] ** -0.5)
         return self.proj(y.flatten(2))
 
@@ -204,13 +179,10 @@ class MLLAttention(Peer):
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
         q, k, v = self.qkv(x).chunk(3, dim=-1)
         q, k = self._heads(F.elu(q).add_(1)), self._heads(F.elu(k).add_(1))
-        count = self.dim // 4
-        turns = axial_turns(q, grid, self.num_prefix_tokens, count, count)
-        local = self._heads(self._tokens(self.lepe(self._image(v, grid))))
+        prefix, count = self.num_prefix_tokens, self.dim // 4
+        turns = axial_turns(q, grid, prefix, count, count)
+        local = self._heads(as_tokens(self.lepe(as_images(v, grid, prefix)), prefix))
         return self.proj(rotary_attention(q, k, self._heads(v), turns, local))
-
-    def start_from_softmax(self) -> None:
-        silence_convolutions(self)
 
 
 class RALAttention(Peer):
@@ -234,15 +206,15 @@ class RALAttention(Peer):
         check_grid(x.shape[1], grid, self.num_prefix_tokens)
         q, k, v = self.qkv(x).chunk(3, dim=-1)
         q, k = self._heads(F.elu(q).add_(1)), self._heads(F.elu(k).add_(1))
-        width = self.dim // self.num_heads
+        prefix, width = self.num_prefix_tokens, self.dim // self.num_heads
         weights = widened(dots(k, q.mean(1) * width**-0.5)).softmax(-1) * x.shape[1]
         k = k * weights.mT.unsqueeze(-1)
-        turns = axial_turns(q, grid, self.num_prefix_tokens, width // 4, max(width // 4 - 1, 1))
-        local = self._heads(self._tokens(self.lepe(self._image(v, grid))))
+        turns = axial_turns(q, grid, prefix, width // 4, max(width // 4 - 1, 1))
+        local = self._heads(as_tokens(self.lepe(as_images(v, grid, prefix)), prefix))
         return self.proj(rotary_attention(q, k, self._heads(v), turns, local) * self.output_gate(x))
 
     def start_from_softmax(self) -> None:
-        silence_convolutions(self)
+        super().start_from_softmax()
         open_gate(self.output_gate)
 
 
@@ -286,15 +258,11 @@ class PolaAttention(Peer):
         local = self._heads(as_tokens(self.dwc(as_images(v, grid, prefix, heads)), prefix, heads))
         return self.proj(_attend(q, k, self._heads(v), local) * self.output_gate(x))
 
-    def reset_parameters(self) -> None:
-        for parameter in self.parameters(recurse=False):
-            nn.init.zeros_(parameter)
-
     def set_grid_size(self, grid: tuple[int, int]) -> None:
         self.key_pos = resized_parameter(self.key_pos, grid)
 
     def start_from_softmax(self) -> None:
-        silence_convolutions(self)
+        super().start_from_softmax()
         open_gate(self.output_gate)
 
     def _signed_features(self, x: Tensor) -> Tensor:

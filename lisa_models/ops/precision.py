@@ -32,6 +32,14 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def cast_like(weight: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if weight is None else weight.to(x.dtype)
+
+
 class WideDots(torch.autograd.Function):
     """The stacked dot products of half-precision `queries` with each of `keys`, in fp32.
 

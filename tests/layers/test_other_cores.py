@@ -95,3 +95,9 @@ def test_angular(attention, x):
 def test_a_grid_that_does_not_match_is_refused(attention, x):
     with pytest.raises(ValueError, match="4x4 grid"):
         build(attention)(x, (4, 4))
+
+
+@pytest.mark.parametrize("attention", ["agent", "lisa_agent", "angular", "lisa_angular"])
+def test_heads_that_do_not_divide_the_width_are_refused(attention):
+    with pytest.raises(ValueError, match="num_heads must divide dim=12, got 5"):
+        AttentionFactory(attention, {}).build(12, 5, GRID)

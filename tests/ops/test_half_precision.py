@@ -19,7 +19,7 @@ INFINITE = Case((5, 6), options={"truncation": "inf", "hop_weighting": "geometri
 
 @pytest.fixture(autouse=True)
 def narrow_on_the_cpu(monkeypatch):
-    monkeypatch.setattr("lisa_models.ops.lisa.backends.WIDENS_ON", ())
+    monkeypatch.setattr("lisa_models.ops.lisa.portable.WIDENS_ON", ())
 
 
 @HALVES

@@ -15,7 +15,6 @@ from lisa_models.cli.app import build_app
 from lisa_models.cli.commands import doctor
 from lisa_models.ops.lisa import fused
 from lisa_models.ops.lisa import native as launch
-from lisa_models.ops.lisa.attention import BY_NAME
 from lisa_models.ops.lisa.triton import backend as triton
 from lisa_models.ops.lisa.triton import proof
 from tests.ops.agreement import Case, assert_agree, layer_results
@@ -37,7 +36,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(fused, "_launcher", lambda name: card if name == "triton" else launch)
     monkeypatch.setattr(triton.TritonBackend, "why_not_on", lambda *_: None)
     monkeypatch.setattr(triton.TritonBackend, "reads_alpha_logit", False)
-    monkeypatch.setattr(triton.TritonBackend, "empty_kept", type(BY_NAME["native"]).empty_kept)
+    monkeypatch.setattr(triton.TritonBackend, "empty_kept", launch.NativeBackend.empty_kept)
     monkeypatch.setenv("XDG_CACHE_HOME", str(card.cache))
     start_again()
     yield card

@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
-from lisa_models.ops.dispatch import choose_backend, requested_backend
-from lisa_models.ops.lisa import reference
-from lisa_models.ops.lisa.backends import PlainBackend, PortableBackend
+from lisa_models.ops.dispatch import BACKENDS, choose_backend, requested_backend
+from lisa_models.ops.lisa import portable, reference
 from lisa_models.ops.lisa.native import NativeBackend
 from lisa_models.ops.lisa.operands import Settings, Weights, check_grid
 from lisa_models.ops.lisa.triton.backend import TRITON
 
-_ALL = (TRITON, NativeBackend(), PortableBackend(), PlainBackend("reference", reference.attend))
-BY_NAME = {backend.name: backend for backend in _ALL}
+FUSED = {backend.name: backend for backend in (TRITON, NativeBackend())}  # the others can run any call
 
 
 def lisa_attention(
@@ -60,32 +58,36 @@ def lisa_attention(
 def attend(qkv: Tensor, weights: Weights, settings: Settings, requested: str) -> Tensor:
     """Everything between a layer's two projections: `(batch, n, 3C)` to `(batch, n, C)`."""
     backend = backend_for(requested, qkv, weights, settings)
-    return BY_NAME[backend].attend(qkv, weights, settings, by_name=requested != "auto")
+    if backend in FUSED:
+        return FUSED[backend].attend(qkv, weights, settings, by_name=requested != "auto")
+    return (portable.attend if backend == "portable" else reference.attend)(qkv, weights, settings)
 
 
 def backend_for(requested: str, qkv: Tensor, weights: Weights, settings: Settings) -> str:
     def why_not(name: str) -> str | None:
-        reason = BY_NAME[name].why_not(qkv, weights, settings)
-        return reason if reason or requested == name else BY_NAME[name].why_untrusted(qkv, weights, settings)
+        if name not in FUSED:
+            return None
+        reason = FUSED[name].why_not(qkv, weights, settings)
+        return reason if reason or requested == name else FUSED[name].why_untrusted(qkv, weights, settings)
 
     return choose_backend(requested, why_not)
 
 
 def describe_backends() -> dict[str, str]:
     """Whether each backend can run on this machine, and why not."""
-    return {name: backend.describe() for name, backend in BY_NAME.items()}
+    return {name: FUSED[name].describe() if name in FUSED else "available" for name in BACKENDS[1:]}
 
 
 def explain_choice(device: torch.device | str) -> tuple[str, str]:
     """The backend that a default layer takes on `device`, and the reason."""
     requested = requested_backend()
-    reasons = {name: backend.why_not_on(torch.device(device)) for name, backend in BY_NAME.items()}
+    reasons = {name: backend.why_not_on(torch.device(device)) for name, backend in FUSED.items()}
     if requested != "auto":
-        reason = reasons[requested]
+        reason = reasons.get(requested)
         return requested, "asked for by name" + (f", but cannot run: {reason}" if reason else "")
     chosen = choose_backend(requested, reasons.get)
-    if chosen != "portable":
-        return chosen, BY_NAME[chosen].why_chosen
+    if chosen in FUSED:
+        return chosen, FUSED[chosen].why_chosen
     return chosen, "; ".join(f"{name} cannot run: {reason}" for name, reason in reasons.items() if reason)
 
 

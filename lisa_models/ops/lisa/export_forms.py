@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from lisa_models.ops.lisa.operands import EPSILON, Settings
+from lisa_models.ops.lisa.operands import EPSILON, Settings, Transition
 from lisa_models.ops.precision import widened
 from lisa_models.ops.torch_internals import is_exported
 
@@ -54,9 +54,9 @@ def stochastic_factors(q: Tensor, k: Tensor, root: Tensor, sqrt_epsilon: Tensor)
     return left / _nonzero(left.sum(-1, keepdim=True) + epsilon), (k / _nonzero(total)).transpose(-1, -2)
 
 
-def lisa_factors(q: Tensor, k: Tensor, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+def transition(q: Tensor, k: Tensor, settings: Settings) -> Transition:
     root = token_root((settings.height, settings.width), settings.num_prefix_tokens, q)
-    return *stochastic_factors(q, k, root, math.sqrt(EPSILON) * root), root
+    return Transition(*stochastic_factors(q, k, root, math.sqrt(EPSILON) * root), root)
 
 
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int], prefix: int) -> Tensor:

@@ -15,18 +15,15 @@ from torch.utils.flop_counter import register_flop_formula
 
 from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.lisa import portable
-from lisa_models.ops.lisa.backends import Backend
-from lisa_models.ops.lisa.features import mapped_ahead
 from lisa_models.ops.lisa.operands import (
     Settings,
     Sizes,
     Weights,
+    alpha_of,
     check_tensor,
     checked_sizes,
     read_sizes,
-    weights_like,
 )
-from lisa_models.ops.precision import full_precision, widened
 from lisa_models.ops.torch_internals import is_batched, is_intercepted, is_transformed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -40,17 +37,6 @@ _library.define(
 _BY_NAME: dict[str, "FusedBackend"] = {}  # an operator's arguments can hold a name, but no object
 
 
-def _why_not_now(dtype: torch.dtype) -> str | None:
-    """Why no fused kernel can run now."""
-    if dtype not in _DTYPES:
-        return f"it takes fp32, fp16 and bf16, not {dtype}"
-    if is_traced_or_exported():
-        return "a traced or exported model holds standard operators only"
-    if not torch.compiler.is_compiling() and is_transformed():
-        return "it supports neither torch.func transforms nor forward-mode gradients"
-    return None
-
-
 def layout_of(settings: Settings) -> list[int]:
     return [*settings[:5], int(settings.focus_power)]
 
@@ -60,10 +46,12 @@ def maps_features_ahead(weights: Weights, settings: Settings) -> bool:
     return weights.scale is not None and (settings.elu or int(settings.focus_power) != settings.focus_power)
 
 
-class FusedBackend(Backend):
-    """A pair of kernels. The module `launcher` has `forward` and `backward`, as in `native.py`."""
+class FusedBackend:
+    """A pair of kernels. Each `why_not` gives a reason why they cannot run, or `None` if they can."""
 
-    launcher: str
+    name: str
+    why_chosen: str
+    launcher: str  # the module that has `forward` and `backward`, as `native.py` does
     reads_alpha_logit = False  # whether the kernels apply α's sigmoid, which spares a GPU two launches
 
     def __init__(self) -> None:
@@ -73,20 +61,40 @@ class FusedBackend(Backend):
         """`norms` and `state`, for the forward pass to fill."""
         raise NotImplementedError
 
+    def describe(self) -> str:
+        """Whether they can run on this machine, and why not."""
+        raise NotImplementedError
+
+    def why_not_on(self, device: torch.device) -> str | None:
+        raise NotImplementedError
+
     def why_not(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
         if settings.infinite_beta is not None:
             return "it has no infinite walk"
         if settings.mask is not None or settings.depth != 1:
             return "it takes neither a mask nor a grid of three dimensions"
-        return self.why_not_on(qkv.device) or _why_not_now(qkv.dtype)
+        if reason := self.why_not_on(qkv.device):
+            return reason
+        if qkv.dtype not in _DTYPES:
+            return f"it takes fp32, fp16 and bf16, not {qkv.dtype}"
+        if is_traced_or_exported():
+            return "a traced or exported model holds standard operators only"
+        if not torch.compiler.is_compiling() and is_transformed():
+            return "it supports neither torch.func transforms nor forward-mode gradients"
+        return None
+
+    def why_untrusted(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
+        """Why `auto` passes over a call that they could run."""
+        return None
 
     def attend(self, qkv: Tensor, weights: Weights, settings: Settings, by_name: bool) -> Tensor:
+        """`(batch, n, 3C)` to `(batch, n, C)`. Asked for `by_name`, it hands nothing to another backend."""
         dtype, layout = qkv.dtype, layout_of(settings)
         if maps_features_ahead(weights, settings):
-            qkv, weights = mapped_ahead(qkv, weights, settings), Weights(None, None, None, *weights[3:])
+            qkv = portable.mapped_ahead(qkv, weights, settings)
+            weights = Weights(None, None, None, *weights[3:])
         if weights.alpha_logit is not None and not self.reads_alpha_logit:
-            alpha = widened(weights.alpha_logit).sigmoid()
-            weights = Weights(*weights[:8], alpha, weights.conv_weight, weights.conv_bias)
+            weights = Weights(*weights[:8], alpha_of(weights), weights.conv_weight, weights.conv_bias)
         # Tracers and fake tensors have no memory to hand to a kernel.
         if torch.compiler.is_compiling() or type(qkv) is not Tensor or is_intercepted():
             y = torch.ops.lisa_models.attend(self.name, layout, qkv, *weights)[0]
@@ -137,12 +145,11 @@ def _differentiable_backward(
     heads, height, width, prefix, window, power = layout
     settings = Settings(heads, height, width, prefix, window, float(power))
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), full_precision(qkv.device):
+    with torch.enable_grad():
         # Fresh aliases, or the weights of a layer that is used twice would count again, behind `qkv`.
         inputs = [None if x is None else x.view_as(x) for x in (qkv, *tensors)]
         assert inputs[0] is not None
-        wide = inputs[0].float()
-        y = portable.attend(wide, weights_like(Weights(*inputs[1:]), wide), settings).to(qkv.dtype)
+        y = portable.attend(inputs[0].float(), Weights(*inputs[1:]), settings).to(qkv.dtype)
     wanted = [x for x in inputs if x is not None and x.requires_grad]
     grads = iter(torch.autograd.grad(y, wanted, grad_y, create_graph=create_graph, allow_unused=True))
     return [next(grads) if x is not None and x.requires_grad else None for x in inputs]
@@ -156,24 +163,21 @@ class _EagerAttend(torch.autograd.Function):
         ctx: Any, by_name: bool, backend: str, layout: list[int], qkv: Tensor, *tensors: Tensor | None
     ) -> Tensor:
         weights = Weights(*tensors)
-        sizes = checked_sizes(qkv, weights, layout)
-        y, norms, state = _forward(backend, sizes, qkv, weights)
-        ctx.call = by_name, backend, layout, sizes
+        ctx.by_name, ctx.backend, ctx.layout = by_name, backend, layout
+        ctx.sizes = checked_sizes(qkv, weights, layout)
+        y, norms, state = _forward(backend, ctx.sizes, qkv, weights)
         ctx.save_for_backward(norms, state, qkv, *tensors)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        by_name, backend, layout, sizes = ctx.call
-        norms, state, qkv, *tensors = ctx.saved_tensors
-        if by_name and torch.is_grad_enabled():
+        (grad_y,), backend = grads, ctx.backend
+        if ctx.by_name and torch.is_grad_enabled():
             raise RuntimeError(f"the {backend} backend has no second derivative; use 'auto' or 'portable'")
-        if torch.is_grad_enabled() or is_batched(grads[0]):
-            return None, None, None, *_differentiable_backward(layout, grads[0], qkv, *tensors)
-        if is_intercepted():
-            kept = (norms, state, qkv, *tensors)
-            return None, None, None, *_dispatched_backward(backend, layout, grads[0], *kept)
-        return None, None, None, *_backward(backend, sizes, grads[0], norms, state, qkv, Weights(*tensors))
+        if torch.is_grad_enabled() or is_batched(grad_y) or is_intercepted():
+            return None, *_operator_gradients(ctx, grad_y)
+        norms, state, qkv, *tensors = ctx.saved_tensors
+        return None, None, None, *_backward(backend, ctx.sizes, grad_y, norms, state, qkv, Weights(*tensors))
 
 
 def _forward_operator(
@@ -184,23 +188,17 @@ def _forward_operator(
 
 
 def _backward_operator(
-    backend: str,
-    layout: list[int],
-    grad_y: Tensor,
-    norms: Tensor,
-    state: Tensor,
-    qkv: Tensor,
-    *tensors: Tensor | None,
+    backend: str, layout: list[int], grad_y: Tensor, norms: Tensor, state: Tensor, *inputs: Any
 ) -> list[Tensor]:
     """The gradients of `qkv` and of each weight that is there."""
-    weights = Weights(*tensors)
+    qkv, weights = inputs[0], Weights(*inputs[1:])
     sizes = checked_sizes(qkv, weights, layout)
     expected = _empty_outputs(backend, sizes, qkv, weights)
     check_tensor("grad_y", grad_y, expected[0].shape, qkv)
     for name, kept, like in zip(("norms", "state"), (norms, state), expected[1:], strict=True):
         if (kept.shape, kept.dtype, kept.device) != (like.shape, like.dtype, like.device):
             raise ValueError(f"{name} must be what the forward pass returned")
-    pairs = zip((qkv, *weights), _backward(backend, sizes, grad_y, norms, state, qkv, weights), strict=True)
+    pairs = zip(inputs, _backward(backend, sizes, grad_y, norms, state, qkv, weights), strict=True)
     return [_alone(grad.to(x.dtype)) for x, grad in pairs if x is not None and grad is not None]
 
 
@@ -232,14 +230,10 @@ def _operator_gradients(ctx: Any, grad_y: Tensor, *_: Tensor) -> tuple[Tensor | 
     norms, state, *inputs = ctx.saved_tensors
     if torch.is_grad_enabled() or is_batched(grad_y):
         return None, None, *_differentiable_backward(ctx.layout, grad_y, *inputs)
-    return None, None, *_dispatched_backward(ctx.backend, ctx.layout, grad_y, norms, state, *inputs)
-
-
-def _dispatched_backward(
-    backend: str, layout: list[int], grad_y: Tensor, norms: Tensor, state: Tensor, *inputs: Tensor | None
-) -> list[Tensor | None]:
-    grads = iter(torch.ops.lisa_models.attend_backward(backend, layout, grad_y, norms, state, *inputs))
-    return [None if x is None else next(grads) for x in inputs]
+    grads = iter(
+        torch.ops.lisa_models.attend_backward(ctx.backend, ctx.layout, grad_y, norms, state, *inputs)
+    )
+    return None, None, *[None if x is None else next(grads) for x in inputs]
 
 
 _library.impl("attend", _forward_operator, "CompositeExplicitAutograd")

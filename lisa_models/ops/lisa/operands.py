@@ -19,7 +19,7 @@ else:
 
 
 class Weights(NamedTuple):
-    """A part whose tensors are `None` is off. Without a gate or hop weights there is no global branch."""
+    """A part whose tensors are `None` is off."""
 
     key_pos: Tensor | None = None  # (H, W, C), already resized; with a mask, one for each sample
     key_pos_prefix: Tensor | None = None  # (prefix, C)
@@ -48,27 +48,23 @@ class Settings(NamedTuple):
     mask: Tensor | None = None  # (batch, n), true for real tokens. The values of the others are zero
 
 
-def weights_like(weights: Weights, x: Tensor) -> Weights:
-    """`weights` in the dtype of `x`, with α in place of its logit. TorchScript builds no tuple in a loop."""
+class Transition(NamedTuple):
+    """The transition matrix S = L R, as its factors."""
+
+    left: Tensor  # (batch, h, n, rank)
+    right: Tensor  # (batch, h, rank, n)
+    root: Tensor | None = None  # 1/√n, where `right` is R / root, since fp16 cannot hold entries near 1/n
+
+
+def has_walk(weights: Weights, settings: Settings) -> bool:
+    is_finite_walk = weights.fc1_weight is not None or weights.hop_weights is not None
+    return is_finite_walk or settings.infinite_beta is not None
+
+
+def alpha_of(weights: Weights) -> Tensor | None:
+    """α, or `None` where there is only one branch."""
     logit = weights.alpha_logit
-    return Weights(
-        _like(weights.key_pos, x),
-        _like(weights.key_pos_prefix, x),
-        _like(weights.scale, x),
-        _like(weights.fc1_weight, x),
-        _like(weights.fc1_bias, x),
-        _like(weights.fc2_weight, x),
-        _like(weights.fc2_bias, x),
-        _like(weights.hop_weights, x),
-        _like(weights.alpha if logit is None else widened(logit).sigmoid(), x),
-        _like(weights.conv_weight, x),
-        _like(weights.conv_bias, x),
-        None,
-    )
-
-
-def _like(weight: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if weight is None else weight.to(x.dtype)
+    return weights.alpha if logit is None else widened(logit).sigmoid()
 
 
 def as_plane(grid: Grid) -> tuple[int, int]:

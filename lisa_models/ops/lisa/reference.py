@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lisa_models.ops.lisa.operands import EPSILON, Settings, Weights
+from lisa_models.ops.lisa.operands import EPSILON, Settings, Weights, alpha_of
+from lisa_models.ops.precision import cast_like, in_full_precision, widened
 
 
+@in_full_precision
 def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
-    q, k, v = qkv.chunk(3, dim=-1)
+    q, k, v = widened(qkv).chunk(3, dim=-1)
+    weights = Weights(*[cast_like(weight, v) for weight in weights])
     if weights.key_pos is not None:
         k = k + F.pad(weights.key_pos.flatten(-3, -2), (0, 0, settings.num_prefix_tokens, 0))
     if weights.key_pos_prefix is not None:
@@ -23,16 +26,13 @@ def attend(qkv: Tensor, weights: Weights, settings: Settings) -> Tensor:
 
     attention = _walk_matrix(q, k, weights, settings)
     if settings.local_window:
-        local = _local_matrix(q, k, settings)
-        if attention is None or weights.alpha is None:
-            attention = local
-        else:
-            attention = (1 - weights.alpha) * attention + weights.alpha * local
+        local, alpha = _local_matrix(q, k, settings), alpha_of(weights)
+        attention = local if attention is None or alpha is None else (1 - alpha) * attention + alpha * local
     assert attention is not None
     y, v = (x.transpose(1, 2).flatten(2) for x in (attention @ v, v))
     if weights.conv_weight is not None and weights.conv_bias is not None:
         y = y + _convolve(v, weights.conv_weight, weights.conv_bias, settings)
-    return y
+    return y.to(qkv.dtype)
 
 
 def _features(x: Tensor, scale: Tensor, settings: Settings) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lisa_models.ops.lisa import portable
 from lisa_models.ops.lisa.fused import FusedBackend, layout_of, maps_features_ahead
-from lisa_models.ops.lisa.operands import Settings, Sizes, Weights, read_sizes, weight_shapes, weights_like
+from lisa_models.ops.lisa.operands import Settings, Sizes, Weights, read_sizes, weight_shapes
 from lisa_models.ops.lisa.triton import limits, proof
 
 INSTALLED = importlib.util.find_spec("triton") is not None
@@ -104,6 +104,6 @@ def _compare(
         return TRITON.attend(torch.cat([q, k, v], dim=-1), Weights(**weights), settings, by_name=True)
 
     def plain(q: Tensor, k: Tensor, v: Tensor, **weights: Tensor) -> Tensor:
-        return portable.attend(torch.cat([q, k, v], dim=-1), weights_like(Weights(**weights), q), settings)
+        return portable.attend(torch.cat([q, k, v], dim=-1), Weights(**weights), settings)
 
     proof.compare(fused, plain, inputs, device, gradients)
