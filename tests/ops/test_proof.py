@@ -70,7 +70,7 @@ def test_right_kernels_are_proved_once_for_all_sizes_and_processes(card):
 def test_other_shapes_versions_and_sources_are_proved_anew(card, monkeypatch, tmp_path):
     warnings_on_the_way_to_right_results(CASE, Case((5, 6), width=12, prefix=1))
     assert card.probes() == 2
-    monkeypatch.setattr(triton, "_SOURCES", str(tmp_path))
+    monkeypatch.setattr(proof, "SOURCES", tmp_path)
     for change in (
         lambda: (tmp_path / "kernel.py").write_text("one"),
         lambda: (tmp_path / "kernel.py").write_text("two"),
@@ -240,9 +240,7 @@ def test_eight_ranks_that_finish_together_leave_one_whole_record(card):
     together, verdicts = threading.Barrier(8), []
 
     def rank():  # past the lock, which only threads of one process share
-        verdicts.append(
-            proof._prove("kernels", __file__, lambda _: together.wait(60), torch.device("cpu"), ())
-        )
+        verdicts.append(proof._prove(lambda _: together.wait(60), torch.device("cpu"), ()))
 
     ranks = [threading.Thread(target=rank) for _ in range(8)]
     for step in (threading.Thread.start, threading.Thread.join):
@@ -250,7 +248,7 @@ def test_eight_ranks_that_finish_together_leave_one_whole_record(card):
             step(thread)
     assert verdicts == [None] * 8
     assert len(list(card.cache.glob("*/proofs/*"))) == 1
-    assert proof.failure("kernels", __file__, lambda _: 1 / 0, torch.device("cpu")) is None
+    assert proof.failure(lambda _: 1 / 0, torch.device("cpu")) is None
 
 
 def test_doctor_proves_again_and_times(card, monkeypatch):

@@ -18,7 +18,7 @@ def unproved(monkeypatch, tmp_path):
     """A verdict on record would skip the proof, and an earlier warning would hide a turn to `portable`."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(proof, "_verdicts", {})
-    monkeypatch.setattr(proof, "_warned", set())
+    proof._warned.clear()
 
 
 def built(case):

@@ -60,7 +60,7 @@ def test_interpreted_batches(batch):
 def test_interpreted_split_sums(launches, monkeypatch):
     """Several images, heads and splits at once, as on a card."""
     monkeypatch.setattr("lisa_models.ops.lisa.triton.plan.multiprocessors", lambda _: 132)
-    monkeypatch.setattr("lisa_models.ops.lisa.triton.passes.SUMMARY_TOKENS", 64)
+    monkeypatch.setattr("lisa_models.ops.lisa.triton.launch.SUMMARY_TOKENS", 64)
     monkeypatch.setattr("lisa_models.ops.lisa.triton.launch._plans", {})
     check_layer(Case((9, 8), options={"dwc_kernel_size": 3, "lepe": True}), "triton")
     assert [kernel for kernel, _ in launches].count("add_up_summaries") == 2

@@ -1,4 +1,4 @@
-"""The fused GPU kernels. `passes` lists them in the order in which they run.
+"""The fused GPU kernels. `launch` lists them in the order in which they run.
 
 A kernel's argument `L` is a `layer.Layer`. Like every name in capitals it is a compile-time constant, and
 none depends on the batch or the image's size. No kernel reads what its own launch writes, no two programs

@@ -3,7 +3,6 @@
 import importlib.util
 import operator
 import os
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,20 +10,19 @@ from torch import Tensor
 from lisa_models.ops.lisa import portable
 from lisa_models.ops.lisa.fused import FusedBackend, layout_of, maps_features_ahead
 from lisa_models.ops.lisa.operands import Settings, Sizes, Weights, read_sizes, weight_shapes
-from lisa_models.ops.lisa.triton import limits, proof
+from lisa_models.ops.lisa.triton import layer, proof
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The first has more than one tile, and a ragged one, along every axis. The second's sums are not split.
 PROBE_BATCH, PROBE_GRIDS = 2, ((13, 21), (7, 9))
-_KERNELS, _SOURCES = "LiSA's Triton kernels", str(Path(limits.__file__).parent)
 
 
 class TritonBackend(FusedBackend):
     name = "triton"
     why_chosen = "if it matches portable on this card; the first call compiles and checks it"
     launcher = "lisa_models.ops.lisa.triton.launch"
-    reads_alpha_logit = limits.READS_ALPHA_LOGIT
+    reads_alpha_logit = True
 
     def why_not_on(self, device: torch.device) -> str | None:
         if INTERPRETED and INSTALLED and device.type in ("cpu", "cuda"):
@@ -38,12 +36,11 @@ class TritonBackend(FusedBackend):
         return None
 
     def why_not(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
-        return super().why_not(qkv, weights, settings) or limits.exceeded(
-            read_sizes(qkv, weights, layout_of(settings))
-        )
+        reason = super().why_not(qkv, weights, settings)
+        return reason or layer.exceeded_limit(read_sizes(qkv, weights, layout_of(settings)))
 
     def why_untrusted(self, qkv: Tensor, weights: Weights, settings: Settings) -> str | None:
-        return proof.failure(_KERNELS, _SOURCES, _probe, qkv.device, *_case(qkv, weights, settings))
+        return proof.failure(_probe, qkv.device, *_case(qkv, weights, settings))
 
     def describe(self) -> str:
         if not (INTERPRETED or torch.cuda.is_available()):
@@ -54,7 +51,7 @@ class TritonBackend(FusedBackend):
         return "available (in Triton's interpreter)" if INTERPRETED else "available"
 
     def empty_kept(self, qkv: Tensor, weights: Weights, sizes: Sizes) -> tuple[Tensor, Tensor]:
-        return limits.empty_kept(qkv, weights, sizes)
+        return layer.empty_kept(qkv, weights, sizes)
 
 
 TRITON = TritonBackend()
@@ -67,7 +64,9 @@ def _case(qkv: Tensor, weights: Weights, settings: Settings) -> tuple:
     dtypes = tuple([None if x is None else x.dtype for x in weights])
     feature_map = "elu" if maps_features_ahead(weights, settings) else "relu"
     numbers = tuple([operator.index(size) for size in probed])
-    return qkv.dtype, numbers, dtypes, feature_map, proof.needs_gradients(qkv, *weights)
+    # Backward kernels take longer to compile than forward ones, and may not fit the card.
+    gradients = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (qkv, *weights))
+    return qkv.dtype, numbers, dtypes, feature_map, gradients
 
 
 def _probe(

@@ -1,4 +1,7 @@
-"""The way into the GPU kernels: their operands, and the plan that is tuned for them."""
+"""The way into the GPU kernels: their operands, their order, and the plan that is tuned for them.
+
+`operands` holds tensors and sizes by the kernels' names for them, and gains each buffer between two kernels.
+"""
 
 import threading
 from typing import Any
@@ -8,14 +11,20 @@ from torch import Tensor
 from triton import knobs
 
 from lisa_models.ops.lisa.operands import Sizes, Weights, weight_shapes
-from lisa_models.ops.lisa.triton import passes
-from lisa_models.ops.lisa.triton.layer import describe, kept_lengths
-from lisa_models.ops.lisa.triton.limits import empty_kept
-from lisa_models.ops.lisa.triton.plan import Plan
+from lisa_models.ops.lisa.triton import sums
+from lisa_models.ops.lisa.triton.backward import gather, sum_gradients, unmap, weigh
+from lisa_models.ops.lisa.triton.convolution import sum_filter_gradients
+from lisa_models.ops.lisa.triton.forward import measure, read_out, summarise
+from lisa_models.ops.lisa.triton.layer import describe, empty_kept, kept_lengths
+from lisa_models.ops.lisa.triton.plan import Plan, divide_up
 
 SAMPLE_SIDE, SAMPLE_ELEMENTS = 32, 1 << 22  # in a tensor of the batch on which the kernels are timed
+# A split of fewer tokens would move more bytes in its d × d sums than in its tokens.
+SUMMARY_TOKENS = 256
+NARROW, WIDE = sums.NARROW.value, sums.WIDE.value
 
 _INTERPRETED = knobs.runtime.interpret
+_GRADIENT_NAMES = tuple(f"grad_{name}" for name in Weights._fields)
 _plans: dict[tuple[Any, ...], Plan] = {}
 _one_at_a_time = threading.RLock()
 
@@ -24,7 +33,7 @@ def forward(qkv: Tensor, weights: Weights, sizes: Sizes, y: Tensor, norms: Tenso
     """Fill `y`, `norms` and `state`."""
     with torch.cuda.device_of(qkv):
         plan = _plan(qkv, weights, sizes, backward=False)
-        passes.forward(plan, sizes, _operands(plan, qkv, weights, sizes, norms, state, y=y))
+        _launch_forward(plan, sizes, _operands(plan, qkv, weights, sizes, norms, state, y=y))
 
 
 def backward(
@@ -38,6 +47,69 @@ def backward(
         return _gradients(plan, weights, sizes, operands)
 
 
+def _launch_forward(plan: Plan, sizes: Sizes, operands: dict[str, Any]) -> None:
+    layer, batch, tokens = plan.layer, sizes.batch, sizes.tokens
+    heads, floats = batch * layer.HEADS, operands["vectors"].new_empty
+
+    share, splits = plan.split(tokens, batch, waves=8, least=32)
+    operands.update(share=share, key_splits=splits, partial_z=floats(batch * splits * layer.C))
+    plan.launch(measure, 1 + batch * splits, operands)
+    if layer.SUMMARIES:
+        split = plan.split(tokens, heads, 2, SUMMARY_TOKENS)
+        _sum_matrices(plan, summarise, 1, operands["summaries"], operands, split)
+    plan.launch(read_out, heads * plan.rectangles(sizes), operands)
+
+
+def _launch_backward(plan: Plan, sizes: Sizes, operands: dict[str, Any]) -> None:
+    layer, batch, tokens, absent = plan.layer, sizes.batch, sizes.tokens, operands["vectors"]
+    heads, rectangles, floats = batch * layer.HEADS, plan.rectangles(sizes), absent.new_empty
+    grad_summaries = torch.empty_like(operands["summaries"])
+
+    operands.update(planes=floats(heads * layer.PLANES * tokens), alpha_parts=heads * rectangles)
+    operands["partial_alpha"] = floats(heads * rectangles)
+    plan.launch(weigh, heads * rectangles, operands)
+
+    share, splits = plan.split(tokens, heads, 1, SUMMARY_TOKENS)
+    operands.update(grad_summaries=grad_summaries, gate_parts=heads * splits)
+    operands["partial_gate"] = floats(heads * splits * layer.GATE_STRIDE)
+    if layer.SUMMARIES or layer.GATED:
+        _sum_matrices(plan, sum_gradients, 1 + layer.GATED, grad_summaries, operands, (share, splits))
+
+    operands["grad_features"] = grad_summaries.new_empty(batch * tokens * 2 * layer.C)
+    operands.update(partial_z=floats(batch * rectangles * layer.C), grad_z=floats(batch * layer.C))
+    plan.launch(gather, 3 * heads * rectangles, operands)
+    if layer.SUMMARIES:
+        totals = {"partial": operands["partial_z"], "totals": operands["grad_z"], "parts": rectangles}
+        plan.launch(sums.add_up_z, batch * divide_up(layer.C, NARROW), totals)
+
+    share, splits = plan.split(tokens, batch, waves=8, least=32)
+    operands.update(share=share, scale_parts=batch * splits, partial_scale=floats(batch * splits * layer.C))
+    plan.launch(unmap, batch * splits, operands)
+
+    operands.update(partial_conv=absent, conv_parts=0)
+    if layer.SIZE:
+        share, splits = plan.split(sizes.height * sizes.width, heads, waves=2, least=64)
+        parts = batch * splits * layer.C // layer.FILTERS
+        partial = floats(parts * layer.FILTERS * (layer.SIZE**2 + 1))
+        operands.update(share=share, conv_parts=parts, partial_conv=partial)
+        plan.launch(sum_filter_gradients, heads * splits * layer.SIZE, operands)
+    table_programs = divide_up(tokens, layer.TABLE_ROWS) if layer.TABLE else 0
+    plan.launch(sums.add_up_weights, sums.small_weight_programs(layer) + table_programs, operands)
+
+
+def _sum_matrices(
+    plan: Plan, kernel: Any, jobs: int, totals: Tensor, operands: dict[str, Any], split: tuple[int, int]
+) -> None:
+    """Launch a kernel that sums d × d matrices over tokens, and add up its splits if there are several."""
+    (share, splits), absent, count = split, operands["vectors"], totals.numel()
+    partial = absent.new_empty(count * splits) if splits > 1 else absent
+    operands.update(share=share, partial_summaries=partial)
+    plan.launch(kernel, jobs * operands["batch"] * plan.layer.HEADS * splits, operands)
+    if count:
+        programs = count // WIDE if splits > 1 else 0
+        plan.launch(sums.add_up_summaries, programs, {"partial": partial, "totals": totals, "parts": splits})
+
+
 def _aligned(x: Tensor) -> Tensor:
     """Dense, and at a multiple of 16 bytes, as the kernels are compiled to expect."""
     if x.is_contiguous() and x.data_ptr() % 16 == 0:
@@ -48,7 +120,7 @@ def _aligned(x: Tensor) -> Tensor:
 def _operands(
     plan: Plan, qkv: Tensor, weights: Weights, sizes: Sizes, norms: Tensor, state: Tensor, **more: Tensor
 ) -> dict[str, Any]:
-    """By the kernels' names for them. `vectors` stands in for whatever is absent, which no kernel touches."""
+    """`vectors` stands in for whatever is absent, which no kernel touches."""
     tokens = sizes.tokens
     floats, matrices = kept_lengths(plan.layer, sizes.batch, tokens)
     (vectors, z, norms), (gate, summaries) = norms.split_with_sizes(floats), state.split_with_sizes(matrices)
@@ -73,18 +145,11 @@ def _operands(
     return operands
 
 
-_GRADIENT_NAMES = tuple(f"grad_{name}" for name in Weights._fields)
-
-
 def _gradients(
     plan: Plan, weights: Weights, sizes: Sizes, operands: dict[str, Any]
 ) -> tuple[Tensor, Weights]:
-    grads = Weights(
-        *[
-            None if x is None else torch.empty_like(operands[name])
-            for name, x in zip(Weights._fields, weights, strict=True)
-        ]
-    )
+    named = weights._asdict().items()
+    grads = Weights(*[None if x is None else torch.empty_like(operands[name]) for name, x in named])
     absent = operands["vectors"]
     operands.update(zip(_GRADIENT_NAMES, [absent if x is None else x for x in grads], strict=True))
     if grads.alpha_logit is not None:
@@ -92,7 +157,7 @@ def _gradients(
     if grads.key_pos_prefix is None:
         operands["grad_key_pos_prefix"] = operands["grad_key_pos"]
     operands["grad_qkv"] = torch.empty_like(operands["qkv"])
-    passes.backward(plan, sizes, operands)
+    _launch_backward(plan, sizes, operands)
     return operands["grad_qkv"], grads
 
 
@@ -134,5 +199,5 @@ def _tune(plan: Plan, qkv: Tensor, weights: Weights, sizes: Sizes, backward: boo
         forward(qkv, weights, sizes, y, norms, state)
         _gradients(plan, weights, sizes, operands)
     else:
-        passes.forward(plan, sizes, operands)
+        _launch_forward(plan, sizes, operands)
     plan.is_tuning = False

@@ -1,9 +1,13 @@
-"""All that the kernels are compiled for, and where things lie in the buffers that they share."""
+"""All that the kernels are compiled for, and where things lie in the buffers that they share.
+
+This is read without importing Triton.
+"""
 
 import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from lisa_models.ops.lisa.operands import Sizes, Weights
 
@@ -45,7 +49,22 @@ class Layer(NamedTuple):
     TABLE_ROWS: int  # tokens for each program that sums the key table's gradient
 
 
-def describe(qkv: torch.Tensor, weights: Weights, sizes: Sizes) -> Layer:
+def exceeded_limit(sizes: Sizes) -> str | None:
+    """Why the kernels cannot take these sizes."""
+    # Past these, a tile outgrows shared memory, or the unrolled loops take minutes to compile.
+    for name, value, limit in (
+        ("head width", sizes.head_width, 128),
+        ("dim", sizes.channels, 4096),
+        ("truncation", sizes.hops, HOP_PAD),
+        ("local_window", sizes.window, 15),
+        ("dwc_kernel_size", sizes.conv_size, 7),
+    ):
+        if value > limit:
+            return f"its {name} is at most {limit}, not {value}"
+    return None
+
+
+def describe(qkv: Tensor, weights: Weights, sizes: Sizes) -> Layer:
     dtype = qkv.dtype
     exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     # `int` makes torch.compile settle on these sizes, which belong to the layer.
@@ -101,6 +120,14 @@ def kept_lengths(layer: Layer, batch: int, tokens: int) -> tuple[tuple[int, int,
         (layer.SHARES_AT + 4, heads if layer.SUMMARIES else 0, batch * tokens * 2 if layer.POWER else 0),
         ((2 * layer.PAD + HOP_PAD) * layer.PAD if layer.GATED else 0, heads * layer.SUMMARIES * layer.PAD),
     )
+
+
+def empty_kept(qkv: Tensor, weights: Weights, sizes: Sizes) -> tuple[Tensor, Tensor]:
+    """`norms` and `state`, which hold what `kept_lengths` lists."""
+    layer = describe(qkv, weights, sizes)
+    floats, matrices = kept_lengths(layer, sizes.batch, sizes.tokens)
+    norms = qkv.new_empty(sum(floats), dtype=torch.float32)
+    return norms, (qkv if layer.BF16 else norms).new_empty(sum(matrices))
 
 
 def _power_of_two(x: int) -> int:

@@ -1,4 +1,4 @@
-"""How a call is cut into programs, and the launching of one kernel."""
+"""How a call is cut into programs, and the tuning, compiling and launching of one kernel."""
 
 import functools
 import operator
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import triton
+from triton import Config
 from triton.runtime import JITFunction
 
 from lisa_models.ops.lisa.operands import Sizes
 from lisa_models.ops.lisa.triton.layer import TILE_COLUMNS, Layer
-from lisa_models.ops.lisa.triton.tuning import candidates
 
 MAX_SPLITS = 512
 
@@ -26,13 +26,39 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
+def candidates(kernel: str, layer: Layer) -> list[Config]:
+    """The ways in which a kernel may be compiled. None changes the number of programs or a buffer's size.
+
+    The first is taken untimed, in deterministic mode. Any other took at least a tenth less time on an H200,
+    in bf16, for some layer.
+    """
+
+    def rows(*choices: tuple[int, int, int]) -> list[Config]:
+        configs = [Config({"ROWS": count}, warps, stages) for count, warps, stages in choices]
+        return list({str(config): config for config in configs}.values())
+
+    if kernel in ("measure", "unmap"):  # whole tokens, 8 or 16 numbers for each thread
+        width, choices = layer.PADDED_C, (4,) if kernel == "measure" else (4, 2)
+        return rows(*((max(1024 // width, 1), max(warps, width // 512), 1) for warps in choices))
+    if kernel == "sum_filter_gradients":
+        return rows((1024 // layer.PAD, 4, 1))
+    if kernel.startswith("add_up"):
+        return rows((8 if kernel == "add_up_summaries" else 64, 4, 1))
+    warps = 8 if layer.PAD > 64 else 4
+    if kernel in ("summarise", "sum_gradients"):
+        longer = (64, warps, 3) if kernel == "summarise" else (128 if layer.BF16 else 64, warps, 1)
+        return rows((32, warps, 1), longer)
+    limits = (None, 168) if kernel == "read_out" else (None,)  # with 168 registers, a third program fits
+    return [Config({"CHUNK": 32}, warps, 1, maxnreg=limit) for limit in limits]
+
+
 class Plan:
     """The kernels of one layer on one card, each compiled when it is first launched."""
 
     def __init__(self, layer: Layer, device: torch.device) -> None:
         self.layer, self.multiprocessors = layer, multiprocessors(device)
         self.is_tuning = False
-        self._chosen: dict[str, triton.Config] = {}
+        self._chosen: dict[str, Config] = {}
         self._compiled: dict[str, tuple[Any, Callable[..., tuple[Any, ...]], tuple[Any, ...]]] = {}
 
     def rectangles(self, sizes: Sizes) -> int:

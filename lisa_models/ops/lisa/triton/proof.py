@@ -1,4 +1,4 @@
-"""The proof of a GPU kernel on the user's own card, and the verdicts that are kept of it."""
+"""The proof of the GPU kernels on the user's own card, and the verdicts that are kept of it."""
 
 import contextlib
 import functools
@@ -18,12 +18,14 @@ from torch import Tensor
 
 from lisa_models.runtime.files import atomic_write
 
+KERNELS = "LiSA's Triton kernels"
+SOURCES = Path(__file__).parent  # a change here asks for a new proof
 # Of the norm. Rounding accounts for a fifth of each or less, and a wrong border or stride for more than all.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 SMALLEST_NORM = 0.05  # for gradients that are exactly zero
 
 _verdicts: dict[tuple, str | None] = {}
-_warned: set[str] = set()
+_warned = threading.Event()
 _one_at_a_time = threading.Lock()
 _reports: list[dict[str, str | None]] = []  # one for each `afresh` block that is open
 
@@ -33,44 +35,35 @@ class DisagreementError(ArithmeticError):
 
 
 @torch.compiler.assume_constant_result
-def failure(
-    name: str, sources: str, probe: Callable[..., None], device: torch.device, *case: object
-) -> str | None:
-    """Why a kernel must not be trusted, or `None` once `probe(device, *case)` has passed on this card.
+def failure(probe: Callable[..., None], device: torch.device, *case: object) -> str | None:
+    """Why the kernels must not be trusted, or `None` once `probe(device, *case)` has passed on this card.
 
-    The first failure under each name warns. `torch.compile` calls this while it traces.
+    The first failure warns. `torch.compile` calls this while it traces.
 
     Args:
-        name: the kernels, as the warning calls them.
-        sources: their file or folder. A change there asks for a new proof.
         probe: raises if they fail; see `compare`. It draws its numbers from a generator of its own.
         case: all that the compiled code depends on, as constants with a stable `repr`. No image size.
     """
-    key = (name, device, case, _modes())
+    key = (device, case, _modes())
     if key in _verdicts:
         return _verdicts[key]
     if _reports:
-        _verdicts[key] = verdict = _prove(name, sources, probe, device, case)
-        _reports[-1][name] = _reports[-1].get(name) or verdict
+        _verdicts[key] = verdict = _prove(probe, device, case)
+        _reports[-1][KERNELS] = _reports[-1].get(KERNELS) or verdict
         return verdict
     if _is_capturing(device):  # a probe waits for the card, and so does the tuning of a first call
         cause = "their first call is inside a CUDA graph's capture; run one step before capturing"
-        _warn_once(name, device, cause)
+        _warn_once(device, cause)
         return cause
     with _one_at_a_time:
         if key not in _verdicts:
             try:
-                _verdicts[key] = json.loads(_record(name, sources, device, case).read_bytes())["failure"]
+                _verdicts[key] = json.loads(_record(device, case).read_bytes())["failure"]
             except (OSError, RuntimeError, ValueError, LookupError, TypeError):  # no home, record or sense
-                _verdicts[key] = _prove(name, sources, probe, device, case)
+                _verdicts[key] = _prove(probe, device, case)
     if (verdict := _verdicts[key]) is not None:
-        _warn_once(name, device, verdict)
+        _warn_once(device, verdict)
     return verdict
-
-
-def needs_gradients(*inputs: Tensor | None) -> bool:
-    """Part of a case: backward kernels take longer to compile than forward ones, and may not fit the card."""
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 @contextlib.contextmanager
@@ -91,9 +84,7 @@ def afresh() -> Iterator[dict[str, str | None]]:
         _reports.pop()
 
 
-def _prove(
-    name: str, sources: str, probe: Callable[..., None], device: torch.device, case: tuple
-) -> str | None:
+def _prove(probe: Callable[..., None], device: torch.device, case: tuple) -> str | None:
     def run() -> None:
         with torch.autograd.set_multithreading_enabled(False):  # the card's own thread may be the caller
             probe(device, *case)
@@ -105,10 +96,10 @@ def _prove(
     # A wrong kernel, or one too big for this card, stays so. A full card or a missing compiler may pass.
     if error is None or isinstance(error, DisagreementError) or type(error).__name__ == "OutOfResources":
         with contextlib.suppress(OSError, RuntimeError):  # without a record, each process proves afresh
-            record = _record(name, sources, device, case)
+            record = _record(device, case)
             record.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(record, durable=False) as file:
-                file.write(json.dumps({"kernels": name, "case": repr(case), "failure": verdict}).encode())
+                file.write(json.dumps({"case": repr(case), "failure": verdict}).encode())
     return verdict
 
 
@@ -173,22 +164,23 @@ def _cause(error: BaseException) -> str:
     return cause
 
 
-def _warn_once(name: str, device: torch.device, cause: str) -> None:
-    if name not in _warned:
-        _warned.add(name)
+def _warn_once(device: torch.device, cause: str) -> None:
+    if not _warned.is_set():
+        _warned.set()
         warnings.warn(
-            f"{name} could not be proved on {device}: {cause}. The slower portable backend runs instead, "
+            f"{KERNELS} could not be proved on {device}: {cause}. The slower portable backend runs instead, "
             "with the same results. After `lisa doctor`, the proof is tried again.",
             RuntimeWarning,
             stacklevel=3,
         )
 
 
-def _record(name: str, sources: str, device: torch.device, case: tuple) -> Path:
+def _record(device: torch.device, case: tuple) -> Path:
     """A file for each verdict, so that ranks that start together cannot undo each other's work."""
     # With another cache Triton compiles and tunes again, which may fail or choose other code.
     binaries = os.environ.get("TRITON_CACHE_DIR"), os.environ.get("TRITON_HOME")
-    facts = (name, case, _modes(), binaries, _card(device), _versions(), _fingerprint(sources))
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(SOURCES.glob("*.py")))).hexdigest()
+    facts = (case, _modes(), binaries, _card(device), _versions(), sources)
     return _folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 
@@ -210,9 +202,3 @@ def _versions() -> tuple[str | None, ...]:
     except ImportError:
         triton = None
     return str(torch.__version__), torch.version.cuda, triton
-
-
-def _fingerprint(sources: str) -> str:
-    path = Path(sources)
-    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in [Path(__file__), *files])).hexdigest()
