@@ -18,9 +18,3 @@ from lisa_models.mm.backbone import LiSABackbone, describe_backbone, describe_vi
 from lisa_models.mm.scripts import augmented
 
 __all__ = ["LiSABackbone", "augmented", "describe_backbone", "describe_vit"]
-
-compat.apply()
-scoring.repair()
-runs.keep_standalone()
-scripts.apply()
-pictures.add_reader_backend()

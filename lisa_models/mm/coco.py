@@ -19,11 +19,6 @@ from lisa_models.pictures.finding import listed
 
 _BOX_FORMAT = "A bbox is [x, y, width, height], in pixels"
 _POLYGON_FORMAT = "Write it as [[x1, y1, x2, y2, x3, y3, ...]], or remove the annotation"
-# How a box may be misplaced. `put_right` keeps the first kind out of the score, as training skips it.
-_OUTSIDE = "cover no part of their image, and are left out"
-_TOO_SMALL = "are under a pixel wide, and training skips them"
-_PAST_THE_EDGE = "reach far past the image's edge"
-_OFF_THE_POLYGON = "have a box that does not fit their polygon"
 
 
 @mmdet.registry.DATASETS.register_module()
@@ -44,7 +39,14 @@ class CheckedCocoDataset(CocoDataset):
                 f"the annotation file {self.ann_file} does not exist. Check data_root and ann_file"
             )
         records = super().load_data_list()
-        self._check_files(records)
+        for record in sampled(records):  # each look may be a network call
+            self._check_image(record)
+        usable = (not instance["ignore_flag"] for record in records for instance in record["instances"])
+        if not self.test_mode and not any(usable):
+            raise InputError(
+                f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']} that is no "
+                "crowd and has a bbox of [x, y, width, height], in pixels"
+            )
         return records
 
     def COCOAPI(self, path: str) -> COCO:
@@ -60,7 +62,7 @@ class CheckedCocoDataset(CocoDataset):
         steps = self.pipeline.transforms
         with_masks = any(isinstance(step, LoadInstances) and step.with_mask for step in steps)
         check_objects(coco.dataset, self.ann_file, self.metainfo["classes"], with_masks)
-        put_right(coco)
+        correct_annotations(coco)
         return coco
 
     def filter_data(self) -> list[dict]:
@@ -101,22 +103,10 @@ class CheckedCocoDataset(CocoDataset):
                 f"names. List the classes as {in_file_order}"
             )
 
-    def _check_files(self, records: list[dict]) -> None:
-        for record in sampled(records):  # each look may be a network call
-            if not exists(record["img_path"], backend_args=self.backend_args):
-                raise InputError(
-                    f"{self.ann_file} lists {record['img_path']}, which does not exist. Check data_prefix"
-                )
-            self._check_size(record)
-        usable = (not instance["ignore_flag"] for record in records for instance in record["instances"])
-        if not self.test_mode and not any(usable):
-            raise InputError(
-                f"{self.ann_file} annotates no object of the classes {self.metainfo['classes']} that is no "
-                "crowd and has a bbox of [x, y, width, height], in pixels"
-            )
-
-    def _check_size(self, record: dict) -> None:
+    def _check_image(self, record: dict) -> None:
         path, listed = record["img_path"], (record["width"], record["height"])
+        if not exists(path, backend_args=self.backend_args):
+            raise InputError(f"{self.ann_file} lists {path}, which does not exist. Check data_prefix")
         modes = {getattr(step, "color_type", None) for step in self.pipeline.transforms}
         as_stored = modes & {"unchanged", "color_ignore_orientation", "grayscale_ignore_orientation"}
         with get_local_path(path, self.backend_args) as local:
@@ -128,7 +118,7 @@ class CheckedCocoDataset(CocoDataset):
             )
 
 
-def put_right(coco: COCO) -> None:
+def correct_annotations(coco: COCO) -> None:
     """Mend what has one meaning only, for training and scoring alike. The file is not changed."""
     coco.dataset.setdefault("info", {})  # pycocotools 2.0.9 and 2.0.10 cannot score without it
     annotations = coco.dataset.get("annotations", [])
@@ -249,20 +239,20 @@ def _mask_fault(annotation: dict, image: dict) -> str | None:
 def _misplacement(annotation: dict, image: dict, with_masks: bool) -> str | None:
     x, y, width, height = annotation["bbox"]
     if not (inside := _area_inside(annotation["bbox"], image)):
-        return _OUTSIDE
+        return "cover no part of their image, and are left out"
     if min(width, height) < 1:
-        return _TOO_SMALL
+        return "are under a pixel wide, and training skips them"
     if annotation.get("iscrowd") or min(width, height) < 8:  # a pixel of rounding is too much of these
         return None
     if inside < 0.8 * width * height:
-        return _PAST_THE_EDGE
+        return "reach far past the image's edge"
     if with_masks and isinstance(outline := annotation["segmentation"], list):
-        parts = [part for part in outline if len(part) >= 6]  # `put_right` drops the rest
+        parts = [part for part in outline if len(part) >= 6]  # the others are dropped
         xs, ys = ([value for part in parts for value in part[axis::2]] for axis in (0, 1))
         extent = min(xs), min(ys), max(xs), max(ys)
         larger = max(width * height, _overlap(extent, extent))
         if _overlap(extent, (x, y, x + width, y + height)) < larger * 2 / 3:
-            return _OFF_THE_POLYGON
+            return "have a box that does not fit their polygon"
     return None
 
 

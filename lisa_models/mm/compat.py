@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import mmengine.dist.utils
@@ -29,14 +30,20 @@ _SAVED_METHODS = {
 }
 
 
-@functools.cache
-def apply() -> None:
-    _restore_find_loader()
-    _load_checkpoints_safely()
-    _save_plain_checkpoints()
-    _allow_cpu_ranks()
-    _resume_without_replay()
-    _offer_tf32()
+def replaces(owner: Any, name: str) -> Callable[[Callable], Callable]:
+    """Put the decorated function in place of `owner.name`. It gets the original as its first argument."""
+
+    def install(repair: Callable) -> Callable:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def repaired(*arguments: Any, **options: Any) -> Any:
+            return repair(original, *arguments, **options)
+
+        setattr(owner, name, repaired)
+        return repair
+
+    return install
 
 
 def checkpoint_globals() -> torch.serialization.safe_globals:
@@ -64,40 +71,30 @@ def checkpoint_globals() -> torch.serialization.safe_globals:
     )
 
 
-def _load_checkpoints_safely() -> None:
+@CheckpointLoader.register_scheme("", force=True)
+def _load_safely(filename: str, map_location: Any) -> Any:
     """Since torch 2.6, `--resume`, test.py and the inferencers end in "Weights only load failed"."""
-
-    def load(filename: str, map_location: Any) -> Any:
-        filename = os.path.expanduser(filename)
-        verify_archive(filename)
-        with checkpoint_globals():
-            return torch.load(filename, map_location=map_location, weights_only=True)
-
-    download = mmengine.runner.checkpoint.load_url
-
-    @functools.wraps(download)
-    def load_url(url: str, **options: Any) -> Any:
-        with checkpoint_globals():
-            return download(url, **options, weights_only=True)
-
-    CheckpointLoader.register_scheme("", load, force=True)
-    mmengine.runner.checkpoint.load_url = load_url
+    filename = os.path.expanduser(filename)
+    verify_archive(filename)
+    with checkpoint_globals():
+        return torch.load(filename, map_location=map_location, weights_only=True)
 
 
-def _save_plain_checkpoints() -> None:
+@replaces(mmengine.runner.checkpoint, "load_url")
+def _download_safely(download: Callable, url: str, **options: Any) -> Any:
+    with checkpoint_globals():
+        return download(url, **options, weights_only=True)
+
+
+@replaces(mmengine.runner.runner, "save_checkpoint")
+def _save_plain(save: Callable, checkpoint: dict, *arguments: Any, **options: Any) -> None:
     """Tools that read no config, such as publish_model.py, call `torch.load` without our repairs.
 
     It refuses the history of logged values, which the logs hold too, and NumPy's numbers.
     """
-    save = mmengine.runner.runner.save_checkpoint
-
-    @functools.wraps(save)
-    def save_plain(checkpoint: dict, *arguments: Any, **options: Any) -> None:
-        if hub := checkpoint.get("message_hub"):
-            checkpoint["message_hub"] = _plain(hub | {"log_scalars": {}})
-        save(checkpoint | {"meta": _plain(checkpoint.get("meta", {}))}, *arguments, **options)
-
-    mmengine.runner.runner.save_checkpoint = save_plain
+    if hub := checkpoint.get("message_hub"):
+        checkpoint["message_hub"] = _plain(hub | {"log_scalars": {}})
+    save(checkpoint | {"meta": _plain(checkpoint.get("meta", {}))}, *arguments, **options)
 
 
 def _plain(value: Any) -> Any:
@@ -108,57 +105,47 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+@replaces(Runner, "setup_env")
+def _offer_tf32(set_up: Callable, runner: Runner, env_cfg: dict) -> None:
+    """`env_cfg.allow_tf32`, as timm's scripts set it. In plain fp32 the Triton kernels spill registers."""
+    if "allow_tf32" in env_cfg and torch.cuda.is_available():
+        torch.backends.cuda.matmul.allow_tf32 = bool(env_cfg["allow_tf32"])
+    set_up(runner, env_cfg)
+
+
+@replaces(IterBasedTrainLoop, "run")
+def _resume_without_replay(run: Callable, loop: IterBasedTrainLoop) -> Any:
+    """A resumed run loads and discards every batch that it has trained on, for hours. Skip their indices."""
+    loader = loop.dataloader
+    replays = type(loader.sampler) is InfiniteSampler and not hasattr(loader.sampler, "skip")  # OneDL's skips
+    if replays and loop.iter > 0 and loader.batch_size:
+        seen = loop.iter * loader.batch_size
+        loader.sampler.indices = itertools.islice(loader.sampler._indices_of_rank(), seen, None)
+        del loop.dataloader_iterator  # stops its workers, which have read ahead from the start
+        loop.dataloader_iterator = itertools.chain(itertools.repeat(None, loop.iter), iter(loader))
+    return run(loop)
+
+
+# Without a GPU, dist_train.sh still selects one, hands it to DDP and keeps SyncBN, which needs one.
+if get_device() == "cpu":
+
+    @replaces(mmengine.dist.utils, "_init_dist_pytorch")
+    def _start_gloo(_: Callable, backend: str, init_backend: str = "torch", **options: Any) -> None:
+        torch.distributed.init_process_group("gloo", **options)
+
+    @replaces(Runner, "wrap_model")
+    def _wrap_on_cpu(wrap: Callable, runner: Runner, model_wrapper_cfg: dict | None, model: Any) -> Any:
+        if runner.distributed and not is_model_wrapper(model):
+            unused = runner.cfg.get("find_unused_parameters", False)
+            settings = model_wrapper_cfg or {"broadcast_buffers": False, "find_unused_parameters": unused}
+            model_wrapper_cfg, model = {**settings, "device_ids": None}, revert_sync_batchnorm(model)
+        return wrap(runner, model_wrapper_cfg, model)
+
+
 def _restore_find_loader() -> None:
     """mmengine asks `pkgutil.find_loader` whether mmcv has its ops, and Python 3.14 removed that."""
     if not hasattr(pkgutil, "find_loader"):
         vars(pkgutil)["find_loader"] = lambda name: getattr(importlib.util.find_spec(name), "loader", None)
 
 
-def _allow_cpu_ranks() -> None:
-    """Without a GPU, dist_train.sh still selects one, hands it to DDP and keeps SyncBN, which needs one."""
-    if get_device() != "cpu":
-        return
-    wrap_model = Runner.wrap_model
-
-    def start_gloo(backend: str, init_backend: str = "torch", **options: Any) -> None:
-        torch.distributed.init_process_group("gloo", **options)
-
-    def wrap_on_cpu(self: Runner, model_wrapper_cfg: dict | None, model: torch.nn.Module) -> torch.nn.Module:
-        if self.distributed and not is_model_wrapper(model):
-            unused = self.cfg.get("find_unused_parameters", False)
-            settings = model_wrapper_cfg or {"broadcast_buffers": False, "find_unused_parameters": unused}
-            model_wrapper_cfg, model = {**settings, "device_ids": None}, revert_sync_batchnorm(model)
-        return wrap_model(self, model_wrapper_cfg, model)
-
-    mmengine.dist.utils._init_dist_pytorch = start_gloo
-    Runner.wrap_model = wrap_on_cpu  # type: ignore[method-assign]
-
-
-def _offer_tf32() -> None:
-    """`env_cfg.allow_tf32`, as timm's scripts set it. In plain fp32 the Triton kernels spill registers."""
-    set_up = Runner.setup_env
-
-    def set_up_precision(self: Runner, env_cfg: dict) -> None:
-        if "allow_tf32" in env_cfg and torch.cuda.is_available():
-            torch.backends.cuda.matmul.allow_tf32 = bool(env_cfg["allow_tf32"])
-        set_up(self, env_cfg)
-
-    Runner.setup_env = set_up_precision  # type: ignore[method-assign]
-
-
-def _resume_without_replay() -> None:
-    """A resumed run loads and discards every batch that it has trained on, for hours. Skip their indices."""
-    if hasattr(InfiniteSampler, "skip"):  # as OneDL's mmengine does by itself
-        return
-    run = IterBasedTrainLoop.run
-
-    def skip_and_run(self: IterBasedTrainLoop) -> Any:
-        loader = self.dataloader
-        if self.iter > 0 and type(loader.sampler) is InfiniteSampler and loader.batch_size:
-            seen = self.iter * loader.batch_size
-            loader.sampler.indices = itertools.islice(loader.sampler._indices_of_rank(), seen, None)
-            del self.dataloader_iterator  # stops its workers, which have read ahead from the start
-            self.dataloader_iterator = itertools.chain(itertools.repeat(None, self.iter), iter(loader))
-        return run(self)
-
-    IterBasedTrainLoop.run = skip_and_run  # type: ignore[method-assign]
+_restore_find_loader()

@@ -22,6 +22,7 @@ from mmengine.logging import print_log
 from mmseg.datasets.transforms import PhotoMetricDistortion, RandomCrop, Resize
 
 from lisa_models.errors import InputError
+from lisa_models.mm.compat import replaces
 from lisa_models.pictures import opening
 from lisa_models.pictures import survey as brightness
 from lisa_models.pictures.opening import open_image, orientation, raster_of
@@ -32,11 +33,10 @@ from lisa_models.runtime.progress import Reporter
 
 BACKEND = "lisa"
 _MOST_CHECKED = 5000  # pictures of one dataset: all of COCO's or ADE20K's validation set
+_THREADS = 8  # each holds a whole picture
 
 _TEMPLATE_SETTING = "pixel_range = ({low}, {high})"
 _LOADER_SETTING = f"LoadImageFromFile the arguments imdecode_backend={BACKEND!r}, {_TEMPLATE_SETTING}"
-
-_THREADS = 8  # each holds a whole picture
 
 Finding = TypeVar("Finding")
 
@@ -54,40 +54,31 @@ def to_bgr(picture: AnyImage, to_float32: bool) -> np.ndarray:
     return np.array(to_array(picture)[..., ::-1], np.float32 if to_float32 else None, order="C")
 
 
-def add_reader_backend() -> None:
+@replaces(LoadImageFromFile, "__init__")
+def _add_reader(set_up: Callable, step: Any, *args: Any, pixel_range: Any = None, **options: Any) -> None:
     """Let `LoadImageFromFile` take `imdecode_backend="lisa"`, and with it `pixel_range`.
 
-    Under any other backend, the reader still takes the pictures that OpenCV would cut to 8 bits. A transform
-    of our own would not do: the inferencers look for this one by name, and refuse any other.
+    A transform of our own would not do: the inferencers look for this one by name, and refuse any other.
     """
-    set_up, load = LoadImageFromFile.__init__, LoadImageFromFile.transform
+    set_up(step, *args, **options)
+    is_ours, in_colour = step.imdecode_backend == BACKEND, step.color_type == "color"
+    if (is_ours or pixel_range is not None) and not (is_ours and in_colour):
+        raise InputError(f"pixel_range needs imdecode_backend={BACKEND!r}, and that color_type='color'")
+    option = _TEMPLATE_SETTING if is_ours else _LOADER_SETTING
+    step.reader = _Reader(checked_pixel_range(pixel_range), option) if in_colour else None
 
-    @functools.wraps(set_up)
-    def set_up_reader(self: Any, *arguments: Any, pixel_range: Any = None, **options: Any) -> None:
-        set_up(self, *arguments, **options)
-        is_ours, in_colour = self.imdecode_backend == BACKEND, self.color_type == "color"
-        if (is_ours or pixel_range is not None) and not (is_ours and in_colour):
-            raise InputError(f"pixel_range needs imdecode_backend={BACKEND!r}, and that color_type='color'")
-        option = _TEMPLATE_SETTING if is_ours else _LOADER_SETTING
-        self.reader = _Reader(checked_pixel_range(pixel_range), option) if in_colour else None
 
-    @functools.wraps(load)
-    def load_with_reader(self: Any, results: dict) -> dict | None:
-        reader = getattr(self, "reader", None)
-        if not reader or not (self.imdecode_backend == BACKEND or _is_deep(results["img_path"])):
-            return load(self, results)
-        with get_local_path(results["img_path"], self.backend_args) as path:
-            picture = read_picture(path, pixel_range=reader.pixel_range, option=reader.option)
-        image = results["img"] = to_bgr(picture, self.to_float32)
-        results["img_shape"] = results["ori_shape"] = image.shape[:2]
-        return results
-
-    LoadImageFromFile.__init__ = set_up_reader
-    LoadImageFromFile.transform = load_with_reader
-    # A deep picture goes on in float32, from 0 to 255, and two usual steps take only 8 bits.
-    mmcv.imresize = geometric.imresize = _resizing_floats(geometric.imresize)
-    for name, for_floats in {"convert": _convert, "saturation": _saturation, "hue": _hue}.items():
-        setattr(PhotoMetricDistortion, name, _by_type(getattr(PhotoMetricDistortion, name), for_floats))
+@replaces(LoadImageFromFile, "transform")
+def _load_with_reader(load: Callable, step: Any, results: dict) -> dict | None:
+    """Under any other backend, the reader still takes the pictures that OpenCV would cut to 8 bits."""
+    reader = getattr(step, "reader", None)
+    if not reader or not (step.imdecode_backend == BACKEND or _is_deep(results["img_path"])):
+        return load(step, results)
+    with get_local_path(results["img_path"], step.backend_args) as path:
+        picture = read_picture(path, pixel_range=reader.pixel_range, option=reader.option)
+    image = results["img"] = to_bgr(picture, step.to_float32)
+    results["img_shape"] = results["ori_shape"] = image.shape[:2]
+    return results
 
 
 def _is_deep(path: str | Path) -> bool:
@@ -96,49 +87,50 @@ def _is_deep(path: str | Path) -> bool:
     return False
 
 
-def _resizing_floats(imresize: Callable) -> Callable:
-    @functools.wraps(imresize)
-    def resize(
-        img: np.ndarray,
-        size: tuple[int, int],
-        return_scale: bool = False,
-        interpolation: str = "bilinear",
-        out: np.ndarray | None = None,
-        backend: str | None = None,
-    ) -> Any:
-        if backend != "pillow" or img.dtype != np.float32 or img.ndim != 3:
-            return imresize(img, size, return_scale, interpolation, out, backend)
-        resized = DeepImage(img).resize(size, geometric.pillow_interp_codes[interpolation]).values
-        return (resized, size[0] / img.shape[1], size[1] / img.shape[0]) if return_scale else resized
-
-    return resize
-
-
-def _by_type(for_bytes: Callable, for_floats: Any) -> Callable:
-    @functools.wraps(for_bytes)
-    def step(self: Any, img: np.ndarray, *arguments: Any, **options: Any) -> np.ndarray:
-        return (for_floats if img.dtype == np.float32 else for_bytes)(self, img, *arguments, **options)
-
-    return step
+# A deep picture goes on in float32, from 0 to 255, and these usual steps take only 8 bits.
+@replaces(mmcv, "imresize")
+@replaces(geometric, "imresize")
+def _resize(
+    imresize: Callable,
+    img: np.ndarray,
+    size: tuple[int, int],
+    return_scale: bool = False,
+    interpolation: str = "bilinear",
+    out: np.ndarray | None = None,
+    backend: str | None = None,
+) -> Any:
+    if backend != "pillow" or img.dtype != np.float32 or img.ndim != 3:
+        return imresize(img, size, return_scale, interpolation, out, backend)
+    resized = DeepImage(img).resize(size, geometric.pillow_interp_codes[interpolation]).values
+    return (resized, size[0] / img.shape[1], size[1] / img.shape[0]) if return_scale else resized
 
 
-def _convert(_: Any, img: np.ndarray, alpha: float = 1, beta: float = 0) -> np.ndarray:
+@replaces(PhotoMetricDistortion, "convert")
+def _convert(original: Callable, step: Any, img: np.ndarray, alpha: float = 1, beta: float = 0) -> np.ndarray:
+    if img.dtype != np.float32:
+        return original(step, img, alpha, beta)
     return np.clip(img * alpha + beta, 0, 255)
 
 
-def _saturation(self: Any, img: np.ndarray) -> np.ndarray:
+@replaces(PhotoMetricDistortion, "saturation")
+def _saturation(original: Callable, step: Any, img: np.ndarray) -> np.ndarray:
+    if img.dtype != np.float32:
+        return original(step, img)
     if not np.random.randint(2):
         return img
     hsv = mmcv.bgr2hsv(img)  # OpenCV gives floats a saturation up to 1, and a hue in whole degrees
-    hsv[..., 1] = np.minimum(hsv[..., 1] * np.random.uniform(self.saturation_lower, self.saturation_upper), 1)
+    hsv[..., 1] = np.minimum(hsv[..., 1] * np.random.uniform(step.saturation_lower, step.saturation_upper), 1)
     return mmcv.hsv2bgr(hsv)
 
 
-def _hue(self: Any, img: np.ndarray) -> np.ndarray:
+@replaces(PhotoMetricDistortion, "hue")
+def _hue(original: Callable, step: Any, img: np.ndarray) -> np.ndarray:
+    if img.dtype != np.float32:
+        return original(step, img)
     if not np.random.randint(2):
         return img
     hsv = mmcv.bgr2hsv(img)
-    hsv[..., 0] = (hsv[..., 0] + 2 * np.random.randint(-self.hue_delta, self.hue_delta)) % 360
+    hsv[..., 0] = (hsv[..., 0] + 2 * np.random.randint(-step.hue_delta, step.hue_delta)) % 360
     return mmcv.hsv2bgr(hsv)
 
 

@@ -1,8 +1,8 @@
 """A work directory: keeping it free of the place that it was trained in, and opening it again."""
 
 import copy
-import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import nn
 
 from lisa_models.errors import InputError
 from lisa_models.mm.backbone import LiSABackbone
-from lisa_models.mm.compat import checkpoint_globals
+from lisa_models.mm.compat import checkpoint_globals, replaces
 from lisa_models.mm.drawing import Colour, distinct_colours
 from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings, saved_name
 from lisa_models.storage.repository import FOLDER_PREFIX, read_checkpoint
@@ -107,35 +107,31 @@ def _palette(dataset: dict[str, Any], classes: list[str]) -> list[Colour]:
     return [(int(colour[0]), int(colour[1]), int(colour[2])) for colour in own[: len(classes)]]
 
 
-@functools.cache
-def keep_standalone() -> None:
-    dump_config, init_weights = Runner.dump_config, Runner._init_model_weights
-    find_latest = mmengine.runner.runner.find_latest_checkpoint
+@replaces(Runner, "dump_config")
+def _dump_standalone(dump_config: Callable, runner: Runner) -> None:
+    """So that the run needs neither the folder nor the download of its backbone. Checkpoints copy it."""
+    for name, backbone in _backbones(runner):
+        settings: Any = runner.cfg
+        for part in ("model", *name.split(".")):
+            settings = settings.get(part) if hasattr(settings, "get") else None
+        if isinstance(settings, dict) and "model_name" in settings:
+            settings.update(backbone.standalone_settings())
+    dump_config(runner)
+    runner.visualizer.add_config(runner.cfg)  # the copy beside the logs, which was written earlier
 
-    def dump_standalone(self: Runner) -> None:
-        """Checkpoints copy the same config."""
-        for name, backbone in _backbones(self):
-            settings: Any = self.cfg
-            for part in ("model", *name.split(".")):
-                settings = settings.get(part) if hasattr(settings, "get") else None
-            if isinstance(settings, dict) and "model_name" in settings:
-                settings.update(backbone.standalone_settings())
-        dump_config(self)
-        self.visualizer.add_config(self.cfg)  # the copy beside the logs, which was written earlier
 
-    def init_unless_resuming(self: Runner) -> None:
-        if self._resume and (self._load_from or last_checkpoint(Path(self.work_dir))):
-            for _, backbone in _backbones(self):
-                backbone._is_init = True  # the checkpoint replaces every weight
-        init_weights(self)
+@replaces(Runner, "_init_model_weights")
+def _init_unless_resuming(init_weights: Callable, runner: Runner) -> None:
+    if runner._resume and (runner._load_from or last_checkpoint(Path(runner.work_dir))):
+        for _, backbone in _backbones(runner):
+            backbone._is_init = True  # the checkpoint replaces every weight
+    init_weights(runner)
 
-    def find_latest_here(folder: str) -> str | None:
-        found = last_checkpoint(Path(folder))
-        return str(found) if found else find_latest(folder)
 
-    Runner.dump_config = dump_standalone  # type: ignore[method-assign]
-    Runner._init_model_weights = init_unless_resuming  # type: ignore[method-assign]
-    mmengine.runner.runner.find_latest_checkpoint = find_latest_here
+@replaces(mmengine.runner.runner, "find_latest_checkpoint")
+def _find_latest_here(find_latest: Callable, folder: str) -> str | None:
+    found = last_checkpoint(Path(folder))
+    return str(found) if found else find_latest(folder)
 
 
 def bare_model(runner: Runner) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import pycocotools.coco
@@ -17,49 +17,46 @@ from mmseg.models.losses import cross_entropy_loss, lovasz_loss
 from torch import Tensor
 
 from lisa_models.errors import InputError
-from lisa_models.mm.coco import put_right
+from lisa_models.mm.coco import correct_annotations
+from lisa_models.mm.compat import replaces
 from lisa_models.mm.pictures import records_of
 
 TRAINED_ON = "trained_on"  # leads the name of a score that is not held out
 _COCO_DETECTIONS = 100  # of one class in one image, which is all that COCO's mAP counts
 _PROPOSALS_PER_OBJECT = 10  # as in mmdet's configs
 
+# pycocotools reads JSON in the locale's encoding, and stops at the byte-order mark that Windows adds.
+vars(pycocotools.coco)["open"] = functools.partial(open, encoding="utf-8-sig")
 
-def repair() -> None:
-    # pycocotools reads JSON in the locale's encoding, and stops at the byte-order mark that Windows adds.
-    vars(pycocotools.coco)["open"] = functools.partial(open, encoding="utf-8-sig")
-    set_up, summarize, process = CocoMetric.__init__, COCOeval.summarize, IoUMetric.process
 
-    @functools.wraps(set_up)
-    def set_up_and_put_right(self: CocoMetric, *arguments: Any, **options: Any) -> None:
-        set_up(self, *arguments, **options)
-        if self._coco_api is not None:
-            put_right(self._coco_api)
+@replaces(CocoMetric, "__init__")
+def _correct_ground_truth(set_up: Callable, metric: CocoMetric, /, *arguments: Any, **options: Any) -> None:
+    set_up(metric, *arguments, **options)
+    if metric._coco_api is not None:
+        correct_annotations(metric._coco_api)
 
-    def summarize_crowded(self: Any) -> None:
-        """Past COCO's limit, even perfect detections would score below 1. mmdet's other APs count 1,000."""
-        summarize(self)
-        objects = self.cocoGt.loadAnns(self.cocoGt.getAnnIds(self.params.imgIds, self.params.catIds))
-        counts = Counter((entry["image_id"], entry["category_id"]) for entry in objects)
-        if self.params.iouType != "keypoints" and max(counts.values(), default=0) > _COCO_DETECTIONS:
-            precision = self.eval["precision"][..., 0, -1]  # at any area, and the highest limit
-            self.stats[0] = precision[precision > -1].mean()
-            print(f" The images are crowded, so mAP counts {self.params.maxDets[-1]}: {self.stats[0]:.3f}")
 
-    def process_chosen(self: IoUMetric, batch: Any, samples: Sequence[dict]) -> None:
-        """With the `left_out` pictures all ignored, and each file of `--out` under one of `file_names`."""
-        for sample in samples:
-            path = sample.get("img_path")
-            if path in getattr(self, "left_out", ()):  # it keeps its place, by which ranks gather results
-                ignored = torch.full_like(sample["pred_sem_seg"]["data"], self.ignore_index, dtype=torch.long)
-                sample = sample | {"gt_sem_seg": {"data": ignored}}
-            process(self, batch, [sample | {"img_path": getattr(self, "file_names", {}).get(path, path)}])
+@replaces(COCOeval, "summarize")
+def _summarize_crowded(summarize: Callable, scores: COCOeval) -> None:
+    """Past COCO's limit, even perfect detections would score below 1. mmdet's other APs count 1,000."""
+    summarize(scores)
+    objects = scores.cocoGt.loadAnns(scores.cocoGt.getAnnIds(scores.params.imgIds, scores.params.catIds))
+    counts = Counter((entry["image_id"], entry["category_id"]) for entry in objects)
+    if scores.params.iouType != "keypoints" and max(counts.values(), default=0) > _COCO_DETECTIONS:
+        precision = scores.eval["precision"][..., 0, -1]  # at any area, and the highest limit
+        scores.stats[0] = precision[precision > -1].mean()
+        print(f" The images are crowded, so mAP counts {scores.params.maxDets[-1]}: {scores.stats[0]:.3f}")
 
-    CocoMetric.__init__ = set_up_and_put_right
-    COCOeval.summarize = summarize_crowded
-    IoUMetric.process = process_chosen
-    IoUMetric.intersect_and_union = staticmethod(_count_pixels)
-    _repair_losses()
+
+@replaces(IoUMetric, "process")
+def _process_chosen(process: Callable, metric: IoUMetric, batch: Any, samples: Sequence[dict]) -> None:
+    """With the `left_out` pictures all ignored, and each file of `--out` under one of `file_names`."""
+    for sample in samples:
+        path = sample.get("img_path")
+        if path in getattr(metric, "left_out", ()):  # it keeps its place, by which ranks gather results
+            ignored = torch.full_like(sample["pred_sem_seg"]["data"], metric.ignore_index, dtype=torch.long)
+            sample = sample | {"gt_sem_seg": {"data": ignored}}
+        process(metric, batch, [sample | {"img_path": getattr(metric, "file_names", {}).get(path, path)}])
 
 
 def _count_pixels(
@@ -75,26 +72,24 @@ def _count_pixels(
     return both, predicted + true - both, predicted, true
 
 
-def _repair_losses() -> None:
-    lovasz, cross_entropy = lovasz_loss.lovasz_softmax_flat, cross_entropy_loss.cross_entropy
+IoUMetric.intersect_and_union = staticmethod(_count_pixels)
 
-    @functools.wraps(lovasz)
-    def lovasz_of_any_count(probs: Tensor, labels: Tensor, **options: Any) -> Tensor:
-        """mmseg returns an empty tensor for no pixel, whose mean is NaN, and loses an axis for one."""
-        if not len(labels):
-            return probs.sum()  # zero, and still in the graph, as DDP needs
-        return lovasz(probs.reshape(len(labels), -1), labels, **options)
 
-    @functools.wraps(cross_entropy)
-    def weighted_cross_entropy(pred: Tensor, label: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        """For its weighted mean, mmseg looks up a class weight for the ignored pixels too, and fails."""
-        weights = options.get("class_weight")
-        if weights is not None and options.get("reduction") == "mean" and options.get("avg_factor") is None:
-            options["avg_factor"] = weights[label[label != options["ignore_index"]]].sum()
-        return cross_entropy(pred, label, *arguments, **options)
+@replaces(lovasz_loss, "lovasz_softmax_flat")
+def _lovasz_of_any_count(lovasz: Callable, probs: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    """mmseg returns an empty tensor for no pixel, whose mean is NaN, and loses an axis for one."""
+    if not len(labels):
+        return probs.sum()  # zero, and still in the graph, as DDP needs
+    return lovasz(probs.reshape(len(labels), -1), labels, **options)
 
-    lovasz_loss.lovasz_softmax_flat = lovasz_of_any_count
-    cross_entropy_loss.cross_entropy = weighted_cross_entropy
+
+@replaces(cross_entropy_loss, "cross_entropy")
+def _weighted_mean(loss: Callable, pred: Tensor, label: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """For its weighted mean, mmseg looks up a class weight for the ignored pixels too, and fails."""
+    weights = options.get("class_weight")
+    if weights is not None and options.get("reduction") == "mean" and options.get("avg_factor") is None:
+        options["avg_factor"] = weights[label[label != options["ignore_index"]]].sum()
+    return loss(pred, label, *arguments, **options)
 
 
 def check_evaluator(evaluator: Any, dataset: BaseDataset, model: Any) -> None:

@@ -4,9 +4,8 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import mmengine.analysis
@@ -23,6 +22,7 @@ from mmengine.structures import InstanceData
 from mmseg.visualization import SegLocalVisualizer
 
 from lisa_models.errors import InputError
+from lisa_models.mm.compat import replaces
 from lisa_models.mm.masks import read_mask
 from lisa_models.mm.pictures import records_of
 from lisa_models.runtime.printing import printable_message
@@ -31,22 +31,6 @@ _SPLITS = {"train.py": ("train", "val"), "test.py": ("test",)}
 
 RATIOS = (0.75, 1.0, 1.25)  # within the scales that the templates train on
 _FLIPPED_AXES = {"horizontal": [-1], "vertical": [-2], "diagonal": [-2, -1]}
-
-
-@functools.cache
-def apply() -> None:
-    Config.tta_pipeline = property(_tta_pipeline)  # type: ignore[attr-defined]
-    _merge_masks_too()
-    _count_attention()
-    _draw_on_any_layout()
-    _shorten_errors()
-    # The script has defined its functions by the time that it reads the config.
-    script = vars(sys.modules["__main__"])
-    if script.get("get_model_complexity_info") is mmengine.analysis.get_model_complexity_info:
-        script["get_model_complexity_info"] = _count_inputs
-    if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):
-        folder = Path(script["parse_args"]().prediction_path)
-        script["calculate_confusion_matrix"] = lambda dataset, _: _confusion_matrix(dataset, folder)
 
 
 def augmented(test_pipeline: Sequence[dict]) -> list[dict]:
@@ -60,37 +44,34 @@ def augmented(test_pipeline: Sequence[dict]) -> list[dict]:
     return [load, {"type": "TestTimeAug", "transforms": choices}]
 
 
-def _tta_pipeline(config: Config) -> list[dict]:
-    """mmseg's `--tta` needs one, and the configs that earlier runs saved have none."""
-    return config.get("tta_pipeline") or augmented(config.test_dataloader.dataset.pipeline)
-
-
 def _scaled(resize: dict, ratio: float) -> dict:
     if "scale" in resize:
         return {**resize, "scale": tuple(round(side * ratio) for side in resize["scale"])}
     return {**resize, "scale_factor": resize["scale_factor"] * ratio}
 
 
-def _merge_masks_too() -> None:
+# mmseg's `--tta` needs one, and the configs that earlier runs saved have none.
+Config.tta_pipeline = property(  # type: ignore[attr-defined]
+    lambda config: config.get("tta_pipeline") or augmented(config.test_dataloader.dataset.pipeline)
+)
+
+
+@replaces(DetTTAModel, "_merge_single_sample")
+def _merge_masks_too(merge_boxes: Callable, model: DetTTAModel, views: list[DetDataSample]) -> DetDataSample:
     """mmdet refuses to merge the views of a detector with masks. Each box that survives keeps its mask."""
-    merge_boxes = DetTTAModel._merge_single_sample
-
-    def merge(self: DetTTAModel, views: list[DetDataSample]) -> DetDataSample:
-        # mmdet's default of 100 would undo a detector's own higher limit.
-        longest = max(len(view.pred_instances) for view in views)
-        self.tta_cfg["max_per_img"] = max(self.tta_cfg["max_per_img"], longest)
-        if "masks" not in views[0].pred_instances:
-            return merge_boxes(self, views)
-        found = InstanceData.cat([view.pred_instances for view in views])
-        if len(found):
-            boxes = [view.pred_instances.bboxes for view in views]
-            found.bboxes = self.merge_aug_bboxes(boxes, None, [view.metainfo for view in views])
-            found.masks = torch.cat([_unflipped_masks(view) for view in views])
-            _, kept = batched_nms(found.bboxes, found.scores, found.labels, self.tta_cfg["nms"])
-            views[0].pred_instances = found[kept[: self.tta_cfg["max_per_img"]]]
-        return views[0]
-
-    DetTTAModel._merge_single_sample = merge
+    # mmdet's default of 100 would undo a detector's own higher limit.
+    longest = max(len(view.pred_instances) for view in views)
+    model.tta_cfg["max_per_img"] = max(model.tta_cfg["max_per_img"], longest)
+    if "masks" not in views[0].pred_instances:
+        return merge_boxes(model, views)
+    found = InstanceData.cat([view.pred_instances for view in views])
+    if len(found):
+        boxes = [view.pred_instances.bboxes for view in views]
+        found.bboxes = model.merge_aug_bboxes(boxes, None, [view.metainfo for view in views])
+        found.masks = torch.cat([_unflipped_masks(view) for view in views])
+        _, kept = batched_nms(found.bboxes, found.scores, found.labels, model.tta_cfg["nms"])
+        views[0].pred_instances = found[kept[: model.tta_cfg["max_per_img"]]]
+    return views[0]
 
 
 def _unflipped_masks(view: DetDataSample) -> torch.Tensor:
@@ -126,33 +107,27 @@ def _file_names(dataset: Any) -> dict[str, str]:
     return {given: f"{index}--{name}" for index, (given, name) in enumerate(names.items())}
 
 
-def _count_attention() -> None:
-    """The counter skips fused softmax attention, and the elementwise products of LiSA's local branch."""
-
-    def fused_attention(inputs: list[Any], outputs: list[Any]) -> int:
-        query, key, value = map(get_shape, inputs[:3])
-        return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-
-    def dot_product(inputs: list[Any], outputs: list[Any]) -> int:
-        return math.prod(get_shape(inputs[0])) if inputs[0].node().kind() == "aten::mul" else 0
-
-    complexity_analysis._DEFAULT_SUPPORTED_FLOP_OPS.update(
-        {
-            "aten::scaled_dot_product_attention": fused_attention,
-            "aten::sum": dot_product,
-            "aten::addcmul": lambda inputs, outputs: math.prod(get_shape(outputs[0])),
-        }
-    )
-
-
-def _draw_on_any_layout() -> None:
+@replaces(SegLocalVisualizer, "_draw_sem_seg")
+def _draw_on_any_layout(draw: Callable, visualizer: Any, image: Any, *arguments: Any, **options: Any) -> Any:
     """browse_dataset.py hands over a transposed picture, on whose copy OpenCV refuses to write labels."""
-    draw = SegLocalVisualizer._draw_sem_seg
+    return draw(visualizer, np.ascontiguousarray(image), *arguments, **options)
 
-    def draw_contiguous(self: SegLocalVisualizer, image: np.ndarray, *arguments: Any, **options: Any) -> Any:
-        return draw(self, np.ascontiguousarray(image), *arguments, **options)
 
-    SegLocalVisualizer._draw_sem_seg = draw_contiguous
+def _count_fused_attention(inputs: list[Any], outputs: list[Any]) -> int:
+    query, key, value = map(get_shape, inputs[:3])
+    return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _count_dot_product(inputs: list[Any], outputs: list[Any]) -> int:
+    return math.prod(get_shape(inputs[0])) if inputs[0].node().kind() == "aten::mul" else 0
+
+
+# The counter skips fused softmax attention, and the elementwise products of LiSA's local branch.
+complexity_analysis._DEFAULT_SUPPORTED_FLOP_OPS |= {
+    "aten::scaled_dot_product_attention": _count_fused_attention,
+    "aten::sum": _count_dot_product,
+    "aten::addcmul": lambda inputs, outputs: math.prod(get_shape(outputs[0])),
+}
 
 
 def _count_inputs(model: Any, input_shape: Any = None, inputs: Any = None, **options: Any) -> Any:
@@ -173,38 +148,25 @@ def _confusion_matrix(dataset: Any, folder: Path) -> np.ndarray:
     return matrix
 
 
-def _shorten_errors() -> None:
-    """The scripts log some 500 lines before they look for their data, and then print a traceback."""
-    from_config, print_traceback = Runner.from_cfg.__func__, sys.excepthook  # type: ignore[attr-defined]
-
-    def find_data_first(runner: type[Runner], cfg: Any) -> Runner:
-        if script := _running_script():
-            _require_data(cfg, _SPLITS.get(script.name, ()))
-        return from_config(runner, cfg)
-
-    def print_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, InputError) and _running_script():
-            print(f"error: {printable_message(error)}", file=sys.stderr)
-        else:
-            print_traceback(kind, error, trace)
-
-    Runner.from_cfg = classmethod(find_data_first)  # type: ignore[method-assign, assignment]
-    sys.excepthook = print_error
+@replaces(sys, "excepthook")
+def _print_in_one_line(print_traceback: Callable, kind: type, error: BaseException, trace: Any) -> None:
+    if isinstance(error, InputError) and _running_script():
+        print(f"error: {printable_message(error)}", file=sys.stderr)
+    else:
+        print_traceback(kind, error, trace)
 
 
-def _require_data(config: Any, splits: tuple[str, ...]) -> None:
-    wanted = (path for split in splits for path in _paths(config.get(f"{split}_dataloader") or {}))
+@replaces(Runner, "__init__")
+def _find_data_first(set_up: Callable, runner: Runner, *arguments: Any, **options: Any) -> None:
+    """The scripts log some 500 lines before they look for their data."""
+    splits = _SPLITS.get(script.name, ()) if (script := _running_script()) else ()
+    wanted = (path for split in splits for path in _paths(options.get(f"{split}_dataloader") or {}))
     if missing := [path for path in dict.fromkeys(wanted) if not path.exists()]:
         raise InputError(
             f"the config's data is not in {Path.cwd()}. Put it, or links to it, at "
             f"{', '.join(map(str, missing))}, or correct data_root"
         )
-
-
-def _running_script() -> Path | None:
-    """The toolboxes' scripts are installed under `.mim`. A user's own program keeps its tracebacks."""
-    script = Path(sys.argv[0] if sys.argv else "")
-    return script if ".mim" in script.parts else None
+    set_up(runner, *arguments, **options)
 
 
 def _paths(settings: dict) -> Iterator[Path]:
@@ -215,3 +177,22 @@ def _paths(settings: dict) -> Iterator[Path]:
     for name in [*(settings.get("data_prefix") or {}).values(), settings.get("ann_file")]:
         if name and isinstance(name, str) and "://" not in root + name and not settings.get("backend_args"):
             yield Path(root, name)
+
+
+def _running_script() -> Path | None:
+    """The toolboxes' scripts are installed under `.mim`. A user's own program keeps its tracebacks."""
+    script = Path(sys.argv[0] if sys.argv else "")
+    return script if ".mim" in script.parts else None
+
+
+def _repair_running_script() -> None:
+    """It has defined its functions by the time that it reads the config, which imports this module."""
+    script = vars(sys.modules["__main__"])
+    if script.get("get_model_complexity_info") is mmengine.analysis.get_model_complexity_info:
+        script["get_model_complexity_info"] = _count_inputs
+    if (path := _running_script()) and path.match("mmseg/.mim/tools/analysis_tools/confusion_matrix.py"):
+        folder = Path(script["parse_args"]().prediction_path)
+        script["calculate_confusion_matrix"] = lambda dataset, _: _confusion_matrix(dataset, folder)
+
+
+_repair_running_script()
