@@ -1,19 +1,22 @@
 """`lisa predict` on what mmseg or mmdet has trained."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from lisa_models.errors import InputError
 from lisa_models.mm import drawing
-from lisa_models.mm.predicting import MIN_SCORE, Found, Predictor
-from lisa_models.mm.runs import load_run
+from lisa_models.mm.predicting import MIN_SCORE, Predictor
+from lisa_models.mm.runs import Run, load_run
 from lisa_models.pictures.finding import DRAWN_ENDING, MASK_ENDING, gather_images, mirrored_pictures
-from lisa_models.pictures.picture import for_display
+from lisa_models.pictures.picture import AnyImage, for_display
+from lisa_models.pictures.reading import read_picture
 from lisa_models.pictures.survey import survey_alongside
 from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware
@@ -46,26 +49,26 @@ def predict_with_run(request: Request, hardware: Hardware, reporter: Reporter) -
             "Leave them out."
         )
     predictor = Predictor(run, hardware.device, hardware.autocast(), request.size, request.pixel_range)
-    if request.max_objects:
-        predictor.set_max_objects(request.max_objects)
     min_score = MIN_SCORE if request.min_score is None else request.min_score
     hint = "" if request.output else " Give --output FOLDER to have each picture drawn."
     reporter.say(f"Predicting with {run.checkpoint} ({hardware.describe(training=False)}).{hint}")
 
-    def results() -> Iterator[Result | InputError]:
-        for path, stem in jobs:
-            try:
-                if run.toolbox == "mmseg":
-                    yield _segment(predictor, path, stem)
-                else:
-                    yield _detect(predictor, path, stem, min_score, reporter.say)
-            except InputError as error:
-                yield error
+    def result(path: Path, stem: Path | None) -> Result | InputError:
+        try:
+            picture = read_picture(path, pixel_range=predictor.pixel_range)
+            if run.toolbox == "mmseg":
+                return _shares(predictor.segment(path, picture), picture, run, stem)
+            objects, is_cut_short = predictor.detect(path, picture, min_score, request.max_objects)
+            if is_cut_short:
+                limit = f"the limit of {len(objects):,}"
+                reporter.say(f"Warning: {path} reaches {limit} and may hold more. Raise --max-objects.")
+            return _objects(objects, picture, run, stem, min_score)
+        except InputError as error:
+            return error
 
-    paths = [path for path, _ in jobs]
-    watched = survey_alongside(
-        results(), paths, predictor.pixel_range, reporter.say, is_saved=not request.pixel_range
-    )
+    paths, results = [path for path, _ in jobs], starmap(result, jobs)
+    is_saved = not request.pixel_range
+    watched = survey_alongside(results, paths, predictor.pixel_range, reporter.say, is_saved=is_saved)
     return print_results(paths, watched, request.as_json, reporter)
 
 
@@ -80,38 +83,27 @@ def _jobs(request: Request, reporter: Reporter) -> list[tuple[Path, Path | None]
     return [(path, request.output / name) for name, path in pictures.items()]
 
 
-def _segment(predictor: Predictor, path: Path, stem: Path | None) -> Result:
-    run, picture = predictor.run, predictor.read(path)
-    labels = predictor.segment(path, picture)
-    counts = Counter(dict(enumerate(Image.fromarray(labels).histogram())))
+def _shares(labels: np.ndarray, picture: AnyImage, run: Run, stem: Path | None) -> Result:
+    mask = drawing.mask_image(labels, run.palette)
+    counts = Counter(dict(enumerate(mask.histogram())))
     shares = {label: count / labels.size for label, count in counts.most_common() if count}
     fields: dict[str, Any] = {
         "classes": [{"class": run.classes[i], "label": i, "share": share} for i, share in shares.items()]
     }
     if stem:
-        fields |= _save(stem, "mask", drawing.mask_image(labels, run.palette))
-        fields |= _save(stem, "drawn", drawing.draw_mask(for_display(picture), labels, list(shares), run))
+        key = [(run.classes[label], run.palette[label]) for label in shares]
+        fields |= _save(stem, "mask", mask)
+        fields |= _save(stem, "drawn", drawing.draw_mask(for_display(picture), mask, key))
     return Result(", ".join(f"{run.classes[i]} {share:.1%}" for i, share in shares.items()), fields)
 
 
-def _detect(
-    predictor: Predictor, path: Path, stem: Path | None, min_score: float, say: Callable[[str], None]
-) -> Result:
-    run, picture = predictor.run, predictor.read(path)
-    objects = predictor.detect(path, picture, min_score)
-    if len(objects) == predictor.max_objects:
-        say(f"Warning: {path} reaches the limit of {len(objects):,} and may hold more. Raise --max-objects.")
-    fields: dict[str, Any] = {"objects": [_record(found, run.classes) for found in objects]}
+def _objects(objects: list[dict], picture: AnyImage, run: Run, stem: Path | None, min_score: float) -> Result:
+    fields: dict[str, Any] = {"objects": objects}
     if stem:
-        fields |= _save(stem, "drawn", drawing.draw_objects(for_display(picture), objects, run))
+        fields |= _save(stem, "drawn", drawing.draw_objects(for_display(picture), objects, run.palette))
         stem.with_name(stem.name + MASK_ENDING).unlink(missing_ok=True)  # it went with the replaced drawing
-    named = [f"{run.classes[one.label]} {one.score:.0%} at {list(map(round, one.box))}" for one in objects]
+    named = [f"{one['class']} {one['score']:.0%} at {list(map(round, one['box']))}" for one in objects]
     return Result(", ".join(named) or f"nothing scores {min_score:.0%} or more", fields)
-
-
-def _record(found: Found, classes: Sequence[str]) -> dict[str, Any]:
-    record = {"class": classes[found.label], "label": found.label, "score": found.score, "box": found.box}
-    return record if found.mask is None else record | {"mask": found.mask}
 
 
 def _save(stem: Path, kind: str, image: Image.Image) -> dict[str, str]:

@@ -86,33 +86,33 @@ class LiSABackbone(BaseModule):
             raise InputError(f"LiSABackbone takes its weights from {CHECKPOINT_SETTING}")
         if linearize and not model_options.get("attention"):
             model_options["attention"] = "landmark"
-        self.folder_settings: dict[str, Any] = {}  # the preprocessing that its weights were trained with
-        own_weights: dict[str, str] = {}  # those that the name brings
         source = resolve(model_name, registered_first=True)
         if source.kind == "file":
             raise InputError(
                 f"{model_name} is a file. Name its architecture, and the file in {CHECKPOINT_SETTING}"
             )
-        model_name = source.architecture
-        model_options = migrated_options(model_name, model_options)  # a run's saved config may be old
-        if source.kind != "registered":
-            self.folder_settings = source.config["pretrained_cfg"]
+        model_name, is_folder = source.architecture, source.kind != "registered"
+        if is_folder:
             if is_ours(model_name):
                 model_options = amended_options(model_name, source.config["model_args"], model_options)
             else:
                 model_options = source.config["model_args"] | model_options
             model_options.pop("num_classes", None)
-            if pretrained is not False:
-                own_weights = {"checkpoint": source.repository.absolute()}
-        elif pretrained:
-            own_weights = {"model": model_name}
-        self._is_pretrained = "model" in own_weights and not self._sources()
-        if own_weights and not self._sources():
-            self.init_cfg = _with_source(self._steps(), own_weights)
-        model, self._added = _create(model_name, self._is_pretrained, linearize, model_options)
-        if self._is_pretrained:
+        self._model_name, self._linearize = model_name, linearize
+        self._model_options = migrated_options(model_name, model_options)
+
+        sources, draws = _split(init_cfg)
+        takes_own_weights = not sources and (is_folder if pretrained is None else bool(pretrained))
+        if takes_own_weights:
+            own = {"checkpoint": source.repository.absolute()} if is_folder else {"model": model_name}
+            step = {"type": "Pretrained", **own}
+            self.init_cfg = [*draws, step] if draws else step  # `--cfg-options` cannot merge into a list
+        self._is_fetched = takes_own_weights and not is_folder
+        model, self._added = _create(model_name, self._is_fetched, linearize, self._model_options)
+        # The preprocessing that its weights were trained with.
+        self.folder_settings: dict[str, Any] = source.config["pretrained_cfg"] if is_folder else {}
+        if self._is_fetched:
             self.folder_settings = model.pretrained_cfg
-        self._model_name, self._linearize, self._model_options = model_name, linearize, model_options
 
         levels = range(len(model.feature_info))
         if out_indices is None:
@@ -158,16 +158,17 @@ class LiSABackbone(BaseModule):
         """Apply `init_cfg`, once. The model's own `init_weights` would reset every tensor, and is skipped."""
         if self._is_init:
             return
-        initialize(self, [step for step in self._steps() if not _loads(step)])
+        sources, draws = _split(self.init_cfg)
+        initialize(self, draws)
         logger, name = MMLogger.get_current_instance(), self.model.pretrained_cfg["architecture"]
-        for step in self._sources():
+        for step in sources:
             if step.get("checkpoint"):
                 self._load(str(step["checkpoint"]), step.get("prefix") or "", step.get("use_ema", True))
                 continue
-            if not self._is_pretrained:
+            if not self._is_fetched:
                 self._load_published(step["model"])
             logger.info(f"LiSABackbone starts from the published weights of {name}")
-        if not self._sources():
+        if not sources:
             remedy = _making_weights(name)
             if timm.is_model_pretrained(name) and not self.folder_settings:
                 remedy = "Set model.backbone.pretrained=True for its publisher's"
@@ -200,12 +201,6 @@ class LiSABackbone(BaseModule):
 
     def _left_to_default(self, options: Sequence[str]) -> list[str]:
         return [option for option in options if option.partition("=")[0] not in self._model_options]
-
-    def _steps(self) -> list[dict]:
-        return [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg or []
-
-    def _sources(self) -> list[dict]:
-        return [s for s in self._steps() if _loads(s) and (s.get("checkpoint") or s.get("model"))]
 
     def _levels(self) -> Any:
         return self.model.levels() if isinstance(self.model, Backbone) else self.model.blocks
@@ -269,15 +264,13 @@ def _making_weights(name: str) -> str:
     return f"{making_weights(name, _NAME_THE_FOLDER)}. {from_checkpoint}"
 
 
-def _loads(step: dict) -> bool:
-    """`--cfg-options` leaves the type out when the config has no init_cfg to merge with."""
-    return step.get("type", "Pretrained") == "Pretrained"
-
-
-def _with_source(steps: list[dict], source: dict[str, str]) -> dict | list[dict]:
-    """A lone step stays out of a list, so that `--cfg-options` can reach into it."""
-    others, step = [step for step in steps if not _loads(step)], {"type": "Pretrained", **source}
-    return [*others, step] if others else step
+def _split(init_cfg: dict | list[dict] | None) -> tuple[list[dict], list[dict]]:
+    """The steps that name weights, and those that draw values."""
+    steps = [init_cfg] if isinstance(init_cfg, dict) else init_cfg or []
+    # `--cfg-options` leaves the type out when the config has no init_cfg to merge with.
+    draws = [step for step in steps if step.get("type", "Pretrained") != "Pretrained"]
+    sources = [step for step in steps if step not in draws and (step.get("checkpoint") or step.get("model"))]
+    return sources, draws
 
 
 def _create(

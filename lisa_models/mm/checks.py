@@ -1,10 +1,10 @@
 """A hook that compares the data, the model and the checkpoint before the first step."""
 
-import contextlib
 import copy
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +52,10 @@ class InputCheckHook(Hook):
     def before_train(self, runner: Runner) -> None:
         model, training = bare_model(runner), runner.train_dataloader.dataset
         _check_class_count(model, training)
-        _check_widths(model)
-        _check_strides(model)
-        _check_statistics(model, is_new_run=not (runner._resume or runner._load_from))
+        if isinstance(getattr(model, "backbone", None), LiSABackbone):
+            _check_widths(model)
+            _check_strides(model)
+            _check_statistics(model, is_new_run=not (runner._resume or runner._load_from))
         if isinstance(model, BaseSegmentor):
             check_training_labels(training, checked_labels(training, self.allow_0_255))
         check_pictures(training)
@@ -157,8 +158,7 @@ def _check_class_count(model: nn.Module, dataset: BaseDataset) -> None:
 
 def _check_statistics(model: Any, is_new_run: bool) -> None:
     """Every base config has ImageNet's, so only other values can be the user's own choice."""
-    saved = getattr(getattr(model, "backbone", None), "folder_settings", {})
-    settings, is_chosen = [], False
+    saved, settings, is_chosen = model.backbone.folder_settings, [], False
     for name, default in (("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD)):
         if (used := getattr(model.data_preprocessor, name, None)) is None:
             return
@@ -175,10 +175,10 @@ def _check_statistics(model: Any, is_new_run: bool) -> None:
 
 def _check_widths(model: Any) -> None:
     """A config has them typed in, so they stay behind when `--cfg-options` names another backbone."""
-    backbone, name = getattr(model, "backbone", None), "neck" if hasattr(model, "neck") else "decode_head"
+    backbone, name = model.backbone, "neck" if hasattr(model, "neck") else "decode_head"
     part: Any = getattr(model, name, None)
     used = getattr(part, "in_channels", None)
-    if not (isinstance(backbone, LiSABackbone) and isinstance(used, list | tuple)):
+    if not isinstance(used, list | tuple):
         return
     given = [backbone.out_channels[index] for index in getattr(part, "in_index", ())] or backbone.out_channels
     if list(used) != given:
@@ -190,10 +190,9 @@ def _check_widths(model: Any) -> None:
 
 def _check_strides(model: Any) -> None:
     """mmdet takes a config's strides on trust, and with wrong ones trains on features from elsewhere."""
-    backbone, neck = getattr(model, "backbone", None), getattr(model, "neck", None)
-    if not (isinstance(backbone, LiSABackbone) and isinstance(neck, SimpleFeaturePyramid)):
+    if not isinstance(getattr(model, "neck", None), SimpleFeaturePyramid):
         return
-    patch = backbone.model.feature_info[backbone.out_indices[-1]]["reduction"]
+    patch = model.backbone.model.feature_info[model.backbone.out_indices[-1]]["reduction"]
     true = [patch * side for side in CELL_SIDES]
     for name, part in model.named_modules():
         if hasattr(part, "prior_generator"):
@@ -220,9 +219,10 @@ def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> list
     size = getattr(loader.batch_sampler, "batch_size", 1)
     indices = by_area[:1] + by_area[:0:-1][: size - 1]
     print_log("Trying a validation step", "current")
-    scores = []
+    scores, logger = [], MMLogger.get_current_instance()
+    logger.disabled = True  # an untrained model's scores would be taken for the first validation's
     try:
-        with _silenced(), torch.no_grad():
+        with redirect_stdout(io.StringIO()), torch.no_grad():
             batch = loader.collate_fn([dataset[index] for index in indices])
             outputs = [output.to_dict() for output in model.eval().val_step(batch)]
             for metric in map(copy.copy, getattr(evaluator, "metrics", ())):
@@ -242,6 +242,7 @@ def _rehearse_validation(model: Any, loader: DataLoader, evaluator: Any) -> list
         path = dataset.get_data_info(indices[0]).get("img_path")
         raise InputError(f"validation would fail on {path} ({one_line(error)}). {remedy}") from error
     finally:
+        logger.disabled = False
         model.train()
     return scores
 
@@ -253,15 +254,3 @@ def _check_save_best(runner: Runner, scores: list[str]) -> None:
     for name in (name for hook in runner.hooks for name in getattr(hook, "key_indicators", ())):
         if name not in ("auto", *scores) and not name.startswith(prefixes):
             raise InputError(f"save_best={name!r} is not among the scores. Choose from {scores or prefixes}")
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """An untrained model's scores would be taken for the first validation's."""
-    logger = MMLogger.get_current_instance()
-    logger.disabled = True
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logger.disabled = False

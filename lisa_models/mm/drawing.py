@@ -1,17 +1,12 @@
 """Colours for classes, and masks and boxes over their picture. Upstream's drawing is slow on large ones."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools.mask import decode, toBbox
-
-if TYPE_CHECKING:
-    from lisa_models.mm.predicting import Found
-    from lisa_models.mm.runs import Run
-import cv2
 
 OPACITY = 0.5
 LINES_PER_PICTURE = 40  # of text, down a square picture
@@ -43,35 +38,36 @@ def mask_image(labels: np.ndarray, palette: Sequence[Colour]) -> Image.Image:
     return mask
 
 
-def draw_mask(picture: Image.Image, labels: np.ndarray, shown: Sequence[int], run: "Run") -> Image.Image:
-    """With a key to the classes `shown` beneath it."""
+def draw_mask(picture: Image.Image, mask: Image.Image, key: Sequence[tuple[str, Colour]]) -> Image.Image:
+    """With the classes' names beneath it."""
     font = _font(picture)
     line, places, (left, top) = round(1.5 * font.size), [], (0, picture.height)
-    for label in shown:
-        width = round(font.getlength(_one_line(run.classes[label])) + font.size)
+    for name, _ in key:
+        width = round(font.getlength(_one_line(name)) + font.size)
         if left and left + width > picture.width:
             left, top = 0, top + line
         places.append((left, top))
         left += width
     sheet = Image.new("RGB", (picture.width, top + line), "white")
-    sheet.paste(Image.blend(picture, mask_image(labels, run.palette).convert("RGB"), OPACITY))
-    for label, place in zip(shown, places, strict=True):
-        _tag(sheet, place, run.classes[label], run.palette[label], font)
+    sheet.paste(Image.blend(picture, mask.convert("RGB"), OPACITY))
+    for (name, colour), place in zip(key, places, strict=True):
+        _tag(sheet, place, name, colour, font)
     return sheet
 
 
-def draw_objects(picture: Image.Image, objects: Sequence["Found"], run: "Run") -> Image.Image:
+def draw_objects(picture: Image.Image, objects: Sequence[dict], palette: Sequence[Colour]) -> Image.Image:
+    """`objects` are those of `Predictor.detect`."""
     sheet, font = picture.copy(), _font(picture)
     for found in objects:
-        if found.mask is not None:
-            x, y, width, height = map(int, toBbox(found.mask))
-            cover = decode(found.mask)[y : y + height, x : x + width] * np.uint8(255 * OPACITY)
-            sheet.paste(run.palette[found.label], (x, y), Image.fromarray(cover))
+        if mask := found.get("mask"):
+            x, y, width, height = map(int, toBbox(mask))
+            cover = decode(mask)[y : y + height, x : x + width] * np.uint8(255 * OPACITY)
+            sheet.paste(palette[found["label"]], (x, y), Image.fromarray(cover))
     for found in reversed(objects):  # the likeliest ends on top
-        colour, text = run.palette[found.label], f"{run.classes[found.label]} {found.score:.0%}"
-        ImageDraw.Draw(sheet).rectangle(found.box, outline=colour, width=max(2, round(font.size / 6)))
-        left = max(0, min(found.box[0], sheet.width - font.getlength(_one_line(text)) - font.size))
-        _tag(sheet, (left, max(0, found.box[1] - 1.5 * font.size)), text, colour, font)
+        box, colour, text = found["box"], palette[found["label"]], f"{found['class']} {found['score']:.0%}"
+        ImageDraw.Draw(sheet).rectangle(box, outline=colour, width=max(2, round(font.size / 6)))
+        left = max(0, min(box[0], sheet.width - font.getlength(_one_line(text)) - font.size))
+        _tag(sheet, (left, max(0, box[1] - 1.5 * font.size)), text, colour, font)
     return sheet
 
 

@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from lisa_models.layers.agent import cell_averages
 from lisa_models.mm.backbone import LiSABackbone
-from lisa_models.mm.predicting import kind_of, pipeline_of
-from lisa_models.mm.runs import Run
+from lisa_models.mm.runs import Run, kind_of
 from lisa_models.models.blocks import padding_to
 from lisa_models.ops.torch_internals import is_exported
 
@@ -36,18 +35,14 @@ class Exportable(nn.Module):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.preprocessor = run, run.model.data_preprocessor
-        self.load, *steps = pipeline_of(run)
+        self.load, steps = run.test_steps()
         self.steps = [step for step in steps if not kind_of(step).startswith(("LoadAnnotations", "Pack"))]
         backbone = run.model.backbone
         is_ours = isinstance(backbone, LiSABackbone)
         self.stride = backbone.model.feature_info[-1]["reduction"] if is_ours else USUAL_STRIDE
+        self.smallest_side = 2 * self.stride  # since a neck may halve the coarsest map
         self.multiple = 1
         self.least: tuple[int, ...] = (0, 0)  # a config sets this or the multiple
-
-    @property
-    def smallest_side(self) -> int:
-        """Two cells, since a neck may halve the coarsest map."""
-        return 2 * self.stride
 
     def facts(self, size: tuple[int, int] | None) -> dict[str, Any]:
         """The file's metadata. As in timm, the mean and std are for pixels from 0 to 1."""

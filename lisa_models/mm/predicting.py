@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,24 +17,15 @@ from torch import Tensor
 
 from lisa_models.errors import InputError
 from lisa_models.mm.pictures import to_bgr
-from lisa_models.mm.runs import Run
+from lisa_models.mm.runs import Run, kind_of
 from lisa_models.mm.scoring import object_limits, proposals_for
 from lisa_models.pictures.picture import AnyImage
-from lisa_models.pictures.reading import read_picture
 
 MAX_PIXELS = 2**25  # through the network at once
 MAX_SCORES = 2**30  # a segmentor keeps one for each pixel and class
 MASK_PIXELS = 2**27  # of the objects whose masks are made together, each at the picture's size
 MIN_SCORE = 0.3
 MOST_OBJECTS = 5000  # where the run's own limit stops growing
-
-
-@dataclass(frozen=True)
-class Found:
-    label: int
-    score: float
-    box: list[float]  # left, top, right and bottom, in the picture's pixels
-    mask: dict[str, Any] | None  # in COCO's run lengths
 
 
 class Predictor:
@@ -50,10 +40,9 @@ class Predictor:
         pixel_range: Sequence[float] | None = None,
     ) -> None:
         self.run, self._model = run, run.model.to(device)
-        load, *steps = pipeline_of(run)
+        load, steps = run.test_steps()
         self.pixel_range = pixel_range or load.get("pixel_range")
         self._to_float32 = load.get("to_float32", False)
-        steps = [step for step in steps if kind_of(step) != "LoadAnnotations"]
         if size:
             resize = {"type": "Resize", "scale": size[::-1], "backend": "pillow"}
             steps = [resize, *(step for step in steps if kind_of(step) != "Resize")]
@@ -67,24 +56,6 @@ class Predictor:
             head.predict_mask = partial(_masks_in_turn, head.predict_mask)
         self._proposals, self._limits = object_limits(self._model)
         self._own_limits = [(part, dict(part)) for part in (self._proposals, self._limits)]
-        self._chosen_limit: int | None = None
-
-    @property
-    def max_objects(self) -> int | None:
-        """A detector reports no more for a picture, however many score well."""
-        return self._limits.get("max_per_img")
-
-    def set_max_objects(self, count: int) -> None:
-        """A fixed limit, in place of the run's own, which grows for a picture that reaches it."""
-        self._chosen_limit = count
-        self._allow(count)
-
-    def _allow(self, count: int) -> None:
-        self._proposals.update(proposals_for(count, self._proposals))
-        self._limits["max_per_img"] = count
-
-    def read(self, path: Path) -> AnyImage:
-        return read_picture(path, pixel_range=self.pixel_range)
 
     def segment(self, path: Path, picture: AnyImage) -> np.ndarray:
         """Each pixel's class, as an index."""
@@ -100,28 +71,39 @@ class Predictor:
             return answer.pred_sem_seg.data[0].byte().cpu().numpy()
         return _best_classes(answer.seg_logits.data, picture.size[::-1], self._model.align_corners)
 
-    def detect(self, path: Path, picture: AnyImage, min_score: float) -> list[Found]:
-        """The likeliest first. A `min_score` of 0 asks for a ranking, which only the limit ends."""
-        if self._chosen_limit or not min_score:
-            return self._detect_once(path, picture, min_score)
+    def detect(
+        self, path: Path, picture: AnyImage, min_score: float, max_objects: int | None
+    ) -> tuple[list[dict[str, Any]], bool]:
+        """The objects, the likeliest first, and whether the limit on their number has cut the list short.
+
+        Each has a `class`, its `label`, a `score`, a `box` as left, top, right and bottom, and any `mask` in
+        COCO's run lengths. Without `max_objects`, the run's own limit grows for a picture that reaches it.
+        """
         for part, own in self._own_limits:  # so that no picture's result depends on those before it
             part.update(own)
-        while len(found := self._detect_once(path, picture, min_score)) == self.max_objects:
-            if not 0 < len(found) < MOST_OBJECTS:
-                break
-            self._allow(min(4 * len(found), MOST_OBJECTS))
-        return found
-
-    def _detect_once(self, path: Path, picture: AnyImage, min_score: float) -> list[Found]:
         self._limits["score_thr"] = min_score  # so that no mask is made in vain
+        may_grow = min_score and not max_objects  # a score of 0 asks for a ranking, which only the limit ends
+        while True:
+            if max_objects:
+                self._proposals.update(proposals_for(max_objects, self._proposals))
+                self._limits["max_per_img"] = max_objects
+            found = [one for one in self._objects(path, picture) if one["score"] >= min_score]
+            is_cut_short = len(found) == self._limits.get("max_per_img")
+            if not (is_cut_short and may_grow and 0 < len(found) < MOST_OBJECTS):
+                return sorted(found, key=lambda one: -one["score"]), is_cut_short
+            max_objects = min(4 * len(found), MOST_OBJECTS)
+
+    def _objects(self, path: Path, picture: AnyImage) -> list[dict[str, Any]]:
         with self._model.backbone.register_forward_hook(lambda _, __, maps: _require_finite(maps, path)):
-            objects = self._answer(self._prepare(path, picture)).pred_instances.cpu()
-        masks = _run_lengths(objects.masks) if "masks" in objects else [None] * len(objects)
-        rows = zip(
-            objects.labels.tolist(), objects.scores.tolist(), objects.bboxes.tolist(), masks, strict=True
-        )
-        found = [Found(*row) for row in rows if row[1] >= min_score]
-        return sorted(found, key=lambda one: -one.score)
+            found = self._answer(self._prepare(path, picture)).pred_instances.cpu()
+        rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
+        objects = [
+            {"class": self.run.classes[label], "label": label, "score": score, "box": box}
+            for label, score, box in rows
+        ]
+        if "masks" not in found:
+            return objects
+        return [one | {"mask": mask} for one, mask in zip(objects, _run_lengths(found.masks), strict=True)]
 
     def _prepare(self, path: Path, picture: AnyImage) -> dict[str, Any]:
         pixels = to_bgr(picture, self._to_float32)
@@ -137,28 +119,6 @@ class Predictor:
     @torch.no_grad()
     def _answer(self, data: dict[str, Any]) -> Any:
         return self._model.test_step(pseudo_collate([data]))[0]
-
-
-def pipeline_of(run: Run) -> list[dict]:
-    """The steps that the run was tested with."""
-    dataset = (run.config.get("test_dataloader") or {}).get("dataset") or {}
-    while inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None):
-        dataset = inner
-    steps = dataset.get("pipeline") or run.config.get("test_pipeline")
-    if (
-        not steps
-        or kind_of(steps[0]) != "LoadImageFromFile"
-        or steps[0].get("color_type", "color") != "color"
-    ):
-        raise InputError(
-            f"{run.checkpoint} has no test pipeline that starts by loading a colour picture. "
-            "Use the toolbox's own inferencer"
-        )
-    return steps
-
-
-def kind_of(step: dict) -> str:
-    return step["type"].rpartition(".")[2]
 
 
 def _masks_in_turn(

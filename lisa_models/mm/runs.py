@@ -22,7 +22,6 @@ from lisa_models.mm.drawing import Colour, distinct_colours
 from lisa_models.storage.mm_runs import checkpoint_of, last_checkpoint, read_settings, saved_name
 from lisa_models.storage.repository import FOLDER_PREFIX, read_checkpoint
 
-TOOLBOXES = ("mmseg", "mmdet")
 _SETTINGS = ("default_scope", "model", "test_pipeline", "test_dataloader")
 
 
@@ -34,6 +33,24 @@ class Run:
     config: Config
     classes: list[str]
     palette: list[Colour]
+
+    def test_steps(self) -> tuple[dict, list[dict]]:
+        """The test pipeline's step that loads a picture, and the later ones that need no annotations."""
+        dataset = (self.config.get("test_dataloader") or {}).get("dataset") or {}
+        while inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None):
+            dataset = inner
+        load, *steps = dataset.get("pipeline") or self.config.get("test_pipeline") or [{}]
+        if kind_of(load) != "LoadImageFromFile" or load.get("color_type", "color") != "color":
+            raise InputError(
+                f"{self.checkpoint} has no test pipeline that starts by loading a colour picture. "
+                "Use the toolbox's own inferencer"
+            )
+        return load, [step for step in steps if kind_of(step) != "LoadAnnotations"]
+
+
+def kind_of(step: dict) -> str:
+    """Its type, without any toolbox's prefix."""
+    return step.get("type", "").rpartition(".")[2]
 
 
 def load_run(path: str | os.PathLike) -> Run:
@@ -48,10 +65,15 @@ def load_run(path: str | os.PathLike) -> Run:
             "Name the --work-dir of their train.py, or a saved model's folder"
         )
     config = _read_config(meta["cfg"], checkpoint)
-    if config.get("default_scope") not in TOOLBOXES:
+    if config.get("default_scope") not in ("mmseg", "mmdet"):
         raise InputError(f"{checkpoint} is from {config.get('default_scope')}, not from mmseg or mmdet")
     model = _build(config, checkpoint)
-    _fill(model, content["state_dict"], checkpoint)
+    state = {name.removeprefix("module."): tensor for name, tensor in content["state_dict"].items()}
+    try:
+        model.load_state_dict(state)  # mmengine's loader would only warn, and leave the rest random
+    except RuntimeError as error:
+        fault = " ".join(str(error).split())[:300]
+        raise InputError(f"the weights in {checkpoint} do not fit its config. Restore it. {fault}") from None
     dataset = meta.get("dataset_meta") or {}
     if not (classes := [str(name) for name in dataset.get("classes") or ()]):
         raise InputError(f"{checkpoint} names no classes. Train with a dataset whose metainfo has them")
@@ -89,15 +111,6 @@ def _build(config: Config, checkpoint: Path) -> Any:
             f"cannot build the model of {checkpoint}: {str(error).partition(' Please')[0]} "
             "If the config has custom_imports of your own, give each to --import"
         ) from None
-
-
-def _fill(model: Any, state: dict[str, Any], checkpoint: Path) -> None:
-    """mmengine's loader would only warn, and leave the rest random."""
-    try:
-        model.load_state_dict({name.removeprefix("module."): tensor for name, tensor in state.items()})
-    except RuntimeError as error:
-        fault = " ".join(str(error).split())[:300]
-        raise InputError(f"the weights in {checkpoint} do not fit its config. Restore it. {fault}") from None
 
 
 def _palette(dataset: dict[str, Any], classes: list[str]) -> list[Colour]:

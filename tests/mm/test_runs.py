@@ -167,12 +167,13 @@ def test_the_runs_limit_on_objects_grows_for_each_picture_that_reaches_it(detect
     assert len(found["objects"]) == 14 and found == wanted
 
 
-def test_a_mask_is_drawn_on_its_own_pixels_even_if_it_has_none(detector):
-    run, masks = load_run(detector), torch.zeros(2, 60, 90, dtype=torch.bool)
+def test_a_mask_is_drawn_on_its_own_pixels_even_if_it_has_none():
+    masks = torch.zeros(2, 60, 90, dtype=torch.bool)
     masks[0, 40:50, 55:75] = True
     masks[0, 40:44, 55:60] = False
-    objects = [predicting.Found(0, 1, [0, 0, 1, 1], mask) for mask in predicting._run_lengths(masks)]
-    drawn = np.asarray(draw_objects(Image.new("RGB", (90, 60), "white"), objects, run))
+    cat = {"class": "cat", "label": 0, "score": 1, "box": [0, 0, 1, 1]}
+    objects = [cat | {"mask": mask} for mask in predicting._run_lengths(masks)]
+    drawn = np.asarray(draw_objects(Image.new("RGB", (90, 60), "white"), objects, [(200, 0, 0)]))
     assert np.array_equal((drawn < 255).any(-1)[20:], masks[0, 20:])  # the tags lie above
 
 
