@@ -134,7 +134,7 @@ def installed_versions(*names: str) -> dict[str, str]:
 def inspect_stack() -> Stack:
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "outcomes.json")
-        # -P keeps the script's folder, with its pip.py, off the import path.
+        # -P keeps the script's folder off the import path.
         subprocess.run(
             [sys.executable, "-P", Path(__file__).with_name("probe.py"), results], capture_output=True
         )

@@ -37,21 +37,19 @@ def ops() -> str:
     return cuda_version
 
 
-def imports() -> str:
+def imports() -> None:
     for module in ("mmengine.runner", "mmcv.ops", "mmseg.apis", "mmdet.apis"):
         importlib.import_module(module)
-    return ""
 
 
-def bases() -> str:
+def bases() -> None:
     from mmengine.config import Config
 
     for scope in ("mmseg", "mmdet"):
         Config.fromstring(f"_base_ = '{scope}::_base_/default_runtime.py'", ".py")
-    return ""
 
 
-def training() -> str:
+def training() -> None:
     """One step through mmengine's runner, which reaches code that no import does."""
     import torch
     from mmengine.model import BaseModel
@@ -76,11 +74,10 @@ def training() -> str:
             optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1}},
             default_hooks={"checkpoint": None},  # type: ignore[dict-item]
         ).train()
-    return ""
 
 
 def main(destination: Path) -> None:
-    outcomes: dict[str, dict[str, str]] = {}
+    outcomes: dict[str, dict[str, str | None]] = {}
     for step in (opencv, ops, imports, bases, training):
         if step is training and any("error" in outcome for outcome in outcomes.values()):
             break  # it would only repeat their faults

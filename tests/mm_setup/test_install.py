@@ -11,18 +11,18 @@ from typer.testing import CliRunner
 from lisa_models.cli.app import build_app
 from lisa_models.errors import InputError
 from lisa_models.mm_setup import install as installer
-from lisa_models.mm_setup.build import (
+from lisa_models.mm_setup.diagnose import STACK, Stack
+from lisa_models.mm_setup.install import (
     Pip,
     build_variables,
     build_wheel,
     cuda_architectures,
-    cuda_obstacle,
     fetch_source,
+    install,
     prepare_source,
     wheel_folder,
+    why_no_cuda_ops,
 )
-from lisa_models.mm_setup.diagnose import STACK, Stack
-from lisa_models.mm_setup.install import install
 
 
 def lisa(*arguments):
@@ -75,16 +75,16 @@ def toolkit(tmp_path, monkeypatch):
 
 def test_nvcc_without_the_headers_is_no_toolkit(toolkit):
     (toolkit / "include/cuda_runtime_api.h").unlink()
-    assert "headers" in cuda_obstacle()
+    assert "headers" in why_no_cuda_ops()
 
 
 def test_library_headers_come_from_torchs_packages(toolkit):
-    assert "cusparse.h is neither" in cuda_obstacle()
+    assert "cusparse.h is neither" in why_no_cuda_ops()
     shipped = toolkit / "site-packages/nvidia/cu13/include"
     shipped.mkdir(parents=True)
     for name in ("cusparse.h", "cublas_v2.h", "cusolverDn.h"):
         (shipped / name).touch()
-    assert cuda_obstacle() is None
+    assert why_no_cuda_ops() is None
     assert build_variables(cuda=True)["CPATH"] == str(shipped)
 
 

@@ -29,11 +29,11 @@ def install(
     ] = None,
 ) -> None:
     """Install mmengine, mmcv, mmsegmentation and mmdet here. mmcv is compiled once, in about 5 minutes."""
-    from lisa_models.mm_setup.install import default_cache, install
+    from lisa_models.mm_setup.install import install
     from lisa_models.runtime.progress import Reporter
 
     with Reporter(activity="Installing") as reporter:
-        install(cache_dir or default_cache(), cuda, reporter.say)
+        install(cache_dir, cuda, reporter.say)
 
 
 @command.command()
