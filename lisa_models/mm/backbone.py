@@ -99,7 +99,8 @@ class LiSABackbone(BaseModule):
                 model_options = source.config["model_args"] | model_options
             model_options.pop("num_classes", None)
         self._model_name, self._linearize = model_name, linearize
-        self._model_options = migrated_options(model_name, model_options)
+        self._model_options = migrated_options(model_name, model_options)  # a run's saved config may be old
+        self.removed_options = model_options.keys() - self._model_options.keys()
 
         sources, draws = _split(init_cfg)
         takes_own_weights = not sources and (is_folder if pretrained is None else bool(pretrained))
@@ -158,6 +159,7 @@ class LiSABackbone(BaseModule):
         """Apply `init_cfg`, once. The model's own `init_weights` would reset every tensor, and is skipped."""
         if self._is_init:
             return
+        refuse_removed_options(self.removed_options)  # only a new run comes here, so a saved one still opens
         sources, draws = _split(self.init_cfg)
         initialize(self, draws)
         logger, name = MMLogger.get_current_instance(), self.model.pretrained_cfg["architecture"]
@@ -255,6 +257,14 @@ class LiSABackbone(BaseModule):
                 f"the out_norms in {checkpoint} are for other outputs. Set the out_indices that it was "
                 "trained with, or take the model alone with load_weights and save_model_folder"
             ) from None
+
+
+def refuse_removed_options(names: set[str]) -> None:
+    if names:
+        raise InputError(
+            f"landmark attention no longer takes {' or '.join(sorted(names))}. Remove that from "
+            "model.backbone; a lower `tolerance` brings it nearer to softmax"
+        )
 
 
 def _making_weights(name: str) -> str:

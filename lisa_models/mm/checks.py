@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lisa_models.errors import InputError, is_out_of_memory
-from lisa_models.mm.backbone import CHECKPOINT_SETTING, LiSABackbone
+from lisa_models.mm.backbone import CHECKPOINT_SETTING, LiSABackbone, refuse_removed_options
 from lisa_models.mm.masks import check_training_labels, checked_labels
 from lisa_models.mm.pictures import check_pictures, records_of, survey, warn
 from lisa_models.mm.pyramid import CELL_SIDES, SimpleFeaturePyramid
@@ -126,8 +126,10 @@ def _check_options(model: nn.Module, checkpoint: dict) -> None:
         trained = read_settings(checkpoint.get("meta", {}).get("cfg", ""), ["model"])["model"]["backbone"]
     except (KeyError, ValueError):  # bare weights, or a config that holds code
         return
-    backbone = getattr(model, "backbone", None)
-    if isinstance(backbone, LiSABackbone) and (forgotten := backbone.forgotten_options(trained)):
+    if not isinstance(backbone := getattr(model, "backbone", None), LiSABackbone):
+        return
+    refuse_removed_options(backbone.removed_options - trained.keys())
+    if forgotten := backbone.forgotten_options(trained):
         raise InputError(
             f"the checkpoint's backbone was trained with {', '.join(forgotten)}, which this config "
             "leaves out. Use the config that training left in the work directory"

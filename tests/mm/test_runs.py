@@ -207,7 +207,7 @@ def test_a_run_that_names_a_folder_needs_it_until_it_trains_on(segmentor, photo,
     run = shutil.copytree(segmentor, tmp_path / "old")
     config = Config.fromfile(run / "small.py")
     backbone = {"type": "LiSABackbone", "model_name": "local-dir:vit", "out_indices": [-1], "out_norm": True}
-    config.model.backbone = backbone
+    config.model.backbone = backbone | {"window": 24}
     config.dump(run / "small.py")
     edited(run, run / "iter_30.pth", lambda content: content["meta"].update(cfg=config.pretty_text))
     assert "from vit, which is not here" in run_lisa("predict", run, photo).status
@@ -217,6 +217,28 @@ def test_a_run_that_names_a_folder_needs_it_until_it_trains_on(segmentor, photo,
     run_tool_here("mmseg", "train.py", run / "small.py", "--work-dir", run, *longer, cwd=tmp_path)
     shutil.rmtree("vit")
     assert "iter_31.pth" in lisa("predict", run, photo).err
+
+
+def test_the_first_landmark_attentions_options_are_refused_unless_a_run_was_saved_with_them(
+    segmentor, photo, tmp_path
+):
+    run = shutil.copytree(segmentor, tmp_path / "old")
+    config = Config.fromfile(run / "small.py")
+    config.model.backbone.update(window=24, landmarks=256)
+    config.dump(run / "small.py")
+    refused = "no longer takes landmarks or window.*tolerance"
+    with pytest.raises(InputError, match=refused):
+        run_tool_here("mmseg", "train.py", run / "small.py", "--work-dir", "new", cwd=tmp_path)
+    with pytest.raises(InputError, match=refused):
+        run_tool_here(
+            "mmseg", "test.py", run / "small.py", run / "iter_30.pth", "--work-dir", "new", cwd=tmp_path
+        )
+
+    edited(run, run / "iter_30.pth", lambda content: content["meta"].update(cfg=config.pretty_text))
+    assert predicted(run, photo) == predicted(segmentor, photo)
+    longer = "--resume", "--cfg-options", "train_cfg.max_iters=31"
+    run_tool_here("mmseg", "train.py", run / "small.py", "--work-dir", run, *longer, cwd=tmp_path)
+    assert (run / "iter_31.pth").is_file()
 
 
 def test_a_folder_is_mirrored_and_nothing_is_replaced_unasked(segmentor, photo, tmp_path):
