@@ -1,5 +1,6 @@
 import functools
 import logging
+from types import SimpleNamespace
 
 import pytest
 from mmengine import Config
@@ -11,13 +12,14 @@ def quick_start():
     """Spares each run what would be most of its time.
 
     mmengine reads a toolbox's whole model index for each `mmseg::` base, runs yapf over the config three
-    times, and asks the compiler for its version.
+    times, asks the compiler for its version, and collects garbage after reading each dataset.
     """
     find = functools.cache(Config._get_cfg_path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Config, "_get_cfg_path", lambda base, child: find(base, "" if "::" in base else child))
         patch.setattr("mmengine.config.config.FormatCode", lambda text, **_: (text, False))
         patch.setattr("mmengine.runner.runner.collect_env", dict)
+        patch.setattr("mmengine.dataset.base_dataset.gc", SimpleNamespace(collect=lambda: None))
         yield
 
 
