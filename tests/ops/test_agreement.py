@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import Phase, given, seed, settings
 
+from lisa_models import use_backend
+from lisa_models.ops import lisa_attention
 from tests.ops.agreement import CASES, Case, check_layer, check_operator, random_cases, targets
 
 backends = targets("portable", "native", "triton")
@@ -72,6 +74,26 @@ def test_half_precision(backend, device, case, dtype, tolerance):
 def test_wide_heads(backend, device, width):
     """In bf16, in which they fit every card."""
     check_layer(Case((17, 18), width=width, prefix=1), backend, device, torch.bfloat16, 0.1)
+
+
+@pytest.mark.parametrize("case", [*CASES, Case((17, 18), width=72, options={"truncation": 4})], ids=str)
+def test_native_bf16_products(bf16_products, case):
+    check_layer(case, "native", dtype=torch.bfloat16, tolerance=0.1)
+
+
+def test_native_bf16_products_round_their_factors_and_nothing_in_fp32(bf16_products):
+    """Rounding the result alone would leave less error than the lower bound."""
+    q, k, v = torch.rand(3, 1, 2, 391, 40).bfloat16()
+    v, beta = v - 0.5, torch.tensor([0, 0.5, 0.5]).expand(1, 2, 391, 3)
+
+    def attended(backend, dtype):
+        with use_backend(backend):
+            return lisa_attention(q.to(dtype), k.to(dtype), v.to(dtype), beta, (17, 23), alpha=0).double()
+
+    wanted = attended("reference", torch.float64)
+    floor = (wanted.bfloat16() - wanted).norm()
+    assert 1.02 * floor < (attended("native", torch.bfloat16) - wanted).norm() < 2 * floor
+    assert (attended("native", torch.float32) - wanted).norm() < 0.01 * floor
 
 
 def test_infinite_walk():

@@ -1,4 +1,4 @@
-"""`portable` as a GPU runs it in half precision."""
+"""Half precision: `portable` as a GPU runs it, and `native` in bf16."""
 
 import math
 
@@ -101,7 +101,8 @@ def test_a_step_reads_nothing_back_from_the_card(case):
 
 @pytest.mark.skipif(bool(library.UNAVAILABLE), reason="the native kernel is not built")
 @pytest.mark.parametrize("width", [20, 32, 64])
-def test_the_native_kernel_reads_bf16_exactly_and_rounds_as_torch_does(width):
+def test_the_native_kernel_reads_bf16_exactly_and_rounds_as_torch_does(monkeypatch, width):
+    monkeypatch.setattr(library, "HAS_BF16_PRODUCTS", False)
     q, k, v = torch.rand(3, 2, 2, 35, width).bfloat16()
     v[1, 0, 3, 5] = torch.nan
     beta = torch.rand(2, 2, 35, 3)

@@ -13,7 +13,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from lisa_models.ops.capture import is_traced_or_exported
 from lisa_models.ops.dispatch import choose_backend, requested_backend
-from lisa_models.ops.landmark import native, placeholder, portable, reference
+from lisa_models.ops.landmark import placeholder, portable, reference
+from lisa_models.ops.landmark.native import NativeSteps
 from lisa_models.ops.landmark.options import LandmarkOptions
 from lisa_models.ops.landmark.planning import Choice, Level, Plan, Steps, attend_head, plan_heads
 from lisa_models.ops.native import library
@@ -22,7 +23,6 @@ from lisa_models.ops.torch_internals import autograd_inside_operator, is_transfo
 
 # There softmax is one launch, and each head of ours is hundreds that wait for the device between them.
 EXACT_BELOW_OFF_CPU = 2**18
-_STEPS: dict[str, Steps] = {"native": native, "portable": portable, "reference": reference}
 
 
 def landmark_attention(
@@ -120,12 +120,16 @@ def backend_for(requested: str, device: torch.device, dtype: torch.dtype) -> str
     return choose_backend(requested, reasons.get)
 
 
+def _steps(requested: str, q: Tensor) -> Steps:
+    steps: dict[str, Steps] = {"native": NativeSteps(q.dtype), "portable": portable, "reference": reference}
+    return steps[backend_for(requested, q.device, q.dtype)]
+
+
 def plans_of(q: Tensor, k: Tensor, v: Tensor, scale: float, options: LandmarkOptions) -> list[Plan | None]:
     """What each head chooses for the first picture, for whoever wants to look at its weights."""
     if stays_exact(q, k, options):
         return [None] * q.shape[1]
-    steps = _STEPS[backend_for(requested_backend(), q.device, q.dtype)]
-    heads = _planned_parts(q[:1], k[:1], v[:1], None, scale, options, steps)
+    heads = _planned_parts(q[:1], k[:1], v[:1], None, scale, options, _steps(requested_backend(), q))
     return [part.choice.plan for part in heads]
 
 
@@ -200,7 +204,7 @@ def _forward(
     exact_below: int,
     backend: str,
 ) -> Tensor:
-    steps, y = _STEPS[backend_for(backend, q.device, q.dtype)], _empty_result(q, k, v)
+    steps, y = _steps(backend, q), _empty_result(q, k, v)
     errors, work = torch.zeros(2, *q.shape[:2], device="cpu", dtype=torch.float64)
     with full_precision(q.device):
         for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
@@ -226,13 +230,13 @@ def _backward(
     backend: str,
 ) -> list[Tensor]:
     """Plans again, and differentiates one head at a time in plain PyTorch, with its choices as given."""
-    steps, grads = _STEPS[backend_for(backend, q.device, q.dtype)], _zero_gradients(grad_y, q, k, v)
+    steps, grads = _steps(backend, q), _zero_gradients(grad_y, q, k, v)
     with full_precision(q.device):
         for part in _planned_parts(q, k, v, mask, scale, LandmarkOptions(tolerance, exact_below), steps):
             places = part.queries, part.keys, part.keys
             with autograd_inside_operator():
                 queries, keys, values = leaves = [x.detach().requires_grad_() for x in part.operands]
-                y = part.attend(queries, keys, values, portable if steps is native else steps, q.dtype)
+                y = part.attend(queries, keys, values, reference if steps is reference else portable, q.dtype)
                 found = torch.autograd.grad(y, leaves, grad_y.detach()[part.queries].to(y.dtype))
             for grad, place, addend, factor in zip(grads, places, found, (scale, 1, 1), strict=True):
                 grad[place] += (factor * addend).to(grad.dtype)

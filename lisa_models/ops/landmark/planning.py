@@ -63,7 +63,7 @@ class Choice(NamedTuple):
 
 
 class Steps(Protocol):
-    """What a backend's module provides. `portable.py` describes both."""
+    """What a backend provides. `portable.py` describes both."""
 
     def assign(self, x: Tensor, directions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]: ...
 

@@ -79,6 +79,7 @@ def _run(
         *sizes,
         torch.get_num_threads(),
         element == torch.bfloat16,
+        library.multiplies_in_bf16(element),
         qkv=address(qkv, element),
         norms=address(kept[0]),
         state=address(kept[1]),

@@ -12,6 +12,9 @@ from lisa_models.ops.lisa.operands import Weights
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(
     torch.backends.cpu.get_cpu_capability(), "baseline"
 )
+# Only on AMD, which alone has SSE4a: its bf16 vectors multiply at twice fp32's rate, and Intel's no faster.
+_CPU = torch.cpu.get_capabilities()
+HAS_BF16_PRODUCTS = INSTRUCTION_SET == "avx512" and _CPU["avx512_bf16"] and _CPU["sse4a"]
 WEIGHTS = Weights._fields.index("alpha_logit")  # the kernel reads those that come before
 _SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power"
 
@@ -20,7 +23,7 @@ class Problem(ctypes.Structure):
     """Mirrors csrc/problem.h."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in (*_SIZES.split(), "threads", "is_bf16")),
+        *((name, ctypes.c_int64) for name in (*_SIZES.split(), "threads", "is_bf16", "products")),
         *((name, ctypes.c_void_p) for name in ("qkv", "y", "norms", "state")),
         ("weights", ctypes.c_void_p * WEIGHTS),
         *((name, ctypes.c_void_p) for name in ("grad_y", "grad_qkv")),
@@ -47,10 +50,14 @@ def why_not_on(device: torch.device) -> str | None:
     return UNAVAILABLE if device.type == "cpu" else f"it runs on the CPU, not on {device.type}"
 
 
+def multiplies_in_bf16(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and HAS_BF16_PRODUCTS
+
+
 def describe() -> str:
     assert KERNEL is not None
     threads = f"{torch.get_num_threads()} thread(s)" if KERNEL.lisa_is_threaded() else "built without threads"
-    return f"{INSTRUCTION_SET}, {threads}"
+    return f"{INSTRUCTION_SET}{' with bf16 products' if HAS_BF16_PRODUCTS else ''}, {threads}"
 
 
 def run(entry: str, problem: ctypes.Structure) -> None:

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from scipy.cluster.vq import vq
 from scipy.special import logsumexp, softmax
 
-from lisa_models.ops.landmark import native, portable, reference
+from lisa_models.ops.landmark import portable, reference
+from lisa_models.ops.landmark.native import NativeSteps
 from lisa_models.ops.landmark.planning import Level, Plan, kmeans, probes_of
 
-on_both = pytest.mark.parametrize("steps", [portable, native], ids=["portable", "native"])
+on_both = pytest.mark.parametrize("steps", [portable, NativeSteps(torch.float32)], ids=["portable", "native"])
 
 
 def drawn(queries, keys, width, value_width, level):
@@ -63,6 +64,31 @@ def test_the_softmax_of_given_groups(steps, queries, keys, width, value_width, l
     inputs = drawn(queries, keys, width, value_width, level)
     wanted = reference.attend_groups(*wide(*inputs))
     torch.testing.assert_close(steps.attend_groups(*inputs), wanted.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (300, 900, 64, 64, Level(2, 200, 100)),
+        (70, 301, 141, 7, Level(40, 31, 3)),
+        (9, 40, 3, 80, Level(3, 5, 60)),
+    ],
+)
+def test_the_native_softmax_with_bf16_products(bf16_products, sizes):
+    q, k, v, plan = drawn(*sizes)
+    scale = q.shape[1] ** -0.5
+    q, k, v, centres = (x.bfloat16().float() for x in (scale * q, k, v, scale * plan.centres))
+    inputs = q, k, v, plan._replace(centres=centres)
+    wanted = reference.attend_groups(*wide(*inputs))
+    error = (NativeSteps(torch.bfloat16).attend_groups(*inputs) - wanted).norm() / wanted.norm()
+    assert 1e-4 < error < 4e-3
+
+
+@pytest.mark.parametrize(("tokens", "width", "count"), [(130, 7, 5), (333, 135, 101)])
+def test_a_native_step_of_k_means_with_bf16_products(bf16_products, tokens, width, count):
+    x, centres = torch.randn(tokens, width), torch.randn(count, width).bfloat16().float()
+    members, _ = NativeSteps(torch.bfloat16).assign(x, centres, -0.5 * centres.square().sum(1))
+    assert members.tolist() == vq(x.bfloat16().float().numpy(), centres.numpy())[0].tolist()
 
 
 def test_portable_gradients_are_the_derivatives():

@@ -163,9 +163,9 @@ struct Backward : Pass<Width, Element> {
             this->normalisers(s.reciprocal, s.qk, z, count);
             this->weigh_queries(tile, s);
             const Rows sums{grad_summaries(job.slot, job.part, head), padded};
-            multiply<TRANSPOSED>(sums, s.scaled, g.grad_y, span, padded, count, ACCUMULATE);
-            multiply<PLAIN>(g.projected, g.grad_y, transposed(job.slot, head), count, span, padded,
-                            OVERWRITE);
+            multiply<TRANSPOSED>(sums, s.scaled, g.grad_y, span, padded, count, ACCUMULATE, p.products);
+            multiply<PLAIN>(g.projected, g.grad_y, transposed(job.slot, head), count, span, padded, OVERWRITE,
+                            p.products);
             fill_zero(g.along_z, TILE);
             for (Index hop = 1; hop < p.hops; ++hop) {
                 const Rows projected = g.projected.from_column((hop - 1) * padded);
@@ -234,15 +234,16 @@ struct Backward : Pass<Width, Element> {
             g.grads.fc2_bias[hop] += std::accumulate(plane, plane + count, 0.f);
         }
         const Rows logits{const_cast<float*>(grad_logits), TILE};
-        multiply<TRANSPOSED>(g.grad_hidden, logits, {parameters.fc2, padded}, count, padded, hops, OVERWRITE);
+        multiply<TRANSPOSED>(g.grad_hidden, logits, {parameters.fc2, padded}, count, padded, hops, OVERWRITE,
+                             FP32);
         for (Index i = 0; i < count; ++i)
             EACH_CHANNEL(c)
                 store(g.grad_hidden[i] + c, load(s.hidden[i] + c) <= 0 ? Vec{} : load(g.grad_hidden[i] + c));
         add_weighted_sum(width, g.grads.fc1_bias, g.grad_hidden, nullptr, count);
         multiply<TRANSPOSED>({g.grads.fc1, 2 * padded}, g.grad_hidden, s.qk, padded, 2 * padded, count,
-                             ACCUMULATE);
+                             ACCUMULATE, p.products);
         multiply<PLAIN>(s.out, g.grad_hidden, {parameters.fc1, 2 * padded}, count, 2 * padded, padded,
-                        ACCUMULATE);
+                        ACCUMULATE, p.products);
     }
 
     void through_neighbourhood(const Job& job, const Tile& tile, Index head, const Scratch& s,
@@ -271,9 +272,9 @@ struct Backward : Pass<Width, Element> {
             const Rows last = transposed(job.slot, head).from_column((hop - 2) * padded),
                        core{p.core(job.image, head), padded};
             multiply<PLAIN>(grad_core, grad_summary(hop), last, padded, padded, padded,
-                            hop == p.hops - 1 ? OVERWRITE : ACCUMULATE);
+                            hop == p.hops - 1 ? OVERWRITE : ACCUMULATE, FP32);
             multiply<TRANSPOSED>(grad_summary(hop - 1), core, grad_summary(hop), padded, padded, padded,
-                                 ACCUMULATE);
+                                 ACCUMULATE, FP32);
         }
         for (Index row = 0; row < padded; ++row)
             EACH_CHANNEL(c) store(wide[row] + c, load(grad_summary(1)[row] + c));
@@ -302,8 +303,8 @@ struct Backward : Pass<Width, Element> {
             float* z = p.z(job.image, head);
             tokens.template read<KEY>(k, tile, head);
             tokens.template read<VALUE>(v_and_q, tile, head);
-            multiply<PLAIN>(s.out, k, side_by_side(job.slot, head), count, span, padded,
-                            OVERWRITE);  // [dv | dq̃]
+            multiply<PLAIN>(s.out, k, side_by_side(job.slot, head), count, span, padded, OVERWRITE,
+                            p.products);  // [dv | dq̃]
             if (p.has_core()) {
                 copy_centres(width, tile, q, q_halo);
                 this->normalisers(s.reciprocal, q, z, count);
@@ -314,7 +315,8 @@ struct Backward : Pass<Width, Element> {
                 through_normaliser(grad_q, grad_z(job, head), q, z, g.along_z, count);
                 write_gradient<ACCUMULATE>(tokens, QUERY, tile, head, grad_q);
             }
-            multiply<PLAIN>(grad_k, v_and_q, stacked(job.slot, head), count, padded, span, OVERWRITE);
+            multiply<PLAIN>(grad_k, v_and_q, stacked(job.slot, head), count, padded, span, OVERWRITE,
+                            p.products);
         } else {
             fill_zero(grad_v.data, count * grad_v.stride);
             fill_zero(grad_k.data, count * grad_k.stride);

@@ -57,12 +57,13 @@ struct Forward : Pass<Width, Element> {
                 const Rows k = s.qk, other = s.qk.from_column(padded);
                 tokens.template read<KEY>(k, tile, head);
                 tokens.template read<VALUE>(other, tile, head);
-                multiply<TRANSPOSED>({sums, padded}, k, other, padded, padded, tile.count, mode);
+                multiply<TRANSPOSED>({sums, padded}, k, other, padded, padded, tile.count, mode, p.products);
                 if (!p.has_core()) continue;
                 tokens.template read<QUERY>(other, tile, head);
                 this->normalisers(s.reciprocal, other, p.z(job.image, head), tile.count);
                 scale_rows(width, other, other, s.reciprocal, tile.count);
-                multiply<TRANSPOSED>({sums + square, padded}, k, other, padded, padded, tile.count, mode);
+                multiply<TRANSPOSED>({sums + square, padded}, k, other, padded, padded, tile.count, mode,
+                                     p.products);
             }
             mode = ACCUMULATE;
         });
@@ -79,7 +80,7 @@ struct Forward : Pass<Width, Element> {
         for (Index hop = 2; hop < p.hops; ++hop) {
             const Rows next{p.summary(job.image, head, hop), padded},
                 last{p.summary(job.image, head, hop - 1), padded};
-            multiply<PLAIN>(next, core, last, padded, padded, padded, OVERWRITE);
+            multiply<PLAIN>(next, core, last, padded, padded, padded, OVERWRITE, FP32);
         }
     }
 
@@ -108,7 +109,8 @@ struct Forward : Pass<Width, Element> {
             this->normalisers(s.reciprocal, s.qk, p.z(tokens.image, head), tile.count);
             this->weigh_queries(tile, s);
             const Rows summaries{p.summary(tokens.image, head, 1), padded};
-            multiply<PLAIN>(out, s.scaled, summaries, tile.count, padded, p.readouts() * padded, ACCUMULATE);
+            multiply<PLAIN>(out, s.scaled, summaries, tile.count, padded, p.readouts() * padded, ACCUMULATE,
+                            p.products);
         }
         if (tile.window) {
             local_weights(width, p, tile, s.local, s.qk, s.halo_a, p.local_share());

@@ -17,6 +17,7 @@ namespace landmark {
 // Both mirror `ops/landmark/native.py`.
 struct Clustering {
     Index tokens, width, count, threads;
+    Precision products;
     Rows x, directions, sums;
     const float* offsets;
     Index* members;
@@ -24,6 +25,7 @@ struct Clustering {
 
 struct Attention {
     Index queries, keys, width, value_width, groups, exact, clusters, threads;
+    Precision products;
     Rows q, k, v, centres, y;
     const Index *group_of, *cluster_of;
 };
@@ -68,7 +70,8 @@ inline void assign(const Clustering& p) {
         for (Vec& x : largest) x = splat(-INFINITY);
         for (Index first = 0; first < p.count; first += BLOCK) {
             const Index count = std::min(BLOCK, p.count - first);
-            multiply<PLAIN>(scores, p.directions.from_row(first), columns, count, TILE, p.width, OVERWRITE);
+            multiply<PLAIN>(scores, p.directions.from_row(first), columns, count, TILE, p.width, OVERWRITE,
+                            p.products);
             for (Index m = 0; m < count; ++m)
                 UNROLL for (Index i = 0; i < TILE / LANES; ++i) {
                     const Vec score = load(scores[m] + i * LANES) + p.offsets[first + m];
@@ -149,7 +152,8 @@ public:
                     const Rows key_scores = scratch[i / BAND].key_scores;
                     const auto centre = [&](Index lane) { return p.centres[used[first + i + lane]]; };
                     load_columns(s.columns, p.width, std::min(BAND, size - i), BAND, centre);
-                    multiply<PLAIN>(key_scores, pairs, s.columns, p.keys, BAND, p.width, OVERWRITE);
+                    multiply<PLAIN>(key_scores, pairs, s.columns, p.keys, BAND, p.width, OVERWRITE,
+                                    p.products);
                     choose_exact_keys(band, key_scores, s.maxima);
                     for (Index cluster = 0; cluster < p.clusters; ++cluster) tilt(band, key_scores, cluster);
                 }
@@ -241,8 +245,9 @@ private:
         }
         const Rows landmarks{band.landmarks[cluster], p.clusters * pitch};
         for (Index key = 0; key == 0 || key < size; key += BLOCK / 2)
-            multiply<TRANSPOSED>(landmarks, weights.from_row(key), pairs.from_row(first + key), BAND, row_width,
-                                 std::min(BLOCK / 2, size - key), key ? ACCUMULATE : OVERWRITE);
+            multiply<TRANSPOSED>(landmarks, weights.from_row(key), pairs.from_row(first + key), BAND,
+                                 row_width, std::min(BLOCK / 2, size - key), key ? ACCUMULATE : OVERWRITE,
+                                 p.products);
     }
 
     void attend_group(Index group, const Band& band, Index lane, const Scratch& s) const {
@@ -274,7 +279,7 @@ private:
         for (Index first = 0; first < keys; first += BLOCK) {
             const Index count = std::min(BLOCK, keys - first);
             const Rows block = rows.from_row(first);
-            multiply<PLAIN>(s.scores, block, s.columns, count, lanes, p.width, OVERWRITE);
+            multiply<PLAIN>(s.scores, block, s.columns, count, lanes, p.width, OVERWRITE, p.products);
             for (Index i = 0; i < lanes; i += LANES) {
                 if (bias)
                     for (Index key = 0; key < count; ++key) add_to(s.scores[key] + i, splat(bias[first + key]));
@@ -289,8 +294,8 @@ private:
                 store(largest + i, top), store(total + i, sum);
                 for (Index c = 0; c < p.value_width; ++c) store(s.y_columns[c] + i, load(s.y_columns[c] + i) * shrink);
             }
-            multiply<TRANSPOSED>(s.y_columns, block.from_column(p.width), s.scores, p.value_width, lanes, count,
-                                 ACCUMULATE);
+            multiply<TRANSPOSED>(s.y_columns, block.from_column(p.width), s.scores, p.value_width, lanes,
+                                 count, ACCUMULATE, p.products);
         }
     }
 };

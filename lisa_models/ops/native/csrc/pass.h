@@ -92,7 +92,7 @@ struct Pass {
             return;
         }
         multiply<PLAIN>(s.hidden, s.qk, {fc1_transposed, width.padded}, tile.count, width.padded,
-                        2 * width.padded, OVERWRITE);
+                        2 * width.padded, OVERWRITE, p.products);
         const Rows hidden = s.hidden;
         const float* bias = parameters.fc1_bias;
         for (Index i = 0; i < tile.count; ++i)

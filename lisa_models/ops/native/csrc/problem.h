@@ -1,7 +1,7 @@
 // One call, as Python describes it. Every array is dense, and Python has checked its shape.
 #pragma once
 
-#include "simd.h"
+#include "matrix.h"
 
 constexpr float EPSILON = 1e-6f;
 
@@ -14,6 +14,7 @@ struct Weights {
 struct Problem {
     Index batch, heads, head_width, height, width, prefix;
     Index hops, window, conv_size, conv_filters, power, threads, is_bf16;
+    Precision products;  // of those over tokens. The walk's own are few, and stay in fp32
     void *qkv, *y;  // these and their gradients are in fp32 or bf16
     float* norms;  // (batch, n, 4): what φ needs from the other heads, for q and then for k
     float* state;  // (batch, h, state_rows, padded): z, then Z_t = (KᵀQ̃)ᵗ⁻¹ KᵀV for t = 1 … T − 1, then KᵀQ̃

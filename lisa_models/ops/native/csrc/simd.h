@@ -74,15 +74,38 @@ INLINE Vec load(const Bf16* from) {
 }
 
 // To the nearest, and a tie to the even one, as torch rounds. That could carry a NaN over into zero.
+INLINE Bits rounded(Vec x) { return x == x ? (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16 : 0x7fc0; }
 INLINE void store(Bf16* to, Vec x) {
-    const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
-    *reinterpret_cast<Bf16Vec*>(to) = __builtin_convertvector(x == x ? rounded : 0x7fc0, Bf16Vec);
+    *reinterpret_cast<Bf16Vec*>(to) = __builtin_convertvector(rounded(x), Bf16Vec);
 }
+
+// Two bf16 numbers in each lane, and their products. In assembly, so that the AVX-512 build still serves a
+// processor that lacks them. The other builds do the same arithmetic slowly, for the tests.
+#if defined(__AVX512F__)
+INLINE Vec paired(Vec low, Vec high) {
+    constexpr Bits LANE{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    __m512i halves;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(low), "v"(high));
+    return Vec(_mm512_permutexvar_epi16(__m512i(LANE | (LANE + 16) << 16), halves));
+}
+INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+INLINE Vec paired(Vec low, Vec high) { return Vec(rounded(low) | rounded(high) << 16); }
+INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
+    return sum + Vec(a >> 16 << 16) * Vec(b >> 16 << 16) + Vec(a << 16) * Vec(b << 16);
+}
+#endif
 
 // Up to `count` numbers; the other lanes are zero.
 template <class Element>
 INLINE Vec load_first(const Element* from, Index count) {
     if (count >= LANES) return load(from);
+#if defined(__AVX512F__)
+    if constexpr (sizeof(Element) == 4) return _mm512_maskz_loadu_ps(count > 0 ? (1 << count) - 1 : 0, from);
+#endif
     Element some[LANES] = {};
     for (int lane = 0; lane < count; ++lane) some[lane] = from[lane];
     return load(some);
