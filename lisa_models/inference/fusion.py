@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lisa_models.inference.linear import cast
 from lisa_models.layers.unmodified import is_just
 from lisa_models.models.blocks import Block
-from lisa_models.ops.torch_internals import has_hooks, map_tensors
+from lisa_models.ops.torch_internals import has_hooks, map_tensors, parts_of
 
 HIDDEN_PER_THREAD = 2**19  # numbers in one piece of an MLP's hidden layer, which then stays in cache
 FEWEST_ROWS = 256  # for each thread, or it would wait for the weights
@@ -38,7 +39,7 @@ def gelu_between(mlp: Any) -> str | None:
 
 
 def fuse_mlp(mlp: Any, gelu: str) -> None:
-    mlp.forward = partial(_mlp, mlp, gelu)
+    mlp.forward, mlp.fc1.gelu_after = partial(_mlp, mlp), gelu
 
 
 def fuse_residuals(block: Any) -> None:
@@ -50,30 +51,38 @@ def run_in_bf16(block: Any) -> None:
     block.forward = partial(_autocast, block.forward)
 
 
-def _mlp(mlp: Any, gelu: str, x: Tensor) -> Tensor:
-    if _are_watched(*mlp.children()):
+def _mlp(mlp: Any, x: Tensor) -> Tensor:
+    if has_hooks(*parts_of(mlp)):  # they must see each step, and whole tensors
         return type(mlp).forward(mlp, x)
-    return _in_pieces(lambda part: mlp.fc2(mlp.fc1.product(part, gelu)).to(x.dtype), mlp.fc1.out_features, x)
+    return _in_pieces(lambda part: cast(_products(mlp, part), x.dtype), mlp.fc1.out_features, x)
+
+
+def _products(mlp: Any, x: Tensor) -> Tensor:
+    fc1 = mlp.fc1
+    return mlp.fc2.product(fc1.product(x, fc1.gelu_after))
 
 
 def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
-    if _are_watched(block.ls1, block.norm2, block.mlp, *block.mlp.children(), block.ls2):
+    if has_hooks(*parts_of(block)):
         return Block._residuals(block, x, grid)
 
-    def add(x: Tensor, y: Tensor, scale: Any) -> Tensor:
-        return x + y if isinstance(scale, nn.Identity) else torch.addcmul(x, y, scale.gamma)
-
     def after_attention(x: Tensor, attended: Tensor) -> Tensor:
-        x = add(x, attended, block.ls1)
-        return add(x, block.mlp(block.norm2(x)), block.ls2)
+        x = _add(x, attended, block.ls1)
+        return _add(x, _products(mlp, _normalised(x, block.norm2)), block.ls2)
 
-    x = block.add_position(x, grid)
-    return _in_pieces(after_attention, block.mlp.fc1.out_features, x, block._attend(block.norm1(x), grid))
+    x, mlp = block.add_position(x, grid), block.mlp
+    attended = block._attend(_normalised(x, block.norm1), grid)
+    return _in_pieces(after_attention, mlp.fc1.out_features, x, attended)
 
 
-def _are_watched(*modules: nn.Module) -> bool:
-    """Hooks must see each step, and whole tensors."""
-    return any(map(has_hooks, modules))
+def _normalised(x: Tensor, norm: Any) -> Tensor:
+    if type(norm) is not nn.LayerNorm:
+        return norm(x)
+    return torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+
+
+def _add(x: Tensor, y: Tensor, scale: Any) -> Tensor:
+    return x + y if isinstance(scale, nn.Identity) else torch.addcmul(x, y, scale.gamma)
 
 
 def _autocast(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

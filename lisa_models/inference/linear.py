@@ -39,15 +39,15 @@ class PackedLinear(nn.Module):
         return weight if self.scales is None else weight * self.scales[:, None]
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.product(x)
-        return y.to(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        return cast(self.product(x), dtype)
 
     def product(self, x: Tensor, gelu: str | None = None) -> Tensor:
         """In bf16 if the weights are, else in fp32. `gelu` is the `approximate` of a GELU that follows."""
         if (x.requires_grad and torch.is_grad_enabled()) or not x.is_cpu:
             _refuse("gives no gradients, and runs only on the CPU")
         if self.scales is None:
-            return onednn.packed_linear(x.to(self.dtype), self.packed, self.bias, gelu)
+            return onednn.packed_linear(cast(x, self.dtype), self.packed, self.bias, gelu)
         # Each token has its own scale, so that no picture's result depends on its batch.
         steps, scales = _in_steps(x.float(), 127)
         y = onednn.packed_int8_linear(steps.add_(128.5).to(torch.uint8), self.packed, self.scales)
@@ -64,6 +64,11 @@ class PackedLinear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"packed": onednn.pack(state["packed"])})
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """After a product has emptied the cache, even a `to` that does nothing is slow."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def freeze(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lisa_models.layers import options
 from lisa_models.layers.base import AttentionLayer
 from lisa_models.layers.position import resize_table, resized_parameter, stretch_table
-from lisa_models.layers.unmodified import is_plain_convolution
+from lisa_models.layers.unmodified import plain_convolution_tensors
 from lisa_models.ops.lisa.operands import Grid, check_grid
 from lisa_models.ops.lisa.portable import add_key_positions, as_images, as_tokens, focused_features, real_only
 
@@ -137,9 +137,7 @@ class FocusedLayer(AttentionLayer):
     def _conv_parameters(self) -> tuple[Tensor | None, Tensor | None]:
         """The weight and bias, unless the convolution has to be called."""
         if not torch.jit.is_scripting():
-            conv = self.lepe if self.dwc is None else self.dwc
-            if conv is not None and is_plain_convolution(conv):
-                return conv.weight, conv.bias
+            return plain_convolution_tensors(self.lepe if self.dwc is None else self.dwc) or (None, None)
         return None, None
 
     def _add_called_convolution(self, y: Tensor, v: Tensor, grid: Grid) -> Tensor:

@@ -7,7 +7,7 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from lisa_models.layers import options
-from lisa_models.layers.unmodified import is_plain_gate
+from lisa_models.layers.unmodified import plain_gate_tensors
 from lisa_models.ops.lisa import portable
 from lisa_models.ops.lisa.operands import Grid, Settings, Transition, Weights, has_walk
 from lisa_models.ops.precision import in_full_precision, wide_dtype, widened
@@ -98,10 +98,7 @@ class HopMixer(nn.Module):
     def _gate_parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
         """The weights and biases, unless the gate has to be called."""
         if not torch.jit.is_scripting():
-            gate = self.gate
-            if gate is not None and is_plain_gate(gate):
-                fc1, fc2 = gate.fc1, gate.fc2
-                return fc1.weight, fc1.bias, fc2.weight, fc2.bias
+            return plain_gate_tensors(self.gate) or (None, None, None, None)
         return None, None, None, None
 
     def _call_gate(self, q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -52,10 +52,21 @@ def is_batched(x: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(x) or torch._C._functorch.is_legacy_batchedtensor(x)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs any hook: its own, or one that is set for all modules."""
-    shared = nn.modules.module
-    return has_own_hooks(module) or bool(
+def parts_of(module: nn.Module) -> list[Any]:
+    """Its `children()`, whose generators are too slow for every call of a small layer."""
+    return [part for part in module._modules.values() if part is not None]
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether calling them can run any hook: their own, their parts', or one that is set for all modules."""
+    left, shared = list(modules), nn.modules.module
+    while left:
+        module = left.pop()
+        if has_own_hooks(module):
+            return True
+        if module._modules:
+            left += parts_of(module)
+    return bool(
         shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks

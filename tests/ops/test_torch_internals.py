@@ -69,14 +69,20 @@ def test_is_batched():
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_has_hooks(kind, monkeypatch):
     monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # which is never reset
-    module = nn.ReLU()
+    module = nn.Sequential(nn.Sequential(nn.ReLU()))
     for register in (
         getattr(module, f"register_{kind}_hook"),
+        getattr(module[0][0], f"register_{kind}_hook"),
         getattr(nn.modules.module, f"register_module_{kind}_hook"),
     ):
         with register(lambda *_: None):
             assert torch_internals.has_hooks(module)
         assert not torch_internals.has_hooks(module)
+
+
+def test_parts_of():
+    module = nn.Sequential(nn.ReLU(), nn.Sequential(nn.Tanh()), None)
+    assert torch_internals.parts_of(module) == list(module.children())
 
 
 def test_has_own_hooks():
