@@ -91,8 +91,9 @@ struct Pass {
                         p.weights.hop_weights[hop_weight_index(image, head, tile.token[i]) + hop];
             return;
         }
+        // Always in fp32: rounding would flip ReLUs, and the gate's gradients would suffer.
         multiply<PLAIN>(s.hidden, s.qk, {fc1_transposed, width.padded}, tile.count, width.padded,
-                        2 * width.padded, OVERWRITE, p.products);
+                        2 * width.padded, OVERWRITE, FP32);
         const Rows hidden = s.hidden;
         const float* bias = parameters.fc1_bias;
         for (Index i = 0; i < tile.count; ++i)
