@@ -68,7 +68,7 @@ def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
 
     def after_attention(x: Tensor, attended: Tensor) -> Tensor:
         x = _add(x, attended, block.ls1)
-        return _add(x, _products(mlp, _normalised(x, block.norm2)), block.ls2)
+        return cast(_add(x, _products(mlp, _normalised(x, block.norm2)), block.ls2), x.dtype)
 
     x, mlp = block.add_position(x, grid), block.mlp
     attended = block._attend(_normalised(x, block.norm1), grid)

@@ -120,10 +120,8 @@ class LiSAAgentAttention(AgentAttention, HopMixer):
     def __init__(self, *layout: Any, num_agents: int | None = None, **hop_options: Any) -> None:
         super().__init__(*layout, num_agents=num_agents)
         self.options |= self.init_hops(self.dim // self.num_heads, **hop_options)
-        if (
-            self.hops <= 1 and self.infinite_beta is None
-        ):  # nothing reads L or R, and unused parameters stop DDP
-            self.key_bias = self.query_bias = None
+        if self.hops <= 1 and self.infinite_beta is None:
+            self.key_bias = self.query_bias = None  # nothing reads L or R, and unused parameters stop DDP
 
     def start_from_softmax(self) -> None:
         super().start_from_softmax()

@@ -89,6 +89,13 @@ def test_it_gives_the_same_tensors_at_any_size(name, precision, least, most, sma
     assert fast.optimization.cosine is None if precision == "fp32" else fast.optimization.cosine > 0.99
 
 
+def test_under_autocast_it_answers_in_the_originals_dtype():
+    model, x = built("swin"), torch.randn(1, 3, 64, 64)
+    fast = optimize(model, "fp32")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(tokens(fast, x), tokens(model, x)) < 0.05
+
+
 def test_the_original_stays_as_it_is_and_shares_nothing():
     model, x = built("deit").train(), torch.randn(1, 3, 64, 64)
     before = copy.deepcopy(model.state_dict())

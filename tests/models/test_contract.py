@@ -25,8 +25,9 @@ def x():
 
 
 def shallow(layout, **options):
-    """A ViT's blocks all run the same code, so one is enough to script or to compile."""
-    return create(layout, depth=1, **options) if layout == "deit" else two_levels(layout, **options)
+    """A ViT's blocks all run the same code, so two are needed only for the default attention."""
+    is_one_enough = layout == "deit" and options["attention"] != "lisa"
+    return create(layout, depth=1, **options) if is_one_enough else two_levels(layout, **options)
 
 
 def with_gradients(model, x):

@@ -221,10 +221,8 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
 @replaced_by(export_forms.local_attention, when=export_forms.takes_local_attention)
 def _local_attention(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     """Softmax attention over each token's neighbours inside the image. A prefix token sees itself alone."""
-    shares, values = (
-        local_shares(q, k, settings).to(v.dtype).unsqueeze(-1).unbind(0),
-        _neighbours(v, settings),
-    )
+    shares = local_shares(q, k, settings).to(v.dtype).unsqueeze(-1).unbind(0)
+    values = _neighbours(v, settings)
     y = shares[0] * values[0]
     for tap in range(1, len(values)):
         y = torch.addcmul(y, shares[tap], values[tap])
