@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from lisa_models.compare.likeness import ClassMeans, Likeness
-from lisa_models.compare.report import Measured, Panels, Report, Row, RowSize, size_label, worst_of
+from lisa_models.compare.report import Measured, Panels, Report, Row, RowSize, drawn, size_label, worst_of
 from lisa_models.errors import InputError
 from lisa_models.inference.optimize import optimize_for
 from lisa_models.layers.factory import AttentionFactory
@@ -36,6 +36,7 @@ from lisa_models.pictures.sizes import (
     scaled,
     sides,
 )
+from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.hardware import Hardware, timed
 from lisa_models.storage.stored import trained_on
 from lisa_models.swap.linearize import linearize
@@ -154,7 +155,12 @@ class Comparison:
     _warm: set[Size] = field(default_factory=set)
 
     def run(
-        self, paths: list[Path], sizes: list[RowSize], labelled: Path | None, hardware: Hardware
+        self,
+        paths: list[Path],
+        sizes: list[RowSize],
+        labelled: Path | None,
+        drawing: Path | None,
+        hardware: Hardware,
     ) -> Report:
         """`lisa compare`: a report on the optimized models, and on pictures that are drawn from `paths`."""
         pair, teacher, student = self.pair, self.pair.teacher, self.pair.student
@@ -167,6 +173,9 @@ class Comparison:
         pictures = self.loader.choose(self.root, shuffled(paths), self._images_at(smallest))
         means = ClassMeans(labelled, self.loader, pair.trained_on) if labelled else None
         report = self.report(pictures, sizes, replace(hardware, scoring_precision=precision))
+        if drawing:  # ahead of the long pass over the labelled pictures
+            with atomic_write(drawing) as file:
+                file.write(drawn(self.panels))
         return replace(report, class_means=means.score(teacher, student, smallest)) if means else report
 
     def report(self, pictures: Sequence[Picture], sizes: Sequence[RowSize], hardware: Hardware) -> Report:

@@ -184,7 +184,7 @@ class Cuts(NamedTuple):
 
 
 def cut(side: int, tile: int | None, overlap: int, stride: int) -> Cuts:
-    """The fewest tiles that share at least `overlap`, evenly spread. `stride` divides it and `tile`."""
+    """The fewest tiles of `tile` that share `overlap`, evenly spread. Both are multiples of `stride`."""
     side += -side % stride  # the padding
     if tile is None or side <= tile:
         return Cuts([0], side)

@@ -137,7 +137,7 @@ def _start(options: dict[str, Any], saved: RunSettings | None, say: Say) -> tupl
     splits = folders.split(recipe.val_share, recipe.seed, say, seen)
     height, width = size = preprocessing["input_size"][1:]
     piece_size = saved.piece_size if saved else None
-    if "batch_size" not in options:
+    if not saved and "batch_size" not in options:
         piece_size = piece_size_for(model, size, say)
     # timm's own record of the options lacks drop rates and sizes.
     layout = recipe.model_kwargs | {"img_size": size} | options_of(model)

@@ -257,6 +257,9 @@ def test_with_a_picture_a_model_has_its_weights(tmp_path):
     red = ((torch.tensor([1, 0, 0]) - mean) / std)[None, :, None, None].expand(1, 3, 32, 32)
     torch.testing.assert_close(workload.forward(), model(red))
 
+    with pytest.raises(InputError, match="as-is takes no blocks"):
+        open_subject(str(tmp_path), {"blocks": [0]}, picture).to_time(None, (32, 32), 1, CPU)
+
     measured(tmp_path / "a", "--subject", tmp_path, "--picture", picture)
     assert json.loads((tmp_path / "a/bench.json").read_text())["results"][0]["case"]["picture"] == "red.png"
 

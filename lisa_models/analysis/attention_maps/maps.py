@@ -199,7 +199,18 @@ def layer_maps(
     cosines = (total - patches) / (patches * (patches - 1)) if patches > 1 else torch.ones_like(total)
     similarity, mixed_similarity, alpha = cosines[:-1], cosines[-1], local_share(factors)
     kind = partial(LandmarkMaps, _one_hop=factors) if isinstance(factors, LandmarkFactors) else LayerMaps
-    return kind(name, grid, prefix, alpha, similarity, mixed_similarity, columns, windows, size, extent)
+    return kind(
+        name,
+        grid,
+        prefix,
+        alpha,
+        similarity,
+        mixed_similarity,
+        columns,
+        windows,
+        _image_size=size,
+        _extent=extent,
+    )
 
 
 def take_apart(factors: Factors | LandmarkFactors, prefix: int) -> tuple[Columns, Tensor]:

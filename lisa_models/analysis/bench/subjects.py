@@ -156,6 +156,8 @@ class TrainedModel(Model):
             raise InputError(f"with --picture, the weights decide {min(changes)}. Leave one of the two out")
 
     def to_time(self, attention: str | None, size: Size, batch: int, device: torch.device) -> Timed:
+        if not attention and (changes := self.attention_options(None)):
+            raise InputError(f"with --picture, as-is takes no {min(changes)}. Name an attention with --rival")
         opened = open_model(self.source, input_size=size)
         model, x = opened.model.to(device), read_normalised(self.picture, size, opened.preprocessing)
         if attention and (attention != self.own_attention or self.options):

@@ -241,11 +241,13 @@ class Runner:
         torch.manual_seed(0)
         if any(name.endswith("-compiled") for name in names):
             torch.compiler.reset()  # past its recompile limit, a compiled rival would silently run eagerly
-        entrants, macs = {}, {}
+        entrants: dict[str, Workload] = {}
+        macs = {}
         for name in names:
             rival = find_rival(name)
             macs[name] = case.macs(rival)
-            if not self._fits(case, name, macs[name]):
+            held = sum(workload.x.nbytes for workload in entrants.values()) / 1e6
+            if not self._fits(case, name, macs[name], self.megabytes - held):
                 continue
             try:
                 workload = Workload(case, rival, self.device, self.dtype)
@@ -269,10 +271,10 @@ class Runner:
         self.results.append(result)
         return result
 
-    def _fits(self, case: Case, name: str, macs: int | None) -> bool:
+    def _fits(self, case: Case, name: str, macs: int | None, megabytes: float) -> bool:
         """Whether some earlier case, scaled up, stays inside the limits. With none, the rival gets a try."""
         matrix_megabytes = 4e-6 * case.batch * case.subject.heads * case.tokens**2
-        if name == "softmax-matrix" and 3 * matrix_megabytes > self.megabytes:  # it holds up to three
+        if name == "softmax-matrix" and 3 * matrix_megabytes > megabytes:  # it holds up to three
             return False
         verdicts = []
         for earlier, _, rivals in self.results:
@@ -283,5 +285,5 @@ class Runner:
                 costlier = max(macs / known.macs / longer, 1) if macs and known.macs else 1  # for each token
                 seconds = known.milliseconds / 1e3 * growth * costlier
                 size = (known.peak_megabytes or 0) * growth * (longer if name == "softmax-matrix" else 1)
-                verdicts.append(seconds <= self.seconds_per_call and size <= self.megabytes)
+                verdicts.append(seconds <= self.seconds_per_call and size <= megabytes)
         return not verdicts or any(verdicts)

@@ -24,7 +24,6 @@ from lisa_models.cli.options import (
     parse_sizes,
 )
 from lisa_models.errors import InputError
-from lisa_models.runtime.files import atomic_write
 from lisa_models.runtime.printing import print_lines, printable
 from lisa_models.runtime.settings import Precision
 
@@ -77,8 +76,7 @@ def command(
     workers: Workers = None,
 ) -> None:
     """Measure how like its teacher a linear model is, and how much faster."""
-    from lisa_models.compare.comparison import Comparison, open_pair
-    from lisa_models.compare.report import drawn
+    from lisa_models.compare.comparison import Comparison, RowSize, open_pair
     from lisa_models.pictures.batches import Loader, find_pictures
     from lisa_models.runtime.hardware import choose_hardware
     from lisa_models.runtime.progress import Reporter
@@ -94,10 +92,8 @@ def command(
         pair = open_pair(teacher, folder, options, parse_blocks(blocks), reporter.say)
         loader = Loader(pair.preprocessing, own_scale, hardware, reporter, ends)
         comparison = Comparison(pair, loader, images, max_images, max_patches, timing)
-        report = comparison.run(paths, [*sizes, "own"] if "own" in words else [*sizes], labelled, hardware)
-        if picture:
-            with atomic_write(picture) as file:
-                file.write(drawn(comparison.panels))
+        rows: list[RowSize] = [*sizes, "own"] if "own" in words else [*sizes]
+        report = comparison.run(paths, rows, labelled, picture, hardware)
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:

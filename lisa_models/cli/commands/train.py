@@ -101,6 +101,7 @@ def command(
         raise InputError(
             "name a folder of images, or a run with --resume --output, or try `lisa train --demo`."
         )
+    # Each field of a recipe is a parameter above, of the same name.
     given = {field.name: context.params[field.name] for field in fields(Recipe)} | {
         "data": data and str(data.resolve()),
         "model_kwargs": parse_model_kwargs(model_kwargs) if model_kwargs else None,
