@@ -201,9 +201,13 @@ def _last_scores(scalars: Path) -> tuple[dict[str, float], int]:
     for line in reversed(scalars.read_bytes().splitlines()):
         with suppress(ValueError):  # a kill may cut the last line
             logged = json.loads(line)
-            if found := {name: logged[key] for name, key in _MM_SCORES.items() if key in logged}:
-                scale = 100 if found.keys() <= _PRECISIONS.keys() else 1
-                return {name: round(scale * score, 2) for name, score in found.items()}, logged.get("step", 0)
+            scores = {
+                name: round(logged[key] * (100 if name in _PRECISIONS else 1), 2)
+                for name, key in _MM_SCORES.items()
+                if key in logged
+            }
+            if scores:
+                return scores, logged.get("step", 0)
     return {}, 0
 
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lisa_models.inference.linear import cast
 from lisa_models.layers.unmodified import is_just
 from lisa_models.models.blocks import Block
+from lisa_models.ops.precision import cast
 from lisa_models.ops.torch_internals import has_hooks, map_tensors, parts_of
 
 HIDDEN_PER_THREAD = 2**19  # numbers in one piece of an MLP's hidden layer, which then stays in cache
@@ -76,7 +76,7 @@ def _residuals(block: Any, x: Tensor, grid: tuple[int, int]) -> Tensor:
 
 
 def _normalised(x: Tensor, norm: Any) -> Tensor:
-    if type(norm) is not nn.LayerNorm:
+    if not is_just(norm, nn.LayerNorm):
         return norm(x)
     return torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lisa_models.ops import torch_internals as onednn
+from lisa_models.ops.precision import cast
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 # Without one of these, a product adds pairs in 16 bits, which weights of 8 bits could overflow.
@@ -64,11 +65,6 @@ class PackedLinear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"packed": onednn.pack(state["packed"])})
-
-
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """After a product has emptied the cache, even a `to` that does nothing is slow."""
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def freeze(module: nn.Module) -> None:

@@ -36,6 +36,11 @@ def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """After a product has emptied the cache, even a `to` that does nothing is slow."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def cast_like(weight: Tensor | None, x: Tensor) -> Tensor | None:
     return None if weight is None else weight.to(x.dtype)
 

@@ -24,6 +24,7 @@ from lisa_models.ops.lisa.operands import (
     checked_sizes,
     read_sizes,
 )
+from lisa_models.ops.precision import cast
 from lisa_models.ops.torch_internals import is_batched, is_intercepted, is_transformed
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -102,7 +103,7 @@ class FusedBackend:
             y = _EagerAttend.apply(by_name, self.name, layout, qkv, *weights)
         else:
             y = _forward(self.name, checked_sizes(qkv, weights, layout), qkv, weights)[0]
-        return y if y.dtype == dtype else y.to(dtype)
+        return cast(y, dtype)
 
 
 @functools.cache

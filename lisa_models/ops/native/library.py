@@ -13,8 +13,9 @@ INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(
     torch.backends.cpu.get_cpu_capability(), "baseline"
 )
 # Only on AMD, which alone has SSE4a: its bf16 vectors multiply at twice fp32's rate, and Intel's no faster.
-_CPU = torch.cpu.get_capabilities()
-HAS_BF16_PRODUCTS = INSTRUCTION_SET == "avx512" and _CPU["avx512_bf16"] and _CPU["sse4a"]
+HAS_BF16_PRODUCTS = INSTRUCTION_SET == "avx512" and all(
+    map(torch.cpu.get_capabilities().get, ("avx512_bf16", "sse4a"))
+)
 WEIGHTS = Weights._fields.index("alpha_logit")  # the kernel reads those that come before
 _SIZES = "batch heads head_width height width prefix hops window conv_size conv_filters power"
 
