@@ -14,6 +14,7 @@ from lisa_models.inference.linear import DTYPES, PackedLinear, freeze
 from lisa_models.layers.hops import HopMixer
 from lisa_models.layers.unmodified import is_just
 from lisa_models.models.blocks import Block
+from lisa_models.models.lisa_swin import SwinTransformer
 from lisa_models.runtime.hardware import Hardware, Precision, cpu_has_bf16
 
 MIN_COSINE = 0.999
@@ -41,7 +42,7 @@ def optimize(model: Any, precision: str = "auto", *, pictures: Tensor | None = N
         precision: `"auto"` takes bf16 if this CPU has it and the features keep a cosine of 0.999, and
             otherwise fp32. `"fp32"`, `"bf16"` and `"int8"` are taken as given.
         pictures: a normalised batch on which that cosine is measured. By default it is two
-            photographs, which must keep 0.99975.
+            photographs, which must keep 0.99975, and a Swin stays in fp32.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module; got {type(model).__name__}")
@@ -57,7 +58,8 @@ def optimize(model: Any, precision: str = "auto", *, pictures: Tensor | None = N
         original = copy.deepcopy(model, {id(x): x for x in model.parameters()}).eval()
         if precision != "auto":
             return _optimized(original, precision, pictures)
-        if cpu_has_bf16():
+        # Rounding can flip single patches of a Swin, on few pictures and not on the samples.
+        if cpu_has_bf16() and (pictures is not None or not isinstance(model, SwinTransformer)):
             in_bf16 = _optimized(original, "bf16", pictures)
             if (in_bf16.optimization.cosine or 0) >= (MIN_SAMPLE_COSINE if pictures is None else MIN_COSINE):
                 return in_bf16

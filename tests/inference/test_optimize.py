@@ -177,6 +177,14 @@ def test_bf16_is_taken_where_the_cpu_has_it_and_the_model_bears_it(monkeypatch, 
     assert optimize(fragile() if is_fragile else built("scaled")).optimization.precision == chosen
 
 
+def test_a_swin_takes_bf16_only_on_the_evidence_of_given_pictures(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    model = built("swin")
+    assert optimize(model, "bf16").optimization.cosine > 0.99975
+    assert optimize(model).optimization.precision == "fp32"
+    assert optimize(model, pictures=torch.randn(1, 3, 64, 64)).optimization.precision == "bf16"
+
+
 def test_a_model_that_cannot_be_checked_stays_in_fp32(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     text = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
